@@ -1,0 +1,144 @@
+// Package kernelcache compiles CUDA C++ with NVRTC and keeps the cubins on disk.
+//
+// The cache is the folder that WEFT_CACHE_DIR names, or else "weft" in the
+// user's cache folder. It only saves time: a damaged entry is rebuilt, and a
+// folder that cannot be written is ignored.
+package kernelcache
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/weft-gpu/weft/internal/nvrtc"
+)
+
+// Source is one translation unit.
+type Source struct {
+	Name, Text string
+	Headers    []fs.FS  // every file is a header, included by its path in its FS
+	Defines    []string // each "NAME" or "NAME=VALUE"
+}
+
+// compiler is the part of [nvrtc.Library] that the cache uses.
+type compiler interface {
+	Identity() string
+	Compile(nvrtc.Program) (nvrtc.Output, error)
+}
+
+// CompilerVersion returns the version of the default NVRTC, such as "13.0".
+func CompilerVersion() (string, error) {
+	library, err := nvrtc.Load()
+	if err != nil {
+		return "", err
+	}
+	return library.Version().String(), nil
+}
+
+// Build returns a cubin for each source, for an architecture such as 90. It
+// compiles the ones that are not cached in parallel.
+//
+// Build returns as soon as ctx ends. Compilations under way then finish in the
+// background, and no more are started.
+func Build(ctx context.Context, arch int, sources []Source) ([][]byte, error) {
+	library, err := nvrtc.Load()
+	if err != nil {
+		return nil, err
+	}
+	return build(ctx, library, defaultStore(), fmt.Sprintf("sm_%d", arch), sources)
+}
+
+// Inspect compiles source as [Build] does, but with the given library, for a
+// target such as "sm_100f", and past the cache. The log reports each kernel's
+// registers, stack and spills.
+func Inspect(library *nvrtc.Library, target string, source Source) (nvrtc.Output, error) {
+	program, err := source.program(target)
+	if err != nil {
+		return nvrtc.Output{}, err
+	}
+	program.Options = append(program.Options, "--ptxas-options=-v")
+	// A hit in the driver's own cache would skip ptxas, and its report with it.
+	if version := library.Version(); version.Major > 12 || version.Minor >= 9 {
+		program.Options = append(program.Options, "--no-cache")
+	}
+	return library.Compile(program)
+}
+
+func build(ctx context.Context, c compiler, cache store, target string, sources []Source) ([][]byte, error) {
+	cubins := make([][]byte, len(sources))
+	done := make(chan error, 1)
+	go func() {
+		group, groupCtx := errgroup.WithContext(ctx)
+		group.SetLimit(runtime.GOMAXPROCS(0))
+		for i, source := range sources {
+			group.Go(func() (err error) {
+				if groupCtx.Err() != nil {
+					return context.Cause(groupCtx)
+				}
+				cubins[i], err = buildOne(c, cache, target, source)
+				return err
+			})
+		}
+		done <- group.Wait()
+	}()
+	select {
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	case err := <-done:
+		if err != nil {
+			return nil, err
+		}
+		return cubins, nil
+	}
+}
+
+func buildOne(c compiler, cache store, target string, source Source) ([]byte, error) {
+	program, err := source.program(target)
+	if err != nil {
+		return nil, err
+	}
+	k := keyOf(c.Identity(), program)
+	if cubin, ok := cache.get(k); ok {
+		return cubin, nil
+	}
+	output, err := c.Compile(program)
+	if err != nil {
+		return nil, err
+	}
+	// Without a writable cache the next process compiles again, which is only slower.
+	_ = cache.put(k, output.Cubin)
+	return output.Cubin, nil
+}
+
+func (s Source) program(target string) (nvrtc.Program, error) {
+	program := nvrtc.Program{
+		Source: nvrtc.File{Name: s.Name, Text: s.Text},
+		// Fused multiply-adds would round differently from the cpu transport.
+		Options: []string{"--gpu-architecture=" + target, "--std=c++17", "--fmad=false"},
+	}
+	for _, define := range s.Defines {
+		program.Options = append(program.Options, "--define-macro="+define)
+	}
+	seen := map[string]bool{}
+	for _, headers := range s.Headers {
+		err := fs.WalkDir(headers, ".", func(path string, entry fs.DirEntry, err error) error {
+			if err != nil || entry.IsDir() {
+				return err
+			}
+			if seen[path] {
+				return fmt.Errorf("%s is given twice", path)
+			}
+			seen[path] = true
+			text, err := fs.ReadFile(headers, path)
+			program.Headers = append(program.Headers, nvrtc.File{Name: path, Text: string(text)})
+			return err
+		})
+		if err != nil {
+			return nvrtc.Program{}, fmt.Errorf("reading the headers of %s: %w", s.Name, err)
+		}
+	}
+	return program, nil
+}
