@@ -1,0 +1,82 @@
+// Types and switches that the rest of the header builds on. No toolkit header is included.
+//
+// The build names the transport: WEFT_MAPPED on a GPU, and nothing for the host build (cpu).
+// On mapped, WEFT_STAGED sends a Port's data through shared memory, and WEFT_FORCE_SM80 keeps
+// to the instructions of sm_80.
+#pragma once
+
+#if defined(__CUDACC__) || defined(__CUDACC_RTC__)
+#define WEFT_CPU 0
+#define WEFT_FN __device__ __forceinline__
+#define WEFT_UNROLL _Pragma("unroll")
+#define WEFT_NO_UNROLL _Pragma("unroll 1")
+#else
+#define WEFT_CPU 1
+#define WEFT_FN inline
+#define WEFT_UNROLL _Pragma("GCC unroll 16")
+#define WEFT_NO_UNROLL
+#endif
+
+#ifndef WEFT_MAPPED
+#define WEFT_MAPPED 0
+#endif
+#ifndef WEFT_STAGED
+#define WEFT_STAGED (!WEFT_MAPPED)
+#endif
+#if !WEFT_CPU && __CUDA_ARCH__ >= 900 && !defined(WEFT_FORCE_SM80)
+#define WEFT_SM90 1
+#else
+#define WEFT_SM90 0
+#endif
+
+#if WEFT_CPU == WEFT_MAPPED
+#error "a GPU build needs -DWEFT_MAPPED=1, and the host build must not have it"
+#endif
+
+namespace weft {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+
+// CFT moves, aligns and counts in units of 16 bytes.
+constexpr u32 kUnitBytes = 16;
+
+struct alignas(kUnitBytes) Unit {
+  u32 words[4];
+};
+
+// Where in the source a call was made. The cpu transport quotes it in faults; a GPU build drops it.
+struct Site {
+#if WEFT_CPU
+  const char* file;
+  int line;
+  Site(const char* file = __builtin_FILE(), int line = __builtin_LINE()) : file(file), line(line) {}
+#endif
+};
+
+template <class T>
+WEFT_FN constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+WEFT_FN constexpr u32 unitsIn(u32 bytes) { return (bytes + kUnitBytes - 1) / kUnitBytes; }
+
+WEFT_FN constexpr u32 roundToUnits(u32 bytes) { return unitsIn(bytes) * kUnitBytes; }
+
+template <class To, class From>
+WEFT_FN To bitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From), "bitCast needs types of one size");
+  To to;
+#if WEFT_CPU
+  __builtin_memcpy(&to, &from, sizeof to);
+#else
+  memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
+
+}  // namespace weft

@@ -1,0 +1,83 @@
+// A run of units spread over a warp's registers.
+#pragma once
+
+#include "weft/base.cuh"
+#include "weft/coop.cuh"
+#include "weft/memory.cuh"
+
+namespace weft {
+
+// The host pays per transfer and has no registers to save, so its blocks are longer.
+constexpr u32 kBlockScale = WEFT_CPU ? 4 : 1;
+
+// On a GPU each lane holds kDepth of the block's units.
+template <u32 kDepth>
+struct Block {
+  static constexpr u32 kUnits = kDepth * kWarpThreads * kBlockScale;
+  static constexpr u32 kBytes = kUnits * kUnitBytes;
+  static constexpr u32 kSlots = WEFT_CPU ? kUnits : kDepth;
+
+  Unit slots[kSlots];
+
+  // Calls visit(slot, unit) for each of this lane's units among the block's first `units`.
+  template <class Visit>
+  WEFT_FN static void eachUnit(u32 units, Visit visit) {
+#if WEFT_CPU
+    const u32 lanes = Warp::size();
+    for (u32 slot = 0, unit = Warp::rank(); unit < units; ++slot, unit += lanes) visit(slot, unit);
+#else
+    WEFT_UNROLL
+    for (u32 slot = 0; slot < kSlots; ++slot) {
+      const u32 unit = slot * kWarpThreads + Warp::rank();
+      if (unit < units) visit(slot, unit);
+    }
+#endif
+  }
+
+  // Calls visit(slot) for at least those slots. For arithmetic, which on a GPU is cheaper done than skipped.
+  template <class Visit>
+  WEFT_FN static void eachSlot([[maybe_unused]] u32 units, Visit visit) {
+#if WEFT_CPU
+    eachUnit(units, [&](u32 slot, u32) { visit(slot); });
+#else
+    WEFT_UNROLL
+    for (u32 slot = 0; slot < kSlots; ++slot) visit(slot);
+#endif
+  }
+
+  // Gives a value to the slots that eachSlot visits and eachUnit does not.
+  WEFT_FN void clear() {
+#if !WEFT_CPU
+    eachSlot(0, [&](u32 slot) { slots[slot] = Unit{}; });
+#endif
+  }
+
+  // Span is Local or Shared, aligned to 16 bytes.
+  template <class Span>
+  WEFT_FN void load(Span from, u32 units, Site site = {}) {
+    eachUnit(units,
+             [&](u32 slot, u32 unit) { slots[slot] = (from + unit * kUnitBytes).template load<Unit>(site); });
+  }
+
+  template <class Span>
+  WEFT_FN void store(Span to, u32 units, Site site = {}) const {
+    eachUnit(units, [&](u32 slot, u32 unit) { (to + unit * kUnitBytes).store(slots[slot], site); });
+  }
+
+  // As load and store, for any length and alignment.
+  WEFT_FN void loadBytes(Local from, u32 bytes, Site site = {}) {
+    eachUnit(unitsIn(bytes), [&](u32 slot, u32 unit) {
+      const u32 at = unit * kUnitBytes;
+      slots[slot] = loadRagged(from + at, lesser(bytes - at, kUnitBytes), site);
+    });
+  }
+
+  WEFT_FN void storeBytes(Local to, u32 bytes, Site site = {}) const {
+    eachUnit(unitsIn(bytes), [&](u32 slot, u32 unit) {
+      const u32 at = unit * kUnitBytes;
+      storeRagged(to + at, slots[slot], lesser(bytes - at, kUnitBytes), site);
+    });
+  }
+};
+
+}  // namespace weft

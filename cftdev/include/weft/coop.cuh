@@ -1,0 +1,114 @@
+// Who is running, and the groups of threads that cooperate on a call.
+//
+// A kernel takes its width from the launch. On a GPU that is a multiple of 32; on cpu it may be
+// as low as 1, and the one warp is then narrower than 32.
+#pragma once
+
+#include "weft/base.cuh"
+#if WEFT_CPU
+#include "weft/impl/machine.h"
+#endif
+
+// Opens the definition of a kernel that takes one struct, `args`, and at most maxThreads threads.
+// On a GPU the compiler leaves room for ctasPerSm of its CTAs on a multiprocessor.
+#if WEFT_CPU
+#define WEFT_KERNEL(name, Args, maxThreads, ctasPerSm)                  \
+  static void name##_body(const Args& args);                            \
+  static void name(weft::cpu::Machine* machine, const void* launched) { \
+    weft::cpu::machine = machine;                                       \
+    name##_body(*static_cast<const Args*>(launched));                   \
+  }                                                                     \
+  static void name##_body(const Args& args)
+#else
+#define WEFT_KERNEL(name, Args, maxThreads, ctasPerSm) \
+  extern "C" __global__ void __launch_bounds__(maxThreads, ctasPerSm) name(const __grid_constant__ Args args)
+#endif
+
+namespace weft {
+
+constexpr u32 kWarpThreads = 32;
+
+// Each group has rank() and size() in threads, sync(), and all(): a sync that also tells every
+// member whether all of them passed true.
+struct Thread {
+  WEFT_FN static u32 rank() { return 0; }
+  WEFT_FN static u32 size() { return 1; }
+  WEFT_FN static void sync(Site = {}) {}
+  WEFT_FN static bool all(bool vote, Site = {}) { return vote; }
+};
+
+#if WEFT_CPU
+
+struct Cta {
+  static u32 rank() { return cpu::machine->thread; }
+  static u32 size() { return cpu::machine->threads; }
+  static u32 index() { return cpu::machine->cta; }
+  static u32 count() { return cpu::machine->ctas; }
+  static void sync(Site site = {}) { all(true, site); }
+  static bool all(bool vote, Site site = {}) { return cpu::machine->sync(cpu::Scope::kCta, vote, site); }
+};
+
+struct Warp {
+  static u32 rank() { return Cta::rank() % kWarpThreads; }
+  static u32 size() { return lesser(Cta::size(), kWarpThreads); }
+  static u32 index() { return Cta::rank() / kWarpThreads; }
+  static u32 count() { return (Cta::size() + kWarpThreads - 1) / kWarpThreads; }
+  static void sync(Site site = {}) { all(true, site); }
+  static bool all(bool vote, Site site = {}) { return cpu::machine->sync(cpu::Scope::kWarp, vote, site); }
+};
+
+struct Grid {
+  static u64 id() { return cpu::machine->grid; }
+  static void awaitEarlier() {}
+  static void admitLater() {}
+};
+
+#else
+
+struct Cta {
+  WEFT_FN static u32 rank() { return threadIdx.x; }
+  WEFT_FN static u32 size() { return blockDim.x; }
+  WEFT_FN static u32 index() { return blockIdx.x; }
+  WEFT_FN static u32 count() { return gridDim.x; }
+  WEFT_FN static void sync(Site = {}) { __syncthreads(); }
+  WEFT_FN static bool all(bool vote, Site = {}) { return __syncthreads_and(vote); }
+};
+
+struct Warp {
+  WEFT_FN static u32 rank() { return threadIdx.x % kWarpThreads; }
+  WEFT_FN static u32 size() { return kWarpThreads; }
+  WEFT_FN static u32 index() { return threadIdx.x / kWarpThreads; }
+  WEFT_FN static u32 count() { return blockDim.x / kWarpThreads; }
+  WEFT_FN static void sync(Site = {}) { __syncwarp(); }
+  WEFT_FN static bool all(bool vote, Site = {}) {
+    __syncwarp();  // A vote alone orders no memory.
+    return __all_sync(~0u, vote);
+  }
+};
+
+struct Grid {
+  // The same in every CTA of a launch.
+  WEFT_FN static u64 id() {
+    u64 id;
+    asm("mov.u64 %0, %%gridid;" : "=l"(id));
+    return id;
+  }
+
+  // Waits for the stream's earlier kernel, which an overlapped launch may have overtaken.
+  WEFT_FN static void awaitEarlier() {
+#if WEFT_SM90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  }
+
+  // Lets an overlapped launch of the stream's next kernel begin.
+  WEFT_FN static void admitLater() {
+#if WEFT_SM90
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  }
+};
+
+#endif
+
+}  // namespace weft

@@ -1,0 +1,73 @@
+// The instructions that stand in for CFT's over peer-mapped memory, one function each.
+#pragma once
+
+#include "weft/memory.cuh"
+
+namespace weft::isa {
+
+// A Remote's handle is the address at which the peer's memory is mapped.
+WEFT_FN Local mapped(Remote remote) { return Local(remote.handle()); }
+
+// Unlike a plain or bulk store, this one cannot tear on the link.
+WEFT_FN void storeWhole(Remote to, const Unit& unit) {
+  asm volatile(
+      "{ .reg .b128 whole; .reg .b64 low, high;\n"
+      "mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4}; mov.b128 whole, {low, high};\n"
+      "st.relaxed.sys.global.b128 [%0], whole; }" ::"l"(to.handle()),
+      "r"(unit.words[0]), "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3])
+      : "memory");
+}
+
+WEFT_FN void addToCounter(Remote counter, u64 amount) {
+  asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(counter.handle()), "l"(amount) : "memory");
+}
+
+#if WEFT_SM90
+
+WEFT_FN void bulkStore(Remote to, Shared from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to.handle()),
+               "r"(from.operand()), "r"(bytes)
+               : "memory");
+}
+
+WEFT_FN void bulkLoad(Shared to, Remote from, u32 bytes, Shared barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          to.operand()),
+      "l"(from.handle()), "r"(bytes), "r"(barrier.operand())
+      : "memory");
+}
+
+WEFT_FN void bulkCommit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+WEFT_FN void bulkWaitReads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+WEFT_FN void bulkWait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+WEFT_FN void barrierInit(Shared barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier.operand()), "r"(arrivals) : "memory");
+}
+
+WEFT_FN void barrierArrive(Shared barrier, u32 expectedTx) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.operand()),
+               "r"(expectedTx)
+               : "memory");
+}
+
+WEFT_FN bool barrierTest(Shared barrier, u32 parity) {
+  u32 done;
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, done; }"
+      : "=r"(done)
+      : "r"(barrier.operand()), "r"(parity)
+      : "memory");
+  return done;
+}
+
+WEFT_FN void barrierRetire(Shared barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier.operand()) : "memory");
+}
+
+#endif
+
+}  // namespace weft::isa

@@ -1,0 +1,99 @@
+// What a kernel's host build asks of the runtime under it: threads, and CFT's instructions.
+#pragma once
+
+#include "weft/base.cuh"
+
+namespace weft::cpu {
+
+// An address in an endpoint packs the endpoint's id above a 42-bit offset, as Blackwell does.
+constexpr u32 kEndpointShift = 42;
+
+enum class Scope { kWarp, kCta };
+
+// One fabric.try_* instruction.
+struct Operation {
+  enum class Kind { kPut, kGet };
+  static constexpr u64 kNoCounter = ~0ull;
+  static constexpr u16 kWholeUnit = 0xffff;
+
+  Kind kind;
+  u32 endpoint;
+  u64 offset;
+  u8* shared;
+  u32 bytes;
+  u8* barrier;
+  u64 counter = kNoCounter;
+  u16 mask = kWholeUnit;
+};
+
+struct Phase {
+  bool done;
+  bool failed;
+  u8 report;
+};
+
+// A Machine runs one grid. Its fields describe the thread that is running now.
+class Machine {
+ public:
+  u32 thread = 0;
+  u32 threads = 0;
+  u32 cta = 0;
+  u32 ctas = 0;
+  u64 grid = 0;
+  u8* shared = nullptr;
+
+  // Waits for the warp or CTA, and tells whether all of its threads voted true.
+  virtual bool sync(Scope, bool vote, Site) = 0;
+  // Lets other threads run. fruitless says that the caller has polled in vain since its last pause.
+  virtual void pause(bool fruitless) = 0;
+  virtual u64 nanoseconds() = 0;
+
+  virtual void issue(const Operation&, Site) = 0;
+  virtual void submit(Site) = 0;
+  virtual void waitReads(Site) = 0;
+
+  virtual void barrierInit(u8* barrier, u32 arrivals, Site) = 0;
+  virtual void barrierArrive(u8* barrier, u32 expectedTx, Site) = 0;
+  virtual Phase barrierTest(u8* barrier, u32 parity, Site) = 0;
+  virtual void barrierRetire(u8* barrier, Site) = 0;
+
+ protected:
+  ~Machine() = default;
+};
+
+// Set by each kernel's entry point. All of a grid's fibers stay on the thread that launched it.
+inline thread_local Machine* machine = nullptr;
+
+using Entry = void (*)(Machine*, const void* args);
+
+// A unit is read and written whole. Where 16-byte accesses may tear, the half that holds a
+// packet's flag is written last and read first.
+#if defined(__x86_64__)
+using UnitRegister = u64 __attribute__((vector_size(kUnitBytes), may_alias));
+
+inline void storeUnit(u8* at, const Unit& unit) {
+  *reinterpret_cast<volatile UnitRegister*>(at) = bitCast<UnitRegister>(unit);
+}
+
+inline Unit loadUnit(const u8* at) {
+  const UnitRegister value = *reinterpret_cast<const volatile UnitRegister*>(at);
+  return bitCast<Unit>(value);
+}
+#else
+struct UnitHalves {
+  u64 low, high;
+};
+
+inline void storeUnit(u8* at, const Unit& unit) {
+  const auto halves = bitCast<UnitHalves>(unit);
+  __atomic_store_n(reinterpret_cast<u64*>(at), halves.low, __ATOMIC_RELAXED);
+  __atomic_store_n(reinterpret_cast<u64*>(at) + 1, halves.high, __ATOMIC_RELEASE);
+}
+
+inline Unit loadUnit(const u8* at) {
+  const u64 high = __atomic_load_n(reinterpret_cast<const u64*>(at) + 1, __ATOMIC_ACQUIRE);
+  return bitCast<Unit>(UnitHalves{__atomic_load_n(reinterpret_cast<const u64*>(at), __ATOMIC_RELAXED), high});
+}
+#endif
+
+}  // namespace weft::cpu

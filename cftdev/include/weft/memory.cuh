@@ -1,0 +1,212 @@
+// The three kinds of place a kernel can name. Kernels hold no raw pointers, so that the cpu
+// transport sees every access.
+#pragma once
+
+#include "weft/base.cuh"
+#include "weft/coop.cuh"
+
+namespace weft {
+
+// A place in this CTA's shared memory.
+class Shared {
+ public:
+  // The start of the launch's shared memory, aligned to 128 bytes.
+  WEFT_FN static Shared base() {
+#if WEFT_CPU
+    return Shared(cpu::machine->shared);
+#else
+    extern __shared__ __align__(128) u8 launched[];
+    return Shared(launched);
+#endif
+  }
+
+  WEFT_FN Shared operator+(u32 bytes) const { return Shared(at_ + bytes); }
+
+  template <class T>
+  WEFT_FN T load(Site = {}) const {
+#if WEFT_CPU
+    T value;
+    __builtin_memcpy(&value, at_, sizeof value);
+    return value;
+#else
+    return *reinterpret_cast<const T*>(at_);
+#endif
+  }
+
+  template <class T>
+  WEFT_FN void store(const T& value, Site = {}) const {
+#if WEFT_CPU
+    __builtin_memcpy(at_, &value, sizeof value);
+#else
+    *reinterpret_cast<T*>(at_) = value;
+#endif
+  }
+
+  // The operand form that instructions take.
+#if WEFT_CPU
+  u8* operand() const { return at_; }
+#else
+  WEFT_FN u32 operand() const { return static_cast<u32>(__cvta_generic_to_shared(at_)); }
+#endif
+
+ private:
+  WEFT_FN explicit Shared(u8* at) : at_(at) {}
+  u8* at_;
+};
+
+// A place in memory that this rank reaches by pointer: its own, or pinned host memory.
+class Local {
+ public:
+  WEFT_FN explicit Local(u64 address) : address_(address) {}
+
+  WEFT_FN Local operator+(u64 bytes) const { return Local(address_ + bytes); }
+  WEFT_FN u64 address() const { return address_; }
+
+  template <class T>
+  WEFT_FN T load(Site = {}) const {
+#if WEFT_CPU
+    T value;
+    __builtin_memcpy(&value, pointer<u8>(), sizeof value);
+    return value;
+#else
+    return *pointer<T>();
+#endif
+  }
+
+  template <class T>
+  WEFT_FN void store(const T& value, Site = {}) const {
+#if WEFT_CPU
+    __builtin_memcpy(pointer<u8>(), &value, sizeof value);
+#else
+    *pointer<T>() = value;
+#endif
+  }
+
+  // Relaxed system-scope accesses: whole, and in time visible to every other rank and the host.
+  WEFT_FN u64 poll(Site = {}) const;
+  WEFT_FN Unit pollUnit(Site = {}) const;
+  WEFT_FN void post(u64 value, Site = {}) const;
+
+  // Relaxed atomics among this device's threads. Both return the earlier value.
+  WEFT_FN u64 fetchAdd(u64 amount, Site = {}) const;
+  WEFT_FN u64 compareSwap(u64 expected, u64 desired, Site = {}) const;
+
+ private:
+  template <class T>
+  WEFT_FN T* pointer() const {
+#if WEFT_CPU
+    return reinterpret_cast<T*>(address_);
+#else
+    return static_cast<T*>(__cvta_global_to_generic(address_));
+#endif
+  }
+
+  u64 address_;
+};
+
+// A place in an endpoint. Only a Queue or a Port can reach it.
+class Remote {
+ public:
+  WEFT_FN explicit Remote(u64 handle) : handle_(handle) {}
+
+  WEFT_FN Remote operator+(u64 bytes) const { return Remote(handle_ + bytes); }
+  WEFT_FN u64 handle() const { return handle_; }
+
+ private:
+  u64 handle_;
+};
+
+// The endpoints of a communicator's ranks, as the host describes them.
+struct Endpoints {
+  u64 base;
+  u32 shift;
+
+  WEFT_FN Remote at(u32 rank, u64 offset) const {
+#if WEFT_MAPPED
+    return Remote(base + (u64{rank} << shift) + offset);
+#else
+    return Remote(((base + rank) << cpu::kEndpointShift) + offset);
+#endif
+  }
+};
+
+#if WEFT_CPU
+
+inline u64 Local::poll(Site) const { return __atomic_load_n(pointer<u64>(), __ATOMIC_RELAXED); }
+inline Unit Local::pollUnit(Site) const { return cpu::loadUnit(pointer<u8>()); }
+inline void Local::post(u64 value, Site) const { __atomic_store_n(pointer<u64>(), value, __ATOMIC_RELAXED); }
+
+inline u64 Local::fetchAdd(u64 amount, Site) const {
+  return __atomic_fetch_add(pointer<u64>(), amount, __ATOMIC_ACQ_REL);
+}
+
+inline u64 Local::compareSwap(u64 expected, u64 desired, Site) const {
+  __atomic_compare_exchange_n(pointer<u64>(), &expected, desired, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+  return expected;
+}
+
+#else
+
+WEFT_FN u64 Local::poll(Site) const {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address_) : "memory");
+  return value;
+}
+
+WEFT_FN Unit Local::pollUnit(Site) const {
+  Unit unit;
+  asm volatile(
+      "{ .reg .b128 whole; .reg .b64 low, high;\n"
+      "ld.relaxed.sys.global.b128 whole, [%4];\n"
+      "mov.b128 {low, high}, whole; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
+      : "=r"(unit.words[0]), "=r"(unit.words[1]), "=r"(unit.words[2]), "=r"(unit.words[3])
+      : "l"(address_)
+      : "memory");
+  return unit;
+}
+
+WEFT_FN void Local::post(u64 value, Site) const {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address_), "l"(value) : "memory");
+}
+
+WEFT_FN u64 Local::fetchAdd(u64 amount, Site) const { return atomicAdd(pointer<u64>(), amount); }
+
+WEFT_FN u64 Local::compareSwap(u64 expected, u64 desired, Site) const {
+  return atomicCAS(pointer<u64>(), expected, desired);
+}
+
+#endif
+
+// Reads the first `bytes` of a unit, up to 16, at any alignment. The rest is zero.
+WEFT_FN Unit loadRagged(Local from, u32 bytes, Site site = {}) {
+  Unit unit{};
+  if (((from.address() | bytes) & 3) == 0) {
+    WEFT_UNROLL
+    for (u32 word = 0; word < 4; ++word) {
+      if (4 * word < bytes) unit.words[word] = (from + 4 * word).load<u32>(site);
+    }
+  } else {
+    WEFT_UNROLL
+    for (u32 byte = 0; byte < kUnitBytes; ++byte) {
+      if (byte < bytes) unit.words[byte / 4] |= u32{(from + byte).load<u8>(site)} << byte % 4 * 8;
+    }
+  }
+  return unit;
+}
+
+// Writes the first `bytes` of a unit, up to 16, at any alignment.
+WEFT_FN void storeRagged(Local to, const Unit& unit, u32 bytes, Site site = {}) {
+  if (((to.address() | bytes) & 3) == 0) {
+    WEFT_UNROLL
+    for (u32 word = 0; word < 4; ++word) {
+      if (4 * word < bytes) (to + 4 * word).store(unit.words[word], site);
+    }
+  } else {
+    WEFT_UNROLL
+    for (u32 byte = 0; byte < kUnitBytes; ++byte) {
+      if (byte < bytes) (to + byte).store(static_cast<u8>(unit.words[byte / 4] >> byte % 4 * 8), site);
+    }
+  }
+}
+
+}  // namespace weft

@@ -1,0 +1,85 @@
+// The one routine through which every wait goes. It never traps: a wait that cannot end records
+// why, returns false, and leaves the CUDA context usable.
+#pragma once
+
+#include "weft/base.cuh"
+#include "weft/memory.cuh"
+
+namespace weft {
+
+// What a wait names when it is for no rank in particular.
+constexpr u32 kNoRank = ~0u;
+
+enum class Fault : u32 {
+  kNone,
+  kTimeout,
+  kAborted,     // by the host
+  kPeerFailed,  // a peer's kernel said so
+  kMismatch,
+  kOverlap,
+  kFabric,  // a transfer failed
+};
+
+// A Watch bounds waits. The host fills it in.
+struct Watch {
+  // Time is counted in ticks of 2^16 ns, so that a waiting thread spends one register on it.
+  static constexpr u32 kTickShift = 16;
+  static constexpr u32 kSpinsPerLook = 256;
+
+  u64 orders;   // pinned u64: the timeout in ticks, and above it a non-zero word to abort
+  u64 verdict;  // device u64: zero, or the rank's first Fault, above it the CTA, and above that a detail
+  u64 alarm;  // a Unit in the rank's endpoint: its last word is set by a peer that failed, named in its first
+
+  // Spins until ready() holds. If it gives up, awaited() names the rank it was waiting for.
+  template <class Ready, class Awaited>
+  WEFT_FN bool await(Ready ready, Awaited awaited) const {
+    u32 started = 0;
+    for (u32 spins = 1; !ready(); ++spins) {
+      pause(spins > 1);
+      if (spins % kSpinsPerLook != 0) continue;
+      if (Local(verdict).poll() != 0 || !peersAlive()) return false;
+      const u64 order = Local(orders).poll();
+      const u32 now = ticks() | 1;
+      if (started == 0) started = now;
+      if (order >> 32) return fail(Fault::kAborted, awaited());
+      if (now - started > static_cast<u32>(order)) return fail(Fault::kTimeout, awaited());
+    }
+    return true;
+  }
+
+  // Fails if a peer has raised the alarm.
+  WEFT_FN bool peersAlive() const {
+    const Unit raised = Local(alarm).pollUnit();
+    return raised.words[3] == 0 || fail(Fault::kPeerFailed, raised.words[0]);
+  }
+
+  // Records the fault unless the rank has one, which ends all of the rank's waits. Returns false.
+  WEFT_FN bool fail(Fault fault, u32 detail) const {
+    Local(verdict).compareSwap(0, static_cast<u32>(fault) | Cta::index() << 8 | u64{detail} << 32);
+    return false;
+  }
+
+  // Whether a verdict was reached in this CTA.
+  WEFT_FN static bool reachedHere(u64 verdict) {
+    return verdict != 0 && static_cast<u32>(verdict) >> 8 == Cta::index();
+  }
+
+ private:
+  WEFT_FN static void pause([[maybe_unused]] bool fruitless) {
+#if WEFT_CPU
+    cpu::machine->pause(fruitless);
+#endif
+  }
+
+  WEFT_FN static u32 ticks() {
+#if WEFT_CPU
+    const u64 now = cpu::machine->nanoseconds();
+#else
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+#endif
+    return static_cast<u32>(now >> kTickShift);
+  }
+};
+
+}  // namespace weft

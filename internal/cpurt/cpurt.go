@@ -1,0 +1,90 @@
+// Package cpurt is the cpu transport's runtime. It runs a kernel's host build with a fiber per CUDA
+// thread, and carries out CFT's instructions over this process's memory.
+package cpurt
+
+/*
+#cgo CXXFLAGS: -std=c++17 -O2 -Wall -I${SRCDIR}/../../cftdev/include
+#cgo noescape weft_cpu_run
+#cgo nocallback weft_cpu_run
+#include "cpurt.h"
+*/
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	_ "github.com/weft-gpu/weft/cftdev/include" // Rebuilds this package when the header changes.
+)
+
+const (
+	warpThreads = 32
+	maxThreads  = 1024
+	maxCTAs     = 1024
+	maxShared   = 1 << 20
+	faultBytes  = 512
+)
+
+// Entry is a kernel's host build: a weft::cpu::Entry.
+type Entry struct{ function unsafe.Pointer }
+
+// NewEntry wraps the address of a function that WEFT_KERNEL defined.
+func NewEntry(function unsafe.Pointer) Entry { return Entry{function} }
+
+// Run runs a grid on the calling thread and returns when it has ended. args is the kernel's one struct.
+// A kernel that breaks one of CFT's rules is stopped with an error.
+func Run(entry Entry, ctas, threads, sharedBytes int, args []byte) error {
+	switch {
+	case entry.function == nil:
+		return errors.New("the kernel has no host build")
+	case ctas < 1 || ctas > maxCTAs:
+		return fmt.Errorf("a grid has 1 to %d CTAs, not %d", maxCTAs, ctas)
+	case threads < 1 || threads > maxThreads || threads > warpThreads && threads%warpThreads != 0:
+		return fmt.Errorf("a CTA has 1 to %d threads, or whole warps up to %d threads, not %d",
+			warpThreads, maxThreads, threads)
+	case sharedBytes < 0 || sharedBytes > maxShared:
+		return fmt.Errorf("a CTA has up to %d bytes of shared memory, not %d", maxShared, sharedBytes)
+	}
+	var fault [faultBytes]byte
+	length := C.weft_cpu_run(entry.function, C.uint32_t(ctas), C.uint32_t(threads), C.uint32_t(sharedBytes),
+		(*C.uint8_t)(unsafe.SliceData(args)), C.size_t(len(args)), (*C.uint8_t)(&fault[0]), faultBytes)
+	if length > 0 {
+		return errors.New("kernel fault: " + string(fault[:length]))
+	}
+	return nil
+}
+
+// Endpoints is a range of logical endpoints with consecutive ids.
+type Endpoints struct {
+	first, count C.uint32_t
+}
+
+// ReserveEndpoints creates count endpoints with nothing bound.
+func ReserveEndpoints(count int) (*Endpoints, error) {
+	e := &Endpoints{count: C.uint32_t(count)}
+	if count < 1 || count != int(e.count) || !C.weft_cpu_reserve(e.count, &e.first) {
+		return nil, fmt.Errorf("cannot reserve %d endpoints", count)
+	}
+	return e, nil
+}
+
+// First is the id of the first endpoint.
+func (e *Endpoints) First() uint32 { return uint32(e.first) }
+
+// Bind places memory, which is not Go's, at an offset of one endpoint. Later launches see it.
+func (e *Endpoints) Bind(index int, offset int64, memory []byte) {
+	C.weft_cpu_bind(e.first+C.uint32_t(index), C.uint64_t(offset),
+		(*C.uint8_t)(unsafe.SliceData(memory)), C.uint64_t(len(memory)))
+}
+
+// Unbind undoes the Bind at an offset.
+func (e *Endpoints) Unbind(index int, offset int64) {
+	C.weft_cpu_unbind(e.first+C.uint32_t(index), C.uint64_t(offset))
+}
+
+// Release destroys the endpoints and frees their ids.
+func (e *Endpoints) Release() {
+	C.weft_cpu_release(e.first, e.count)
+	e.count = 0
+}

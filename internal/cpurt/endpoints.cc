@@ -1,0 +1,88 @@
+#include "endpoints.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "cpurt.h"
+
+namespace weft::cpu {
+namespace {
+
+// Blackwell's addresses have room for 11 bits of id; more lets a test hold many large teams.
+constexpr size_t kMaxEndpoints = 1 << 16;
+
+struct Registry {
+  std::mutex lock;
+  std::shared_ptr<const EndpointTable> table = std::make_shared<EndpointTable>();
+};
+
+// Never destroyed: grids may still be running when the process exits.
+Registry& registry() {
+  static Registry* const registry = new Registry;
+  return *registry;
+}
+
+template <class Edit>
+void editTable(Edit edit) {
+  const std::lock_guard<std::mutex> held(registry().lock);
+  auto table = std::make_shared<EndpointTable>(*registry().table);
+  edit(table->endpoints);
+  registry().table = std::move(table);
+}
+
+template <class Edit>
+void editBindings(u32 endpoint, Edit edit) {
+  editTable([&](auto& endpoints) {
+    if (endpoint >= endpoints.size() || !endpoints[endpoint]) return;
+    auto bindings = std::make_shared<EndpointTable::Bindings>(*endpoints[endpoint]);
+    edit(*bindings);
+    endpoints[endpoint] = std::move(bindings);
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<const EndpointTable> EndpointTable::snapshot() {
+  const std::lock_guard<std::mutex> held(registry().lock);
+  return registry().table;
+}
+
+u8* EndpointTable::find(u32 endpoint, u64 offset, u64 bytes) const {
+  if (endpoint >= endpoints.size() || !endpoints[endpoint]) return nullptr;
+  auto after = endpoints[endpoint]->upper_bound(offset);
+  if (after == endpoints[endpoint]->begin()) return nullptr;
+  const auto& [start, binding] = *--after;
+  return offset - start + bytes <= binding.bytes ? binding.memory + (offset - start) : nullptr;
+}
+
+}  // namespace weft::cpu
+
+using namespace weft::cpu;
+
+bool weft_cpu_reserve(uint32_t count, uint32_t* first) {
+  bool reserved = false;
+  editTable([&](auto& endpoints) {
+    size_t start = 0;
+    for (size_t id = 0; id < endpoints.size() && id < start + count; ++id) {
+      if (endpoints[id]) start = id + 1;
+    }
+    if (start + count > kMaxEndpoints) return;
+    endpoints.resize(std::max(endpoints.size(), start + count));
+    std::fill_n(endpoints.begin() + start, count, std::make_shared<EndpointTable::Bindings>());
+    *first = start;
+    reserved = true;
+  });
+  return reserved;
+}
+
+void weft_cpu_release(uint32_t first, uint32_t count) {
+  editTable([&](auto& endpoints) { std::fill_n(endpoints.begin() + first, count, nullptr); });
+}
+
+void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes) {
+  editBindings(endpoint, [&](auto& bindings) { bindings[offset] = {memory, bytes}; });
+}
+
+void weft_cpu_unbind(uint32_t endpoint, uint64_t offset) {
+  editBindings(endpoint, [&](auto& bindings) { bindings.erase(offset); });
+}

@@ -1,0 +1,149 @@
+#include "scheduler.h"
+
+#include <sched.h>
+#include <time.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+
+namespace weft::cpu {
+namespace {
+
+constexpr u32 kWarpThreads = 32;
+// A grid whose threads all wait first offers its core to the other ranks, then sleeps.
+constexpr u32 kYieldsBeforeSleep = 2000;
+constexpr timespec kSleep = {0, 20'000};
+
+std::atomic<u64> gridsLaunched{0};
+
+const char* baseName(const char* path) {
+  const char* const slash = std::strrchr(path, '/');
+  return slash ? slash + 1 : path;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const Launch& launch)
+    : launch_(launch),
+      warpsPerCta_((launch.threads + kWarpThreads - 1) / kWarpThreads),
+      linesPerCta_(launch.sharedBytes / sizeof(SharedLine) + 1),
+      sharedMemory_(new SharedLine[launch.ctas * linesPerCta_]),
+      fibers_(launch.ctas * launch.threads),
+      ctaMeetings_(launch.ctas, Meeting{launch.threads}),
+      warpMeetings_(launch.ctas * warpsPerCta_, Meeting{std::min(launch.threads, kWarpThreads)}),
+      living_(fibers_.size()) {
+  threads = launch.threads;
+  ctas = launch.ctas;
+  grid = ++gridsLaunched;
+}
+
+std::string Scheduler::run() {
+  for (u32 index = 0; index < fibers_.size(); ++index) {
+    if (!fibers_[index].stack.allocated()) return "out of memory for the threads' stacks";
+    fibers_[index].context = fibers_[index].stack.prepare(start, this);
+    runnable_.push_back(index);
+  }
+  while (living_ != 0 && fault_.empty()) {
+    if (runnable_.empty()) return "deadlock: every thread waits at a sync that others will not reach";
+    if (fruitlessPauses_ >= runnable_.size()) idle();
+    const u32 next = runnable_.front();
+    runnable_.pop_front();
+    resume(next);
+  }
+  return fault_;
+}
+
+void Scheduler::start(void* scheduler) {
+  auto& self = *static_cast<Scheduler*>(scheduler);
+  self.launch_.entry(&self, self.launch_.args);
+  self.threadEnded();
+  --self.living_;
+  // As on a GPU, a thread that has ended no longer counts at a sync.
+  for (const Scope scope : {Scope::kWarp, Scope::kCta}) {
+    Meeting& left = self.meeting(scope);
+    --left.members;
+    self.adjournIfFull(left, left.waiting.size());
+  }
+  self.suspend();
+}
+
+Scheduler::Meeting& Scheduler::meeting(Scope scope) {
+  return scope == Scope::kCta ? ctaMeetings_[cta] : warpMeetings_[cta * warpsPerCta_ + thread / kWarpThreads];
+}
+
+void Scheduler::adjournIfFull(Meeting& meeting, u32 present) {
+  if (present < meeting.members) return;
+  for (const u32 waiter : meeting.waiting) {
+    fibers_[waiter].verdict = meeting.votes;
+    runnable_.push_back(waiter);
+  }
+  meeting.waiting.clear();
+  meeting.votes = true;
+  fruitlessPauses_ = idleRounds_ = 0;
+}
+
+bool Scheduler::sync(Scope scope, bool vote, Site) {
+  Meeting& joined = meeting(scope);
+  Fiber& fiber = fibers_[fiberIndex()];
+  fiber.verdict = joined.votes &= vote;
+  if (joined.waiting.size() + 1 == joined.members) {
+    adjournIfFull(joined, joined.members);
+  } else {
+    joined.waiting.push_back(fiberIndex());
+    suspend();
+  }
+  return fiber.verdict;
+}
+
+void Scheduler::pause(bool fruitless) {
+  if (fruitless) {
+    ++fruitlessPauses_;
+  } else {
+    fruitlessPauses_ = idleRounds_ = 0;
+  }
+  runnable_.push_back(fiberIndex());
+  suspend();
+}
+
+void Scheduler::idle() {
+  fruitlessPauses_ = 0;
+  if (idleRounds_ < kYieldsBeforeSleep) {
+    ++idleRounds_;
+    sched_yield();
+  } else {
+    nanosleep(&kSleep, nullptr);
+  }
+}
+
+u64 Scheduler::nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
+}
+
+void Scheduler::suspend() { weft_fiber_switch(&fibers_[fiberIndex()].context, context_); }
+
+void Scheduler::resume(u32 fiber) {
+  cta = fiber / threads;
+  thread = fiber % threads;
+  shared = sharedMemory_[cta * linesPerCta_].bytes;
+  weft_fiber_switch(&context_, fibers_[fiber].context);
+}
+
+void Scheduler::fault(Site site, const char* format, ...) {
+  char text[400];
+  const int used = std::snprintf(text, sizeof text, "CTA %u, thread %u, %.100s:%d: ", cta, thread,
+                                 baseName(site.file), site.line);
+  va_list arguments;
+  va_start(arguments, format);
+  std::vsnprintf(text + used, sizeof text - used, format, arguments);
+  va_end(arguments);
+  fault_ = text;
+  suspend();
+  __builtin_unreachable();
+}
+
+}  // namespace weft::cpu
