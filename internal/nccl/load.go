@@ -1,0 +1,115 @@
+package nccl
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"unsafe"
+
+	"github.com/weft-gpu/weft/internal/dl"
+)
+
+const howToInstall = "install NCCL (conda-forge's nccl package, or https://developer.nvidia.com/nccl) and put " +
+	"libnccl.so.2 on the loader's path, or name the file with --nccl-lib or WEFT_NCCL_LIB"
+
+// Version is NCCL's version code, such as 23203 for 2.32.3.
+type Version int
+
+const (
+	firstWithWindows    Version = 22700
+	firstWithSharedGPUs Version = 23000
+)
+
+func (v Version) String() string {
+	if v < 10000 { // up to 2.8 the minor version took one digit
+		return fmt.Sprintf("%d.%d.%d", v/1000, v/100%10, v%100)
+	}
+	return fmt.Sprintf("%d.%d.%d", v/10000, v/100%100, v%100)
+}
+
+// Library is a loaded libnccl.
+type Library struct {
+	path    string
+	version Version
+
+	errorString, lastError, uniqueID, initRank, asyncError unsafe.Pointer
+	memAlloc, windowRegister                               unsafe.Pointer
+	allReduce, allGather, reduceScatter                    unsafe.Pointer
+}
+
+// Load opens the library at path. With no path it takes the file that
+// WEFT_NCCL_LIB names, or else searches the loader's path and CONDA_PREFIX.
+func Load(path string) (*Library, error) {
+	library, err := load(candidates(path))
+	if err != nil {
+		return nil, fmt.Errorf("loading NCCL: %w; %s", err, howToInstall)
+	}
+	return library, nil
+}
+
+func candidates(path string) []string {
+	if path == "" {
+		path = os.Getenv("WEFT_NCCL_LIB")
+	}
+	if path != "" {
+		return []string{path}
+	}
+	names := []string{"libnccl.so.2"}
+	if prefix := os.Getenv("CONDA_PREFIX"); prefix != "" {
+		names = append(names, filepath.Join(prefix, "lib", "libnccl.so.2"))
+	}
+	return names
+}
+
+func load(names []string) (*Library, error) {
+	shared, err := dl.Open(names...)
+	if err != nil {
+		return nil, err
+	}
+	l := &Library{path: shared.Path()}
+	getVersion, err := shared.Lookup("ncclGetVersion")
+	if err != nil {
+		return nil, err
+	}
+	if l.version, err = readVersion(getVersion); err != nil {
+		return nil, err
+	}
+	if l.version < firstWithWindows {
+		return nil, fmt.Errorf("%s is version %s, and symmetric windows need %s or later", l.path, l.version, firstWithWindows)
+	}
+	for _, symbol := range []struct {
+		name    string
+		address *unsafe.Pointer
+	}{
+		{"ncclGetErrorString", &l.errorString},
+		{"ncclGetLastError", &l.lastError},
+		{"ncclGetUniqueId", &l.uniqueID},
+		{"ncclCommInitRank", &l.initRank},
+		{"ncclCommGetAsyncError", &l.asyncError},
+		{"ncclMemAlloc", &l.memAlloc},
+		{"ncclCommWindowRegister", &l.windowRegister},
+		{"ncclAllReduce", &l.allReduce},
+		{"ncclAllGather", &l.allGather},
+		{"ncclReduceScatter", &l.reduceScatter},
+	} {
+		if *symbol.address, err = shared.Lookup(symbol.name); err != nil {
+			return nil, err
+		}
+	}
+	return l, nil
+}
+
+// Path returns the file that was loaded.
+func (l *Library) Path() string { return l.path }
+
+// Version returns the library's version.
+func (l *Library) Version() Version { return l.version }
+
+// CheckSharedGPU returns an error if the library cannot put two ranks on one GPU.
+func (l *Library) CheckSharedGPU() error {
+	if l.version >= firstWithSharedGPUs {
+		return nil
+	}
+	return fmt.Errorf("%s is version %s, and ranks that share a GPU need NCCL %s or later; %s",
+		l.path, l.version, firstWithSharedGPUs, howToInstall)
+}

@@ -1,0 +1,195 @@
+// Package nccl binds the part of NVIDIA's NCCL that the benchmark compares with.
+//
+// NCCL reads its settings once per process, so a process serves one set-up and
+// then exits. The exit releases its communicators and memory.
+package nccl
+
+/*
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct { char bytes[128]; } weft_nccl_id;
+
+static int weft_nccl_version(void *f, int *version) { return ((int (*)(int *))f)(version); }
+static const char *weft_nccl_error_string(void *f, int status) { return ((const char *(*)(int))f)(status); }
+static const char *weft_nccl_last_error(void *f) { return ((const char *(*)(void *))f)(NULL); }
+static int weft_nccl_unique_id(void *f, weft_nccl_id *id) { return ((int (*)(weft_nccl_id *))f)(id); }
+static int weft_nccl_init_rank(void *f, uintptr_t *comm, int ranks, weft_nccl_id *id, int rank) {
+	return ((int (*)(uintptr_t *, int, weft_nccl_id, int))f)(comm, ranks, *id, rank);
+}
+static int weft_nccl_async_error(void *f, uintptr_t comm, int *status) {
+	return ((int (*)(uintptr_t, int *))f)(comm, status);
+}
+static int weft_nccl_mem_alloc(void *f, uintptr_t *memory, size_t bytes) {
+	return ((int (*)(uintptr_t *, size_t))f)(memory, bytes);
+}
+static int weft_nccl_window_register(void *f, uintptr_t comm, uintptr_t memory, size_t bytes, uintptr_t *window) {
+	const int coll_symmetric = 1;
+	return ((int (*)(uintptr_t, uintptr_t, size_t, uintptr_t *, int))f)(comm, memory, bytes, window, coll_symmetric);
+}
+static int weft_nccl_reduce(void *f, uintptr_t src, uintptr_t dst, size_t count, int type, int op,
+                            uintptr_t comm, uintptr_t stream) {
+	return ((int (*)(uintptr_t, uintptr_t, size_t, int, int, uintptr_t, uintptr_t))f)(
+		src, dst, count, type, op, comm, stream);
+}
+static int weft_nccl_gather(void *f, uintptr_t src, uintptr_t dst, size_t count, int type,
+                            uintptr_t comm, uintptr_t stream) {
+	return ((int (*)(uintptr_t, uintptr_t, size_t, int, uintptr_t, uintptr_t))f)(src, dst, count, type, comm, stream);
+}
+static int weft_nccl_use_context(void *get, void *set, uintptr_t stream) {
+	void *context = NULL;
+	int status = ((int (*)(uintptr_t, void **))get)(stream, &context);
+	return status != 0 ? status : ((int (*)(void *))set)(context);
+}
+*/
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/weft-gpu/weft/internal/dl"
+)
+
+// Ptr is a device address.
+type Ptr uintptr
+
+// Stream is a CUDA stream handle.
+type Stream uintptr
+
+// DataType is an ncclDataType_t.
+type DataType int
+
+// The element types that Weft also has.
+const (
+	Uint8    DataType = 1
+	Int32    DataType = 2
+	Int64    DataType = 4
+	Float16  DataType = 6
+	Float32  DataType = 7
+	Float64  DataType = 8
+	BFloat16 DataType = 9
+)
+
+// Op is an ncclRedOp_t.
+type Op int
+
+// The reductions that Weft also has.
+const (
+	Sum Op = 0
+	Max Op = 2
+	Min Op = 3
+	Avg Op = 4
+)
+
+// ID names a communicator that is being formed.
+type ID struct{ c C.weft_nccl_id }
+
+// Comm is one rank of a communicator. Call it on the thread that made it.
+type Comm struct {
+	library *Library
+	handle  C.uintptr_t
+}
+
+func readVersion(getVersion unsafe.Pointer) (Version, error) {
+	var code C.int
+	if status := C.weft_nccl_version(getVersion, &code); status != 0 {
+		return 0, fmt.Errorf("ncclGetVersion: status %d", status)
+	}
+	return Version(code), nil
+}
+
+// UseContextOf makes the stream's CUDA context current on this thread, which is
+// how NCCL learns a rank's GPU. The goroutine must be locked to its thread.
+func UseContextOf(s Stream) error {
+	driver, err := dl.Open("libcuda.so.1")
+	if err != nil {
+		return err
+	}
+	get, getErr := driver.Lookup("cuStreamGetCtx")
+	set, setErr := driver.Lookup("cuCtxSetCurrent")
+	if err := errors.Join(getErr, setErr); err != nil {
+		return err
+	}
+	if status := C.weft_nccl_use_context(get, set, C.uintptr_t(s)); status != 0 {
+		return fmt.Errorf("making a stream's context current: CUDA error %d", status)
+	}
+	return nil
+}
+
+// NewID starts a communicator.
+func (l *Library) NewID() (ID, error) {
+	var id ID
+	err := l.check("ncclGetUniqueId", C.weft_nccl_unique_id(l.uniqueID, &id.c))
+	return id, err
+}
+
+// InitRank joins a communicator. It blocks until every rank has called it.
+func (l *Library) InitRank(id ID, rank, ranks int) (*Comm, error) {
+	var handle C.uintptr_t
+	if err := l.check("ncclCommInitRank", C.weft_nccl_init_rank(l.initRank, &handle, C.int(ranks), &id.c, C.int(rank))); err != nil {
+		return nil, err
+	}
+	return &Comm{library: l, handle: handle}, nil
+}
+
+// Alloc returns memory on this thread's GPU that can become a window.
+func (l *Library) Alloc(bytes int) (Ptr, error) {
+	var memory C.uintptr_t
+	err := l.check("ncclMemAlloc", C.weft_nccl_mem_alloc(l.memAlloc, &memory, C.size_t(bytes)))
+	return Ptr(memory), err
+}
+
+// RegisterWindow makes memory from [Library.Alloc] symmetric. It blocks until
+// every rank has called it.
+func (c *Comm) RegisterWindow(memory Ptr, bytes int) error {
+	var window C.uintptr_t
+	status := C.weft_nccl_window_register(c.library.windowRegister, c.handle, C.uintptr_t(memory), C.size_t(bytes), &window)
+	if err := c.library.check("ncclCommWindowRegister", status); err != nil {
+		return err
+	}
+	// Where windows are unsupported NCCL reports success, and runs as on plain memory.
+	if window == 0 {
+		return errors.New("ncclCommWindowRegister: NCCL does not support symmetric windows on these devices")
+	}
+	return nil
+}
+
+// AllReduce enqueues a reduction of count elements.
+func (c *Comm) AllReduce(s Stream, dst, src Ptr, count int, t DataType, op Op) error {
+	return c.library.check("ncclAllReduce", C.weft_nccl_reduce(c.library.allReduce,
+		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(op), c.handle, C.uintptr_t(s)))
+}
+
+// ReduceScatter enqueues a reduction that leaves count elements on each rank.
+func (c *Comm) ReduceScatter(s Stream, dst, src Ptr, count int, t DataType, op Op) error {
+	return c.library.check("ncclReduceScatter", C.weft_nccl_reduce(c.library.reduceScatter,
+		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(op), c.handle, C.uintptr_t(s)))
+}
+
+// AllGather enqueues a gather of count elements from each rank.
+func (c *Comm) AllGather(s Stream, dst, src Ptr, count int, t DataType) error {
+	return c.library.check("ncclAllGather", C.weft_nccl_gather(c.library.allGather,
+		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), c.handle, C.uintptr_t(s)))
+}
+
+// Err returns the failure of a call that was already enqueued, if there is one.
+func (c *Comm) Err() error {
+	var failure C.int
+	if err := c.library.check("ncclCommGetAsyncError", C.weft_nccl_async_error(c.library.asyncError, c.handle, &failure)); err != nil {
+		return err
+	}
+	return c.library.check("an enqueued NCCL call", failure)
+}
+
+func (l *Library) check(call string, status C.int) error {
+	if status == 0 {
+		return nil
+	}
+	text := C.GoString(C.weft_nccl_error_string(l.errorString, status))
+	if detail := C.GoString(C.weft_nccl_last_error(l.lastError)); detail != "" {
+		text += ": " + detail
+	}
+	return fmt.Errorf("%s: %s", call, text)
+}

@@ -1,0 +1,65 @@
+// A stand-in for libnccl with the signatures of nccl.h. Each collective fails
+// and describes its arguments, so that a test sees where each one arrived.
+#include <stdio.h>
+
+typedef struct {
+  char internal[128];
+} UniqueId;
+
+static char last_error[256];
+
+int ncclGetVersion(int* version) {
+  *version = VERSION;
+  return 0;
+}
+
+const char* ncclGetErrorString(int status) { return status == 4 ? "invalid argument" : "other"; }
+
+const char* ncclGetLastError(void* comm) { return last_error; }
+
+int ncclGetUniqueId(UniqueId* id) {
+  for (int i = 0; i < 128; i++) id->internal[i] = (char)i;
+  return 0;
+}
+
+int ncclCommInitRank(void** comm, int ranks, UniqueId id, int rank) {
+  for (int i = 0; i < 128; i++) {
+    if (id.internal[i] != i) return 4;
+  }
+  *comm = (void*)(size_t)(ranks * 16 + rank);
+  return 0;
+}
+
+int ncclCommGetAsyncError(void* comm, int* status) {
+  *status = last_error[0] ? 4 : 0;
+  return 0;
+}
+
+int ncclMemAlloc(void** memory, size_t bytes) {
+  *memory = (void*)(2 * bytes);
+  return 0;
+}
+
+int ncclCommWindowRegister(void* comm, void* memory, size_t bytes, void** window, int flags) {
+  *window = flags == 1 && (size_t)memory == 2 * bytes ? memory : NULL;
+  return 0;
+}
+
+static int describe(const char* name, const void* src, void* dst, size_t count, int type, int op, void* comm,
+                    void* stream) {
+  snprintf(last_error, sizeof last_error, "%s src=%p dst=%p count=%zu type=%d op=%d comm=%p stream=%p", name,
+           src, dst, count, type, op, comm, stream);
+  return 4;
+}
+
+int ncclAllReduce(const void* src, void* dst, size_t count, int type, int op, void* comm, void* stream) {
+  return describe("allreduce", src, dst, count, type, op, comm, stream);
+}
+
+int ncclReduceScatter(const void* src, void* dst, size_t count, int type, int op, void* comm, void* stream) {
+  return describe("reducescatter", src, dst, count, type, op, comm, stream);
+}
+
+int ncclAllGather(const void* src, void* dst, size_t count, int type, void* comm, void* stream) {
+  return describe("allgather", src, dst, count, type, -1, comm, stream);
+}
