@@ -1,0 +1,153 @@
+// Package backend is what the device layer needs from a GPU or from its stand-in on the CPU. A backend
+// trusts its arguments: checking them, pooling and lifetimes belong to package device.
+package backend
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"time"
+
+	"github.com/weft-gpu/weft/internal/cpurt"
+)
+
+// Errors that the backends wrap.
+var (
+	ErrUnavailable = errors.New("device unavailable")
+	ErrOutOfMemory = errors.New("out of memory")
+)
+
+// Ptr is an address that kernels can use.
+type Ptr uintptr
+
+// StreamHandle identifies a stream outside Weft.
+type StreamHandle uintptr
+
+// Info describes a device.
+type Info struct {
+	ID, Name, Transport, Reason, Driver, Compiler string
+	GPU                                           bool
+	Arch, Multiprocessors                         int
+	MemoryBytes, CacheBytes                       int64
+}
+
+// Traits are the facts about a device that only Weft itself needs.
+type Traits struct {
+	Granularity int64 // the unit of Memory sizes and View offsets
+	Queues      int
+	Staged      bool
+	Budget      *Budget // shared by every Device of the same hardware
+}
+
+// Device is one opened device. It is safe for concurrent use.
+type Device interface {
+	Info() Info
+	Traits() Traits
+
+	NewMemory(bytes int64) (Memory, error)
+	// NewHostMemory returns host memory that kernels and copies can reach.
+	NewHostMemory(bytes int) (HostMapping, error)
+	// NewView returns the endpoints of ranks, which are all of this backend, each 1<<shift bytes long.
+	NewView(ranks []Device, shift uint32) (View, error)
+	// CheckForeign refuses a non-empty range that kernels on this device are known not to reach.
+	CheckForeign(p Ptr, bytes int64) error
+
+	NewStream() (Stream, error)
+	WrapStream(handle StreamHandle) (Stream, error)
+	NewEvent(timed bool) (Event, error)
+
+	Load(ctx context.Context, sources []KernelSource) ([]Kernel, error)
+	// Unload frees all that Load made. On a GPU it waits for every running kernel, whoever launched it.
+	Unload() error
+	Close() error
+}
+
+// Memory is device memory that is not yet at any address. It lasts until it is released and unmapped.
+type Memory interface {
+	Map() (Mapping, error)
+	Release() error
+}
+
+// Mapping is memory at an address.
+type Mapping interface {
+	Ptr() Ptr
+	Unmap() error
+}
+
+// HostMapping is a Mapping that Go can reach too.
+type HostMapping interface {
+	Mapping
+	Bytes() []byte
+}
+
+// View lets every rank of a group reach the others' memory. It stays usable after their devices close.
+type View interface {
+	Base() uint64
+	Map(rank int, offset int64, memory Memory) (Mapping, error)
+	// Close comes after every mapping is unmapped.
+	Close() error
+}
+
+// Stream runs work in order. The caller serialises the calls on one Stream.
+type Stream interface {
+	Handle() StreamHandle
+	Copy(dst, src Ptr, bytes int64) error
+	Launch(l *Launch) error
+	Record(e Event) error
+	Wait(e Event) error
+	// Idle must not be called during a capture.
+	Idle() bool
+
+	Capturing() (bool, error)
+	// Forks reports whether events can draw other streams into a capture.
+	Forks() bool
+	BeginCapture() error
+	EndCapture() (Graph, error)
+	DiscardCapture()
+
+	// Destroy does not wait, and queued work still runs.
+	Destroy() error
+}
+
+// Event stands for the work that was queued on a stream when it was last recorded. It is safe for
+// concurrent use. One that was never recorded is done.
+type Event interface {
+	// Done also reports true if the work failed.
+	Done() bool
+	Wait(ctx context.Context) error
+	// Since needs both events to be timed and done.
+	Since(start Event) (time.Duration, error)
+	Destroy() error
+}
+
+// Graph is captured work.
+type Graph interface {
+	// Upload enqueues whatever would slow the first launch.
+	Upload(s Stream) error
+	Launch(s Stream) error
+	Destroy() error
+}
+
+// KernelSource is one kernel, for every backend.
+type KernelSource struct {
+	Name                 string // its extern "C" name
+	Text                 string
+	Headers              []fs.FS // in addition to Weft's device headers
+	Threads, SharedBytes int     // the most that a launch asks for; the shared memory is dynamic
+	Host                 cpurt.Entry
+}
+
+// Kernel is a loaded kernel.
+type Kernel interface {
+	ResidentCTAs() int
+}
+
+// Launch is one kernel launch with the events around it.
+type Launch struct {
+	Kernel                     Kernel
+	CTAs, Threads, SharedBytes int
+	Args                       []byte
+	Overlap                    bool
+	Wait                       Event    // waited for first, unless nil
+	Record                     [2]Event // recorded afterwards, unless nil
+}

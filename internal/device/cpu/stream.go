@@ -1,0 +1,236 @@
+package cpu
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"unsafe"
+
+	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/device/backend"
+)
+
+// maxPending bounds a stream's queue. A GPU's launches block too when its queue is full.
+const maxPending = 1 << 16
+
+type opKind uint8
+
+const (
+	opLaunch opKind = iota
+	opCopy
+	opWait
+	opStamp
+	opReplay
+)
+
+type op struct {
+	kind opKind
+
+	kernel                     *kernel
+	ctas, threads, sharedBytes int
+	argsFrom, argsTo           int // in the batch's args
+
+	dst, src backend.Ptr
+	bytes    int64
+
+	awaited position
+	event   *event
+	graph   *graph
+}
+
+// batch is a list of ops with their kernel arguments. A stream fills one while it runs another, and reuses
+// both, so that enqueueing does not allocate.
+type batch struct {
+	ops  []op
+	args []byte
+}
+
+func (b *batch) add(o op, args []byte) {
+	const argAlignment = 16
+	var padding [argAlignment]byte
+	o.argsFrom, o.argsTo = len(b.args), len(b.args)+len(args)
+	b.args = append(append(b.args, args...), padding[:-len(args)&(argAlignment-1)]...)
+	b.ops = append(b.ops, o)
+}
+
+func (b *batch) reset() {
+	clear(b.ops)
+	b.ops, b.args = b.ops[:0], b.args[:0]
+}
+
+// run does a launch, a copy or a replay.
+func (b *batch) run(o *op) error {
+	switch o.kind {
+	case opLaunch:
+		if err := cpurt.Run(o.kernel.entry, o.ctas, o.threads, o.sharedBytes, b.args[o.argsFrom:o.argsTo]); err != nil {
+			return fmt.Errorf("kernel %s: %w", o.kernel.name, err)
+		}
+	case opCopy:
+		// The garbage collector cannot stop a goroutine inside one copy, so each is kept short.
+		const step = 1 << 20
+		for dst, src := bytesAt(o.dst, o.bytes), bytesAt(o.src, o.bytes); len(src) > 0; {
+			n := copy(dst, src[:min(step, len(src))])
+			dst, src = dst[n:], src[n:]
+		}
+	case opReplay:
+		for i := range o.graph.ops {
+			if err := o.graph.run(&o.graph.ops[i]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+type stream struct {
+	capture *graph // the caller serialises access
+
+	mu        sync.Mutex
+	queued    sync.Cond // wakes the stream's goroutine
+	advanced  sync.Cond // wakes those who wait for it
+	pending   batch
+	issued    uint64
+	completed uint64
+	failure   error // once set, launches and copies are skipped
+	destroyed bool
+}
+
+// position is the moment when a stream has completed count ops. The zero position is in the past.
+type position struct {
+	stream *stream
+	count  uint64
+}
+
+func (d *device) NewStream() (backend.Stream, error) {
+	s := &stream{}
+	s.queued.L, s.advanced.L = &s.mu, &s.mu
+	go s.serve()
+	return s, nil
+}
+
+func (d *device) WrapStream(handle backend.StreamHandle) (backend.Stream, error) {
+	return nil, fmt.Errorf("%#x is not the handle of an open stream of this cpu device, which has no other streams", handle)
+}
+
+func (s *stream) serve() {
+	var running batch
+	var failure error
+	for s.take(&running) {
+		for i := range running.ops {
+			o := &running.ops[i]
+			switch {
+			case o.kind == opStamp:
+				o.event.stamp(o.awaited)
+			case failure != nil:
+			case o.kind == opWait:
+				failure = o.awaited.wait(context.Background())
+			default:
+				failure = running.run(o)
+			}
+			s.mu.Lock()
+			s.completed++
+			s.failure = failure
+			s.mu.Unlock()
+			s.advanced.Broadcast()
+		}
+		running.reset()
+	}
+}
+
+// take swaps an empty batch for the pending one. It reports false when no more work can come.
+func (s *stream) take(empty *batch) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.pending.ops) == 0 && !s.destroyed {
+		s.queued.Wait()
+	}
+	*empty, s.pending = s.pending, *empty
+	return len(empty.ops) > 0
+}
+
+func (s *stream) enqueue(o op, args []byte) {
+	if s.capture != nil {
+		s.capture.add(o, args)
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.pending.ops) >= maxPending {
+		s.advanced.Wait()
+	}
+	s.pending.add(o, args)
+	s.issued++
+	s.queued.Signal()
+}
+
+func (s *stream) end() position {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return position{s, s.issued}
+}
+
+func (p position) reached() bool {
+	if p.stream == nil {
+		return true
+	}
+	p.stream.mu.Lock()
+	defer p.stream.mu.Unlock()
+	return p.stream.completed >= p.count
+}
+
+// wait returns the stream's failure, if it has one by then.
+func (p position) wait(ctx context.Context) error {
+	s := p.stream
+	if s == nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.completed < p.count && ctx.Done() != nil {
+		defer context.AfterFunc(ctx, s.wakeWaiters)()
+	}
+	for s.completed < p.count {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		s.advanced.Wait()
+	}
+	return s.failure
+}
+
+func (s *stream) wakeWaiters() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.advanced.Broadcast()
+}
+
+// Handle is the stream's address, which no other open stream in the process has.
+func (s *stream) Handle() backend.StreamHandle { return backend.StreamHandle(unsafe.Pointer(s)) }
+
+func (s *stream) Copy(dst, src backend.Ptr, bytes int64) error {
+	s.enqueue(op{kind: opCopy, dst: dst, src: src, bytes: bytes}, nil)
+	return nil
+}
+
+func (s *stream) Launch(l *backend.Launch) error {
+	if l.Wait != nil {
+		s.wait(l.Wait.(*event))
+	}
+	s.enqueue(op{kind: opLaunch, kernel: l.Kernel.(*kernel), ctas: l.CTAs, threads: l.Threads, sharedBytes: l.SharedBytes}, l.Args)
+	for _, e := range l.Record {
+		if e != nil {
+			s.record(e.(*event))
+		}
+	}
+	return nil
+}
+
+func (s *stream) Idle() bool { return s.end().reached() }
+
+func (s *stream) Destroy() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.destroyed = true
+	s.queued.Signal()
+	return nil
+}

@@ -1,0 +1,237 @@
+// Package device holds the logic of Weft's devices: pooled and symmetric memory, streams, events, graphs and
+// kernels, over a backend for GPUs and one for the CPU. Package cftdev is its public face.
+//
+// Ranks' kernels wait for each other, so a call that waited for a running kernel could wait for ever. Nothing
+// here does, except the calls that say so.
+package device
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"sync"
+	"sync/atomic"
+
+	"github.com/weft-gpu/weft/internal/device/backend"
+)
+
+// Errors to match with errors.Is.
+var (
+	ErrClosed      = errors.New("closed")
+	ErrUnavailable = backend.ErrUnavailable
+	ErrOutOfMemory = backend.ErrOutOfMemory
+)
+
+var (
+	errNoDevice     = errors.New("device is nil or was not made by Open")
+	errDeviceClosed = fmt.Errorf("device is %w", ErrClosed)
+)
+
+// The types shared with the backends.
+type (
+	Ptr          = backend.Ptr
+	StreamHandle = backend.StreamHandle
+	Info         = backend.Info
+	KernelSource = backend.KernelSource
+)
+
+// Device is an open device. It is safe for concurrent use.
+type Device struct {
+	backend backend.Device
+	info    Info
+	traits  backend.Traits
+
+	// Calls that use the backend count themselves in users, and Close waits for them.
+	users  atomic.Int64
+	closed atomic.Bool
+
+	plain     *pool
+	addresses addressBook
+	pinned    pinnedPool
+	staging   staging
+	events    eventPool
+	idle      idleList
+	kernels   kernelSets
+	private   *Stream
+
+	closeOnce sync.Once
+
+	mu       sync.Mutex
+	queues   map[*queue]struct{}     // every stream that may have work, closed ones too
+	exposed  map[StreamHandle]*queue // own streams whose handle was given out
+	wrapped  map[StreamHandle]*Stream
+	graphs   map[*Graph]struct{}
+	stops    map[*func()]struct{} // nil once Close has begun
+	deferred error                // the first failure of a clean-up that had no caller to tell
+}
+
+func newDevice(b backend.Device, reason string) (*Device, error) {
+	d := &Device{
+		backend: b,
+		info:    b.Info(),
+		traits:  b.Traits(),
+		pinned:  pinnedPool{backend: b},
+		events:  eventPool{backend: b},
+		staging: staging{limit: maxStagedBytes},
+		kernels: kernelSets{turn: make(chan struct{}, 1), sets: map[string][]*Kernel{}},
+		queues:  map[*queue]struct{}{},
+		exposed: map[StreamHandle]*queue{},
+		wrapped: map[StreamHandle]*Stream{},
+		graphs:  map[*Graph]struct{}{},
+		stops:   map[*func()]struct{}{},
+	}
+	d.info.Reason = reason
+	d.plain = newPool([]*Device{d})
+	var err error
+	if d.private, err = d.NewStream(); err != nil {
+		return nil, errors.Join(err, b.Close())
+	}
+	return d, nil
+}
+
+func (d *Device) valid() bool { return d != nil && d.backend != nil }
+
+// Check returns an error if d is nil or closed.
+func (d *Device) Check() error {
+	switch {
+	case !d.valid():
+		return errNoDevice
+	case d.closed.Load():
+		return errDeviceClosed
+	}
+	return nil
+}
+
+// enter keeps the device's resources alive until leave.
+func (d *Device) enter() error {
+	if err := d.Check(); err != nil {
+		return err
+	}
+	d.users.Add(1)
+	if d.closed.Load() {
+		d.leave()
+		return errDeviceClosed
+	}
+	return nil
+}
+
+func (d *Device) leave() { d.users.Add(-1) }
+
+// Info describes the device. It is zero for a nil device.
+func (d *Device) Info() Info {
+	if d == nil {
+		return Info{}
+	}
+	return d.info
+}
+
+// Same reports whether d and other are the same GPU, or both cpu.
+func (d *Device) Same(other *Device) bool {
+	return d.valid() && other.valid() && d.info.ID == other.info.ID
+}
+
+// Staged reports whether kernels move data through shared memory.
+func (d *Device) Staged() bool { return d.traits.Staged }
+
+// Queues returns the number of hardware queues that the device's streams share. Kernels that wait for each
+// other can deadlock if their streams share one.
+func (d *Device) Queues() int { return d.traits.Queues }
+
+// ReserveCTAs takes n CTAs from a budget of capacity, which every Device of one GPU in this process shares.
+func (d *Device) ReserveCTAs(n, capacity int) (release func(), err error) {
+	if err := d.enter(); err != nil {
+		return nil, err
+	}
+	defer d.leave()
+	d.poll() // a release may be waiting in WhenIdle
+	return d.traits.Budget.Reserve(n, capacity)
+}
+
+// OnClose has Close call stop first, while the device still works, so that waiting kernels can be ended.
+// If Close has begun, stop is called at once. Pinned memory must not be touched after stop has returned,
+// except by a function given to WhenIdle.
+func (d *Device) OnClose(stop func()) (cancel func()) {
+	d.mu.Lock()
+	closing := d.stops == nil
+	if !closing {
+		d.stops[&stop] = struct{}{}
+	}
+	d.mu.Unlock()
+	if closing {
+		stop()
+	}
+	return func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(d.stops, &stop)
+	}
+}
+
+// report keeps a clean-up failure for Close to return.
+func (d *Device) report(err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.deferred == nil {
+		d.deferred = err
+	}
+}
+
+// Close waits for queued work and frees everything that the device made. Later calls wait for the first and
+// return nil.
+func (d *Device) Close() (err error) {
+	if !d.valid() {
+		return errNoDevice
+	}
+	d.closeOnce.Do(func() {
+		d.mu.Lock()
+		stops := d.stops
+		d.stops = nil
+		d.mu.Unlock()
+		for stop := range stops {
+			(*stop)()
+		}
+		d.closed.Store(true)
+		waitUntil(func() bool { return d.users.Load() == 0 })
+		err = errors.Join(d.drain(), d.free())
+	})
+	return err
+}
+
+func waitUntil(done func() bool) {
+	_ = backend.Poll(context.Background(), func() (bool, error) { return done(), nil }) // cannot fail
+}
+
+// drain closes every stream and waits for its work.
+func (d *Device) drain() (err error) {
+	queues := d.trackedQueues()
+	for _, q := range queues {
+		q.abandonCapture()
+	}
+	for _, q := range queues {
+		q.mu.Lock()
+		err = errors.Join(err, q.close())
+		q.mu.Unlock()
+	}
+	epoch := d.idle.epoch.Add(1)
+	waitUntil(func() bool { return d.idleEpoch() >= epoch })
+	// Unloading comes before any memory goes, as it also outwaits replays of graphs that the caller captured.
+	return errors.Join(err, d.backend.Unload())
+}
+
+func (d *Device) free() (err error) {
+	d.idle.force()
+	d.mu.Lock()
+	graphs := maps.Clone(d.graphs)
+	d.mu.Unlock()
+	for g := range graphs {
+		d.destroyGraph(g)
+	}
+	for _, a := range d.addresses.liveAllocations() {
+		a.release()
+	}
+	err = errors.Join(d.plain.close(), d.addresses.unmapAll(), d.events.destroyAll(), d.pinned.freeAll(), d.backend.Close())
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return errors.Join(d.deferred, err)
+}

@@ -1,0 +1,121 @@
+package gpu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"github.com/weft-gpu/weft/cftdev/include"
+	"github.com/weft-gpu/weft/internal/cuda"
+	"github.com/weft-gpu/weft/internal/device/backend"
+	"github.com/weft-gpu/weft/internal/kernelcache"
+)
+
+// firstOverlapArch is the first architecture with programmatic dependent launch.
+const firstOverlapArch = 90
+
+type kernel struct {
+	function     cuda.Function
+	residentCTAs int
+	canOverlap   bool
+}
+
+func (k *kernel) ResidentCTAs() int { return k.residentCTAs }
+
+func (p Path) defines() []string {
+	defines := []string{"WEFT_MAPPED=1"}
+	if p.Staged {
+		defines = append(defines, "WEFT_STAGED=1")
+	}
+	if p.SM80 {
+		defines = append(defines, "WEFT_FORCE_SM80=1")
+	}
+	return defines
+}
+
+func (d *device) Load(ctx context.Context, sources []backend.KernelSource) ([]backend.Kernel, error) {
+	units := make([]kernelcache.Source, len(sources))
+	for i, source := range sources {
+		headers := append([]fs.FS{include.FS}, source.Headers...)
+		units[i] = kernelcache.Source{Name: source.Name, Text: source.Text, Headers: headers, Defines: d.path.defines()}
+	}
+	cubins, err := kernelcache.Build(ctx, d.info.Arch, units)
+	if err != nil {
+		return nil, err
+	}
+	functions := make([]cuda.Function, len(sources))
+	largestShared := 0
+	for i, source := range sources {
+		var static int
+		if functions[i], static, err = d.loadFunction(cubins[i], source.Name); err != nil {
+			return nil, fmt.Errorf("kernel %s (NVRTC %s, driver for CUDA %s): %w",
+				source.Name, d.info.Compiler, d.info.Driver, classify(err))
+		}
+		if source.SharedBytes > 0 {
+			largestShared = max(largestShared, static+source.SharedBytes)
+		}
+	}
+	kernels := make([]backend.Kernel, len(sources))
+	for i, source := range sources {
+		if kernels[i], err = d.prepare(functions[i], source, largestShared); err != nil {
+			return nil, fmt.Errorf("kernel %s with %d threads and %d bytes of shared memory: %w",
+				source.Name, source.Threads, source.SharedBytes, err)
+		}
+	}
+	return kernels, nil
+}
+
+func (d *device) loadFunction(cubin []byte, name string) (function cuda.Function, staticShared int, err error) {
+	module, err := d.context.LoadModule(cubin)
+	if err != nil {
+		return 0, 0, err
+	}
+	d.mu.Lock()
+	d.modules = append(d.modules, module)
+	d.mu.Unlock()
+	if function, err = d.context.LoadFunction(module, name); err != nil {
+		return 0, 0, err
+	}
+	staticShared, err = d.context.FunctionAttribute(function, cuda.StaticSharedBytes)
+	return function, staticShared, err
+}
+
+// prepare gives every kernel of a set the same split of shared memory and L1. A multiprocessor changes its
+// split only when it is empty, so kernels that differ could not be resident together.
+func (d *device) prepare(function cuda.Function, source backend.KernelSource, largestShared int) (backend.Kernel, error) {
+	if largestShared > 0 {
+		twoCTAs := 2 * (largestShared + d.reservedShared)
+		percent := min(100, (100*twoCTAs+d.sharedPerSM-1)/d.sharedPerSM)
+		if err := d.context.SetFunctionAttribute(function, cuda.SharedCarveOutPercent, percent); err != nil {
+			return nil, err
+		}
+	}
+	if source.SharedBytes > 0 {
+		if err := d.context.SetFunctionAttribute(function, cuda.MaxDynamicSharedBytes, source.SharedBytes); err != nil {
+			return nil, err
+		}
+	}
+	perSM, err := d.context.Occupancy(function, source.Threads, source.SharedBytes)
+	if err != nil {
+		return nil, err
+	}
+	if perSM == 0 {
+		return nil, fmt.Errorf("one CTA does not fit on a multiprocessor of %s", d.info.Name)
+	}
+	return &kernel{
+		function:     function,
+		residentCTAs: perSM * d.info.Multiprocessors,
+		canOverlap:   d.info.Arch >= firstOverlapArch && !d.path.SM80,
+	}, nil
+}
+
+func (d *device) Unload() (err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, module := range d.modules {
+		err = errors.Join(err, d.context.UnloadModule(module))
+	}
+	d.modules = nil
+	return err
+}

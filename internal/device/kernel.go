@@ -1,0 +1,200 @@
+package device
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+
+	"github.com/weft-gpu/weft/internal/device/backend"
+)
+
+// MaxArgBytes is the most that a kernel's one parameter may hold.
+const MaxArgBytes = 4000
+
+// Kernel is a kernel that is ready to launch on one device.
+type Kernel struct {
+	device               *Device
+	kernel               backend.Kernel
+	name                 string
+	threads, sharedBytes int
+}
+
+type kernelSets struct {
+	turn chan struct{} // a lock on sets that a context can give up on
+	sets map[string][]*Kernel
+}
+
+// Load compiles and loads a set of kernels, leaving nothing for their first launch to do. Later calls with
+// the same setName return the same kernels without calling build. On a GPU the first call blocks until every
+// running kernel has ended.
+func (d *Device) Load(ctx context.Context, setName string, build func() []KernelSource) ([]*Kernel, error) {
+	if ctx == nil {
+		return nil, errNoContext
+	}
+	if err := d.enter(); err != nil {
+		return nil, err
+	}
+	defer d.leave()
+	select {
+	case d.kernels.turn <- struct{}{}:
+		defer func() { <-d.kernels.turn }()
+	case <-ctx.Done():
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	if kernels, ok := d.kernels.sets[setName]; ok {
+		return kernels, nil
+	}
+	sources := build()
+	loaded, err := d.backend.Load(ctx, sources)
+	if err != nil {
+		return nil, err
+	}
+	kernels := make([]*Kernel, len(sources))
+	for i, source := range sources {
+		kernels[i] = &Kernel{device: d, kernel: loaded[i], name: source.Name, threads: source.Threads, sharedBytes: source.SharedBytes}
+	}
+	d.kernels.sets[setName] = kernels
+	return kernels, nil
+}
+
+// ResidentCTAs returns how many of the kernel's largest CTAs the device can run at once.
+func (k *Kernel) ResidentCTAs() int { return k.kernel.ResidentCTAs() }
+
+// Launch describes one kernel launch.
+type Launch struct {
+	Kernel                     *Kernel
+	CTAs, Threads, SharedBytes int
+	// Args is the kernel's one parameter, a struct without Go pointers. It is copied before the call returns.
+	Args []byte
+	// Overlap asks for a programmatic dependent launch where the device and its path have them.
+	Overlap bool
+}
+
+func (l *Launch) check(d *Device) error {
+	if l == nil || l.Kernel == nil || l.Kernel.device == nil {
+		return errors.New("kernel is nil or was not made by Load")
+	}
+	switch k := l.Kernel; {
+	case k.device != d:
+		return otherDevice("kernel "+k.name, k.device, d)
+	case l.CTAs < 1 || l.CTAs > math.MaxInt32:
+		return fmt.Errorf("kernel %s: CTAs is %d: want 1 to %d", k.name, l.CTAs, math.MaxInt32)
+	case l.Threads < 1 || l.Threads > k.threads:
+		return fmt.Errorf("kernel %s: Threads is %d: want 1 to %d", k.name, l.Threads, k.threads)
+	case l.SharedBytes < 0 || l.SharedBytes > k.sharedBytes:
+		return fmt.Errorf("kernel %s: SharedBytes is %d: want 0 to %d", k.name, l.SharedBytes, k.sharedBytes)
+	case len(l.Args) > MaxArgBytes:
+		return fmt.Errorf("kernel %s: Args has %d bytes: want at most %d", k.name, len(l.Args), MaxArgBytes)
+	}
+	return nil
+}
+
+// Launch queues a kernel. It blocks only if the stream's queue is full.
+func (s *Stream) Launch(l *Launch) error {
+	q, err := s.lock()
+	if err != nil {
+		return err
+	}
+	defer q.unlock()
+	captured, err := q.capturing()
+	if err != nil {
+		return err
+	}
+	return q.launchKernel(l, captured, nil, nil)
+}
+
+func (q *queue) launchKernel(l *Launch, captured bool, wait, record backend.Event) (err error) {
+	if err := l.check(q.device); err != nil {
+		return err
+	}
+	var tail backend.Event
+	if !captured {
+		q.dirty = true
+		if tail, err = q.tailEvent(); err != nil {
+			return err
+		}
+	}
+	q.launch = backend.Launch{
+		Kernel:      l.Kernel.kernel,
+		CTAs:        l.CTAs,
+		Threads:     l.Threads,
+		SharedBytes: l.SharedBytes,
+		Args:        q.args[:copy(q.args, l.Args)],
+		Overlap:     l.Overlap,
+		Wait:        wait,
+		Record:      [2]backend.Event{record, tail},
+	}
+	return q.stream.Launch(&q.launch)
+}
+
+// Order keeps one communicator's eager launches in issue order across streams. The caller serialises Launch
+// and Close; Idle may be called at any time.
+type Order struct {
+	device *Device
+	event  backend.Event
+	last   atomic.Pointer[queue] // where the latest eager launch went
+	closed atomic.Bool
+}
+
+// NewOrder returns an Order with no launches.
+func (d *Device) NewOrder() (*Order, error) {
+	if err := d.enter(); err != nil {
+		return nil, err
+	}
+	defer d.leave()
+	event, err := d.events.take(false)
+	if err != nil {
+		return nil, err
+	}
+	return &Order{device: d, event: event}, nil
+}
+
+// Launch queues a kernel on s after the Order's previous eager launch. If captured, which is what
+// s.Capturing returned, it only launches. It blocks only if the stream's queue is full.
+func (o *Order) Launch(s *Stream, l *Launch, captured bool) error {
+	if o.closed.Load() {
+		return fmt.Errorf("launch order is %w", ErrClosed)
+	}
+	if err := s.Check(o.device); err != nil {
+		return err
+	}
+	q, err := s.lock()
+	if err != nil {
+		return err
+	}
+	defer q.unlock()
+	if captured || q.ownCapture() != nil {
+		return q.launchKernel(l, true, nil, nil)
+	}
+	var wait backend.Event
+	// A foreign handle may name a new stream by now, while the old one's work still runs.
+	if last := o.last.Load(); last != nil && (last != q || q.foreign) {
+		wait = o.event
+	}
+	if err := q.launchKernel(l, false, wait, o.event); err != nil {
+		return err
+	}
+	o.last.Store(q)
+	return nil
+}
+
+// Idle reports whether every eager launch has ended. It is true once the Order or its device is closed.
+func (o *Order) Idle() bool {
+	if o.last.Load() == nil || o.closed.Load() || o.device.enter() != nil {
+		return true
+	}
+	defer o.device.leave()
+	return o.event.Done()
+}
+
+// Close frees the Order without waiting. Closing it again does nothing.
+func (o *Order) Close() error {
+	if !o.closed.Swap(true) {
+		o.device.events.give(o.event, false)
+	}
+	return nil
+}

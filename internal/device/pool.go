@@ -1,0 +1,259 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/weft-gpu/weft/internal/device/backend"
+	"github.com/weft-gpu/weft/internal/device/spans"
+)
+
+const (
+	// alignment is the unit of allocations' addresses and padded sizes.
+	alignment = 512
+	// Allocations up to maxSharedBytes share arenas. A larger one has an arena to itself, so that a small
+	// allocation never keeps a large arena alive.
+	maxSharedBytes = 1 << 20
+	minArenaBytes  = 2 << 20
+)
+
+func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
+
+// pool allocates the same range on each of its ranks. A device's plain memory is a pool of one rank; a heap
+// is a pool with a view.
+type pool struct {
+	ranks       []*Device
+	granularity int64
+	view        backend.View
+	closed      atomic.Bool
+
+	mu      sync.Mutex
+	offsets *spans.Allocator // the endpoints' offset space, if there is a view
+	arenas  []*arena
+	count   uint32 // allocations so far
+}
+
+// arena is one segment of equal size per rank.
+type arena struct {
+	bytes    int64
+	shared   bool
+	spans    *spans.Allocator
+	segments []*segment
+	offset   int64             // in the endpoints
+	inView   []backend.Mapping // the segments' second mappings
+}
+
+// block is a range of an arena, on every rank.
+type block struct {
+	arena         *arena
+	offset, bytes int64 // in the arena; padded
+	number        uint32
+	holders       int // ranks that have not released it
+}
+
+// allocation is one rank's part of a block. Buffers point at it, so they see that it was freed even after
+// its address is in use again.
+type allocation struct {
+	pool  *pool
+	block *block
+	rank  int
+	ptr   Ptr
+	bytes int64
+	freed atomic.Bool
+}
+
+func newPool(ranks []*Device) *pool {
+	p := &pool{ranks: ranks}
+	for _, d := range ranks {
+		p.granularity = max(p.granularity, d.traits.Granularity)
+	}
+	return p
+}
+
+// enterAll enters every device, or none.
+func enterAll(devices []*Device) (leave func(), err error) {
+	leaveFirst := func(n int) {
+		for _, d := range devices[:n] {
+			d.leave()
+		}
+	}
+	for i, d := range devices {
+		if err := d.enter(); err != nil {
+			leaveFirst(i)
+			return nil, fmt.Errorf("rank %d: %w", i, err)
+		}
+	}
+	return func() { leaveFirst(len(devices)) }, nil
+}
+
+func (p *pool) alloc(t DType, n int) ([]Buffer, error) {
+	bytes, err := byteSize(t, n)
+	if err != nil {
+		return nil, err
+	}
+	leave, err := enterAll(p.ranks)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	for _, d := range p.ranks {
+		if bytes > d.info.MemoryBytes {
+			return nil, fmt.Errorf("%w: length %d of %v needs %d bytes and %s has %d",
+				ErrOutOfMemory, n, t, bytes, d.info.ID, d.info.MemoryBytes)
+		}
+		d.poll()
+	}
+	b, err := p.take(roundUp(max(bytes, 1), alignment))
+	if err != nil {
+		return nil, fmt.Errorf("cannot allocate %d bytes: %w", bytes, err)
+	}
+	buffers := make([]Buffer, len(p.ranks))
+	for rank, d := range p.ranks {
+		a := &allocation{pool: p, block: b, rank: rank, ptr: b.arena.segments[rank].ptr + Ptr(b.offset), bytes: bytes}
+		d.addresses.add(a)
+		buffers[rank] = Buffer{device: d, allocation: a, ptr: a.ptr, length: n, dtype: t}
+	}
+	return buffers, nil
+}
+
+func (p *pool) take(bytes int64) (*block, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed.Load() {
+		return nil, fmt.Errorf("heap is %w", ErrClosed)
+	}
+	shared := bytes <= maxSharedBytes
+	for _, a := range p.arenas {
+		if shared && a.shared {
+			if b := p.carve(a, bytes); b != nil {
+				return b, nil
+			}
+		}
+	}
+	a, err := p.newArena(roundUp(max(bytes, minArenaBytes), p.granularity), shared)
+	if err != nil {
+		return nil, err
+	}
+	p.arenas = append(p.arenas, a)
+	return p.carve(a, bytes), nil
+}
+
+// carve returns nil if the arena has no room.
+func (p *pool) carve(a *arena, bytes int64) *block {
+	offset, ok := a.spans.Take(bytes)
+	if !ok {
+		return nil
+	}
+	p.count++
+	return &block{arena: a, offset: offset, bytes: bytes, number: p.count, holders: len(p.ranks)}
+}
+
+func (p *pool) newArena(bytes int64, shared bool) (*arena, error) {
+	a := &arena{bytes: bytes, shared: shared, spans: spans.New(bytes)}
+	if p.view != nil {
+		var ok bool
+		if a.offset, ok = p.offsets.Take(bytes); !ok {
+			return nil, fmt.Errorf("%w: the endpoints have no free range that long", ErrOutOfMemory)
+		}
+	}
+	for rank := range p.ranks {
+		if err := p.addSegment(a, rank); err != nil {
+			return nil, errors.Join(err, p.destroy(a))
+		}
+	}
+	return a, nil
+}
+
+func (p *pool) addSegment(a *arena, rank int) (err error) {
+	d := p.ranks[rank]
+	memory, err := d.backend.NewMemory(a.bytes)
+	if err != nil {
+		return err
+	}
+	// The mappings keep the memory alive, so no handle or descriptor stays open.
+	defer func() { err = errors.Join(err, memory.Release()) }()
+	own, err := memory.Map()
+	if err != nil {
+		return err
+	}
+	a.segments = append(a.segments, d.addresses.addSegment(own, a.bytes))
+	if p.view == nil {
+		return nil
+	}
+	second, err := p.view.Map(rank, a.offset, memory)
+	if err != nil {
+		return err
+	}
+	a.inView = append(a.inView, second)
+	return nil
+}
+
+func (a *arena) leaveView() (err error) {
+	for _, mapping := range a.inView {
+		err = errors.Join(err, mapping.Unmap())
+	}
+	a.inView = nil
+	return err
+}
+
+func (p *pool) destroy(a *arena) error {
+	err := a.leaveView()
+	for rank, s := range a.segments {
+		err = errors.Join(err, p.ranks[rank].addresses.unmap(s))
+	}
+	if p.view != nil {
+		p.offsets.Give(a.offset, a.bytes)
+	}
+	return err
+}
+
+// release is called once per allocation, when no work on its device can use it any more.
+func (a *allocation) release() {
+	a.freed.Store(true)
+	p, b := a.pool, a.block
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if b.holders--; b.holders > 0 {
+		return
+	}
+	if b.arena.spans.Give(b.offset, b.bytes); b.arena.spans.Used() == 0 {
+		p.ranks[a.rank].report(p.trim())
+	}
+}
+
+// trim destroys the empty arenas. An open pool keeps one shared arena, to make the next small Alloc cheap.
+func (p *pool) trim() (err error) {
+	keepOne := !p.closed.Load()
+	p.arenas = slices.DeleteFunc(p.arenas, func(a *arena) bool {
+		if a.spans.Used() > 0 {
+			return false
+		}
+		if a.shared && keepOne {
+			keepOne = false
+			return false
+		}
+		err = errors.Join(err, p.destroy(a))
+		return true
+	})
+	return err
+}
+
+// close ends allocation and drops the view. Live allocations stay valid.
+func (p *pool) close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed.Swap(true) {
+		return nil
+	}
+	err := p.trim()
+	for _, a := range p.arenas {
+		err = errors.Join(err, a.leaveView())
+	}
+	if p.view != nil {
+		err = errors.Join(err, p.view.Close())
+	}
+	return err
+}
