@@ -155,7 +155,9 @@ type Error struct {
 	text   string
 }
 
-func (e *Error) Error() string { return fmt.Sprintf("%s: %s (CUDA error %d)", e.Call, e.text, e.Status) }
+func (e *Error) Error() string {
+	return fmt.Sprintf("%s: %s (CUDA error %d)", e.Call, e.text, e.Status)
+}
 
 // HasStatus reports whether err comes from a driver call that returned status.
 func HasStatus(err error, status Status) bool {
