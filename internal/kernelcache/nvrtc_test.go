@@ -11,14 +11,14 @@ import (
 
 	"github.com/weft-gpu/weft/internal/kernelcache"
 	"github.com/weft-gpu/weft/internal/nvrtc"
+	"github.com/weft-gpu/weft/internal/testdev"
 )
 
 func requireNVRTC(t *testing.T) *nvrtc.Library {
 	t.Helper()
+	testdev.RequireNVRTC(t)
 	library, err := nvrtc.Load()
-	if err != nil {
-		t.Skip(err)
-	}
+	require.NoError(t, err)
 	return library
 }
 

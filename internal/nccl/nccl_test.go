@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/internal/nccl"
+	"github.com/weft-gpu/weft/internal/testdev"
 )
 
 func buildStub(t *testing.T, version int) string {
@@ -24,7 +25,7 @@ func buildStub(t *testing.T, version int) string {
 
 func TestRealLibraryLoads(t *testing.T) {
 	if os.Getenv("WEFT_NCCL_LIB") == "" {
-		t.Skip("WEFT_NCCL_LIB does not name a libnccl")
+		testdev.Skip(t, testdev.NCCL, "WEFT_NCCL_LIB does not name a libnccl")
 	}
 	library, err := nccl.Load("")
 	require.NoError(t, err)
