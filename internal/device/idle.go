@@ -139,7 +139,7 @@ func (d *Device) idleEpoch() uint64 {
 func (q *queue) markEpoch(epoch uint64) {
 	var event backend.Event
 	switch {
-	case q.closed:
+	case q.closed.Load():
 		event, q.tail = q.tail, nil
 		epoch = math.MaxUint64 // no work can follow
 	case q.foreign:

@@ -38,8 +38,6 @@ type hostRange struct {
 	offset, bytes int64
 }
 
-func padded(bytes int64) int64 { return roundUp(max(bytes, 1), alignment) }
-
 func (r hostRange) ptr() Ptr { return r.slab.mapping.Ptr() + Ptr(r.offset) }
 
 func (r hostRange) memory() []byte {

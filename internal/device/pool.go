@@ -22,6 +22,9 @@ const (
 
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
+// padded is never zero, so that every allocation has an address of its own.
+func padded(bytes int64) int64 { return roundUp(max(bytes, 1), alignment) }
+
 // pool allocates the same range on each of its ranks. A device's plain memory is a pool of one rank; a heap
 // is a pool with a view.
 type pool struct {
@@ -106,7 +109,7 @@ func (p *pool) alloc(t DType, n int) ([]Buffer, error) {
 		}
 		d.poll()
 	}
-	b, err := p.take(roundUp(max(bytes, 1), alignment))
+	b, err := p.take(padded(bytes))
 	if err != nil {
 		return nil, fmt.Errorf("cannot allocate %d bytes: %w", bytes, err)
 	}

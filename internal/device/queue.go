@@ -19,9 +19,9 @@ type queue struct {
 	foreign bool
 	// exposed is set once work or a capture may reach the stream by some way other than this package.
 	exposed atomic.Bool
+	closed  atomic.Bool // set under mu
 
 	mu      sync.Mutex // held across every call on stream
-	closed  bool
 	capture *capture
 	dirty   bool          // work was queued since the last mark
 	tail    backend.Event // follows the last work of a foreign or closed stream
@@ -108,11 +108,7 @@ func (q *queue) abandonCapture() {
 
 // close leaves an event behind, so that WhenIdle can still follow the stream's work.
 func (q *queue) close() (err error) {
-	if q.closed {
-		return nil
-	}
-	q.closed = true
-	if q.foreign {
+	if q.closed.Swap(true) || q.foreign {
 		return nil
 	}
 	if q.refuseCapture() == nil && !q.stream.Idle() {

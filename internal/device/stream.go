@@ -81,10 +81,12 @@ func (s *Stream) Check(d *Device) error {
 		return errNoStream
 	case own != d:
 		return otherDevice("stream", own, d)
-	case s.closed.Load():
+	case d.closed.Load():
+		return errDeviceClosed
+	case s.closed.Load() || s.queue.closed.Load():
 		return errStreamClosed
 	}
-	return d.Check()
+	return nil
 }
 
 // lock enters the device and locks the stream's queue, until unlock.
@@ -98,7 +100,7 @@ func (s *Stream) lock() (*queue, error) {
 	}
 	q := s.queue
 	q.mu.Lock()
-	if q.closed {
+	if q.closed.Load() {
 		q.unlock()
 		return nil, errStreamClosed
 	}
@@ -119,7 +121,7 @@ func (s *Stream) Handle() StreamHandle {
 	q := s.queue
 	q.device.mu.Lock()
 	defer q.device.mu.Unlock()
-	if !q.foreign && !s.closed.Load() {
+	if !q.foreign && !s.alias && !s.closed.Load() {
 		q.exposed.Store(true)
 		q.device.exposed[q.handle] = q
 	}

@@ -145,6 +145,7 @@ func (s *stream) take(empty *batch) bool {
 		s.queued.Wait()
 	}
 	*empty, s.pending = s.pending, *empty
+	s.advanced.Broadcast() // the queue has room again
 	return len(empty.ops) > 0
 }
 
