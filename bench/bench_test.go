@@ -1,0 +1,256 @@
+package bench
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weft-gpu/weft/cftdev"
+)
+
+func smallConfig(c collective) Config {
+	return Config{Collective: string(c), Devices: []string{"cpu"}, Sizes: []int{1024}, Calls: 1, Checks: 1}
+}
+
+// runSweep also returns the printed text.
+func runSweep(t *testing.T, config Config) (*Results, string, error) {
+	t.Helper()
+	var out strings.Builder
+	results, err := Run(t.Context(), config, &out)
+	return results, out.String(), err
+}
+
+// tableRows parses the output as a script for nccl-tests does.
+func tableRows(t *testing.T, output string) [][]string {
+	t.Helper()
+	var rows [][]string
+	for line := range strings.Lines(output) {
+		if !strings.HasPrefix(line, "#") {
+			require.Len(t, strings.Fields(line), 13, "line %q", line)
+			rows = append(rows, strings.Fields(line))
+		}
+	}
+	return rows
+}
+
+func number(t *testing.T, text string) float64 {
+	t.Helper()
+	value, err := strconv.ParseFloat(text, 64)
+	require.NoError(t, err)
+	return value
+}
+
+// tampered runs a function in place of a library's enqueue.
+type tampered struct {
+	library
+	instead func(inner library, r *rank, w *workload, dst, src cftdev.Buffer) error
+}
+
+func (l tampered) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
+	return l.instead(l.library, r, w, dst, src)
+}
+
+// corruptLastElement overwrites one element of rank 1's output with its neighbour.
+func corruptLastElement(l library) library {
+	return tampered{l, func(inner library, r *rank, w *workload, dst, src cftdev.Buffer) error {
+		if err := inner.enqueue(r, w, dst, src); err != nil || r.index != 1 {
+			return err
+		}
+		n := dst.Len()
+		return cftdev.Copy(r.stream, dst.Slice(n-1, n), dst.Slice(n-2, n-1))
+	}}
+}
+
+func TestTableHasTheShapeOfNCCLTests(t *testing.T) {
+	for c, want := range map[collective][][]string{
+		allReduce:     {{"8", "2", "float", "sum", "-1"}, {"1000", "250", "float", "sum", "-1"}},
+		allGather:     {{"0", "0", "float", "none", "-1"}, {"960", "80", "float", "none", "-1"}},
+		reduceScatter: {{"0", "0", "float", "sum", "-1"}, {"960", "80", "float", "sum", "-1"}},
+	} {
+		config := smallConfig(c)
+		config.Ranks, config.Sizes = 3, []int{8, 1000}
+		_, output, err := runSweep(t, config)
+		require.NoError(t, err)
+		rows := tableRows(t, output)
+		require.Len(t, rows, 2)
+		for i, row := range rows {
+			assert.Equal(t, want[i], row[:5])
+			assert.Positive(t, number(t, row[5]))
+			assert.Equal(t, []string{"0", "0"}, []string{row[8], row[12]})
+		}
+		assert.Contains(t, output, "3 ranks on the CPU")
+		assert.Contains(t, output, "# Out of bounds values : 0 OK\n# Avg bus bandwidth    : ")
+	}
+}
+
+func TestSettingsGiveRightResults(t *testing.T) {
+	for name, change := range map[string]func(*Config){
+		"every type and op": func(c *Config) { c.DTypes, c.Ops = []string{"all"}, []string{"all"} },
+		"ring mean":         func(c *Config) { c.Algorithm, c.DTypes, c.Ops = "ring", []string{"bfloat16"}, []string{"avg"} },
+		"graphs":            func(c *Config) { c.Replays, c.Calls, c.Checks = 2, 2, 2 },
+		"plain, unaligned":  func(c *Config) { c.PlainBuffers, c.Unalign = true, 3 },
+		"one rank":          func(c *Config) { c.Ranks = 1 },
+		"several periods":   func(c *Config) { c.DTypes, c.Sizes = []string{"uint8"}, []int{7 * patternPeriod} },
+	} {
+		for _, c := range []collective{allReduce, allGather, reduceScatter} {
+			t.Run(name+"/"+string(c), func(t *testing.T) {
+				config := smallConfig(c)
+				config.Ranks = 3
+				change(&config)
+				results, _, err := runSweep(t, config)
+				require.NoError(t, err)
+				require.NotEmpty(t, results.Rows)
+				for _, row := range results.Rows {
+					require.Len(t, row.Series, 2)
+					for _, series := range row.Series {
+						assert.Equal(t, new(0), series.Wrong)
+					}
+				}
+			})
+		}
+	}
+}
+
+func TestOneWrongElementFailsTheRun(t *testing.T) {
+	for _, c := range []collective{allReduce, allGather, reduceScatter} {
+		for replays := range 2 {
+			config := smallConfig(c)
+			config.Replays, config.hooks.wrapWeft = replays, corruptLastElement
+			_, output, err := runSweep(t, config)
+			require.EqualError(t, err, "wrong elements in Weft's results: 2")
+			row := tableRows(t, output)[0]
+			assert.Equal(t, []string{"1", "1"}, []string{row[8], row[12]})
+			assert.Contains(t, output, "# Out of bounds values : 2 FAILED")
+		}
+	}
+}
+
+func TestALibraryThatDoesNothingFails(t *testing.T) {
+	config := smallConfig(allReduce)
+	config.hooks.wrapWeft = func(l library) library {
+		return tampered{l, func(library, *rank, *workload, cftdev.Buffer, cftdev.Buffer) error { return nil }}
+	}
+	_, _, err := runSweep(t, config)
+	assert.EqualError(t, err, "wrong elements in Weft's results: 1024", "2 ranks, 2 placements, 256 elements")
+}
+
+func TestLoopLengths(t *testing.T) {
+	config := smallConfig(allReduce)
+	config.Calls, config.Warmup, config.Checks = 3, 5, 0
+	var calls atomic.Int32
+	config.hooks.wrapWeft = func(l library) library {
+		return tampered{l, func(inner library, r *rank, w *workload, dst, src cftdev.Buffer) error {
+			calls.Add(1)
+			return inner.enqueue(r, w, dst, src)
+		}}
+	}
+	_, output, err := runSweep(t, config)
+	require.NoError(t, err)
+	const ranks, placements, leadIn = 2, 2, 1
+	assert.EqualValues(t, ranks*(5+placements*repeats*(leadIn+3)), calls.Load())
+	assert.Equal(t, "N/A", tableRows(t, output)[0][8])
+	assert.Contains(t, output, "0 OK (not checked)")
+}
+
+func TestAStalledSweepEnds(t *testing.T) {
+	interrupted := errors.New("interrupted")
+	for _, interrupt := range []bool{true, false} {
+		ctx, cancel := context.WithCancelCause(t.Context())
+		config := smallConfig(allReduce)
+		config.JSONPath = filepath.Join(t.TempDir(), "results.json")
+		if !interrupt {
+			config.Timeout = 200 * time.Millisecond
+		}
+		config.hooks.wrapWeft = func(l library) library {
+			return tampered{l, func(inner library, r *rank, w *workload, dst, src cftdev.Buffer) error {
+				if r.index == 1 {
+					return nil // leaves rank 0 waiting
+				}
+				err := inner.enqueue(r, w, dst, src)
+				if interrupt {
+					cancel(interrupted)
+				}
+				return err
+			}}
+		}
+		_, err := Run(ctx, config, io.Discard)
+		cancel(nil)
+		if interrupt {
+			require.ErrorIs(t, err, interrupted)
+		} else {
+			require.ErrorContains(t, err, "allreduce of 1024 bytes of float: weft: ")
+		}
+		assert.NoFileExists(t, config.JSONPath)
+	}
+}
+
+func TestResultsAreSaved(t *testing.T) {
+	dir := t.TempDir()
+	file, link := filepath.Join(dir, "results.json"), filepath.Join(dir, "link.json")
+	require.NoError(t, errors.Join(os.WriteFile(file, []byte("old"), 0o600), os.Symlink(file, link)))
+	config := smallConfig(allReduce)
+	config.JSONPath = link
+	results, _, err := runSweep(t, config)
+	require.NoError(t, err)
+
+	text, err := os.ReadFile(file)
+	require.NoError(t, err)
+	var saved Results
+	require.NoError(t, json.Unmarshal(text, &saved))
+	assert.Equal(t, 1, saved.Format)
+	assert.Equal(t, results.Rows, saved.Rows)
+	assert.Len(t, saved.Rows[0].Series[0].Repeats, repeats)
+	assert.Equal(t, 2, saved.Config.Ranks)
+	assert.Equal(t, "cpu", saved.Devices[0].Transport)
+	assert.Contains(t, saved.Versions, "weft")
+	entries, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	assert.Len(t, entries, 2, "no temporary file is left")
+}
+
+func TestBadConfigsAreRefusedBeforeAnyOutput(t *testing.T) {
+	dir := t.TempDir()
+	for want, change := range map[string]func(*Config){
+		`collective: unknown value "scan"`:     func(c *Config) { c.Collective = "scan" },
+		`--datatype: unknown value "int8"`:     func(c *Config) { c.DTypes = []string{"float32", "int8"} },
+		`--op: unknown value "prod"`:           func(c *Config) { c.Ops = []string{"prod"} },
+		"--algo":                               func(c *Config) { c.Algorithm = "star" },
+		"--protocol":                           func(c *Config) { c.Protocol = "pigeon" },
+		`--transport: unknown value "tcp"`:     func(c *Config) { c.Transport = "tcp" },
+		"--transport: mapped is not available": func(c *Config) { c.Transport = "mapped" },
+		"--device: auto cannot be part":        func(c *Config) { c.Devices = []string{"cpu", "auto"} },
+		"tpu":                                  func(c *Config) { c.Devices = []string{"tpu"} },
+		"--ngpus: 17 is above the limit of 16": func(c *Config) { c.Ranks = 17 },
+		"--iters: -1 is negative":              func(c *Config) { c.Calls = -1 },
+		"--minbytes: -1 is negative":           func(c *Config) { c.Sizes = []int{8, -1} },
+		"--maxbytes: 2199023255552 is above":   func(c *Config) { c.Sizes = []int{2 * maxBytes} },
+		"--maxbytes: the buffers of 16 ranks":  func(c *Config) { c.Sizes, c.Ranks = []int{maxBytes}, 16 },
+		"--output_file: cannot write in":       func(c *Config) { c.JSONPath = filepath.Join(dir, "absent", "r.json") },
+		"is not a regular file":                func(c *Config) { c.JSONPath = dir },
+		"NCCL.Worker":                          func(c *Config) { c.NCCL = &NCCLConfig{} },
+		"--vs nccl: NCCL needs an NVIDIA GPU":  func(c *Config) { c.NCCL = absentNCCL(dir) },
+		"no such file); install NCCL":          func(c *Config) { c.NCCL = absentNCCL(dir) },
+	} {
+		config := smallConfig(allReduce)
+		change(&config)
+		results, output, err := runSweep(t, config)
+		assert.ErrorContains(t, err, want)
+		assert.Nil(t, results, want)
+		assert.Empty(t, output, want)
+	}
+}
+
+func absentNCCL(dir string) *NCCLConfig {
+	return &NCCLConfig{Library: filepath.Join(dir, "absent.so"), Worker: standIn("works")}
+}

@@ -1,0 +1,135 @@
+package bench
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// The sizes where a collective is bound by latency.
+const (
+	latencyFrom = 1 << 10
+	latencyTo   = 4 << 20
+)
+
+// floorSlack is how much slower than a copy the floor may be and still be a bound.
+const floorSlack = 1.10
+
+// comparison prints Weft beside NCCL and the floor, as comments.
+func (r *report) comparison(results *Results) {
+	rows := slices.DeleteFunc(slices.Clone(results.Rows), func(row Row) bool { return row.Count == 0 })
+	if results.Config.NCCL == nil || len(rows) == 0 {
+		return
+	}
+	r.comment("")
+	r.comment("Weft against NCCL, out of place, in microseconds. " + describeRanks(results) + ".")
+	r.comment(`A ratio is NCCL's time over Weft's, so above 1 Weft is faster. "=" marks a tie: under 5% or 0.2 us apart.`)
+	r.comment("The floor moves the same bytes with no synchronisation. Rotating calls never find their buffers in L2.")
+	r.comment("")
+	widths := []int{11, 9, 6, 9, 9, 8, 7, 9, 7, 7, 9, 9, 9, 9, 7}
+	table := func(cells ...string) { r.line("#" + alignRight(cells, widths)[1:]) }
+	table("", "", "", "", "NCCL", "", "", "NCCL", "", "NCCL", "", "device", "rotating", "rotating", "")
+	table("size", "type", "redop", "Weft", "best", "set-up", "ratio ", "plain", "ratio ", "#wrong", "floor", "copy", "Weft", "NCCL", "ratio ")
+	for _, row := range rows {
+		weft, best, plain := row.best(subjectWeft, outOfPlace), row.best(subjectNCCL, outOfPlace), row.best(subjectNCCLPlain, outOfPlace)
+		coldWeft, coldBest := row.cold(subjectWeft), row.cold(subjectNCCL)
+		setup, wrong := "-", "N/A"
+		if best != nil {
+			setup = strings.TrimPrefix(best.Subject, subjectNCCL)
+			if best.Wrong != nil {
+				wrong = strconv.Itoa(row.wrong(subjectNCCL))
+			}
+		}
+		table(strconv.Itoa(row.Bytes), row.DType, row.Op, formatTime(weft),
+			formatTime(best), setup, formatRatio(best, weft), formatTime(plain), formatRatio(plain, weft), wrong,
+			formatTime(row.best(subjectFloor, outOfPlace)), formatTime(row.best(subjectCopy, outOfPlace)),
+			formatTime(coldWeft), formatTime(coldBest), formatRatio(coldBest, coldWeft))
+	}
+	r.comment("")
+	r.warnings(rows)
+	r.means(rows, len(results.Failures) > 0)
+	r.comment("")
+}
+
+func formatRatio(theirs, ours *Series) string {
+	if theirs == nil {
+		return "- "
+	}
+	mark := " "
+	if tied(theirs.Median, ours.Median) {
+		mark = "="
+	}
+	return fmt.Sprintf("%.2f%s", theirs.Median/ours.Median, mark)
+}
+
+func (r *report) warnings(rows []Row) {
+	for _, row := range rows {
+		floor, copied := row.best(subjectFloor, outOfPlace), row.best(subjectCopy, outOfPlace)
+		if floor != nil && copied != nil && floor.Median > floorSlack*copied.Median {
+			r.comment(fmt.Sprintf("WARNING: at %d bytes of %s the floor takes %.0f%% longer than a device copy, so it is a loose bound",
+				row.Bytes, row.DType, 100*(floor.Median/copied.Median-1)))
+		}
+	}
+}
+
+func (r *report) means(rows []Row, setupsMissing bool) {
+	title := "Geometric mean of the ratios"
+	if setupsMissing {
+		title += " (INCOMPLETE: an NCCL set-up failed, so its best may be better than shown)"
+	}
+	r.comment(title)
+	for len(rows) > 0 {
+		first := rows[0]
+		end := slices.IndexFunc(rows, func(row Row) bool { return row.DType != first.DType || row.Op != first.Op })
+		if end < 0 {
+			end = len(rows)
+		}
+		group := rows[:end]
+		rows = rows[end:]
+		r.mean("all sizes", group)
+		r.mean("1 KiB to 4 MiB", slices.DeleteFunc(slices.Clone(group), func(row Row) bool {
+			return row.Bytes < latencyFrom || row.Bytes > latencyTo
+		}))
+	}
+}
+
+func (r *report) mean(span string, rows []Row) {
+	if len(rows) == 0 {
+		return
+	}
+	var best, plain, cold geometricMean
+	for _, row := range rows {
+		weft := row.best(subjectWeft, outOfPlace)
+		best.add(row.best(subjectNCCL, outOfPlace), weft)
+		plain.add(row.best(subjectNCCLPlain, outOfPlace), weft)
+		cold.add(row.cold(subjectNCCL), row.cold(subjectWeft))
+	}
+	r.comment(fmt.Sprintf("  %s %s, %s (%d measured): best %s, plain %s, rotating %s",
+		rows[0].DType, rows[0].Op, span, len(rows), best, plain, cold))
+}
+
+// geometricMean of ratios. It has no value if one of them is missing, because a
+// mean over other sizes than its label says would mislead.
+type geometricMean struct {
+	logSum  float64
+	count   int
+	missing bool
+}
+
+func (g *geometricMean) add(theirs, ours *Series) {
+	if theirs == nil {
+		g.missing = true
+		return
+	}
+	g.logSum += math.Log(theirs.Median / ours.Median)
+	g.count++
+}
+
+func (g geometricMean) String() string {
+	if g.missing {
+		return "-"
+	}
+	return fmt.Sprintf("%.2f", math.Exp(g.logSum/float64(g.count)))
+}

@@ -1,0 +1,142 @@
+package bench
+
+import (
+	"context"
+	"errors"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/nccl"
+)
+
+// library is something that a [driver] can time: Weft, NCCL, the floor or a copy.
+// Its methods run on the rank's own thread.
+type library interface {
+	enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error
+	// wait returns nil when the rank's stream is idle and its results are valid.
+	wait(ctx context.Context, r *rank) error
+}
+
+// allocator returns bytes of Uint8 memory that last as long as the device. All
+// ranks call it together.
+type allocator func(ctx context.Context, r *rank, bytes int) (cftdev.Buffer, error)
+
+type weftLibrary struct {
+	comms []*collectives.Comm
+	plain bool
+}
+
+func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error) {
+	options := []collectives.Option{collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol)}
+	if s.MaxCTAs > 0 {
+		options = append(options, collectives.WithMaxCTAs(s.MaxCTAs))
+	}
+	if s.Timeout > 0 {
+		options = append(options, collectives.WithTimeout(s.Timeout))
+	}
+	comms, err := collectives.NewLocal(ctx, m.ranks, options...)
+	if err != nil {
+		return nil, err
+	}
+	return &weftLibrary{comms: comms, plain: s.PlainBuffers}, nil
+}
+
+func (l *weftLibrary) alloc(ctx context.Context, r *rank, bytes int) (cftdev.Buffer, error) {
+	if l.plain {
+		return r.device.Alloc(cftdev.Uint8, bytes)
+	}
+	return l.comms[r.index].Alloc(ctx, cftdev.Uint8, bytes)
+}
+
+func (l *weftLibrary) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
+	comm := l.comms[r.index]
+	switch w.Collective {
+	case allGather:
+		return comm.AllGather(r.stream, dst, src)
+	case reduceScatter:
+		return comm.ReduceScatter(r.stream, dst, src, w.reduction.op)
+	default:
+		return comm.AllReduce(r.stream, dst, src, w.reduction.op)
+	}
+}
+
+func (l *weftLibrary) wait(ctx context.Context, r *rank) error {
+	return l.comms[r.index].Wait(ctx, r.stream)
+}
+
+func (l *weftLibrary) abort(cause error) {
+	for _, comm := range l.comms {
+		comm.Abort(cause)
+	}
+}
+
+func (l *weftLibrary) close() error {
+	var err error
+	for _, comm := range l.comms {
+		err = errors.Join(err, comm.Close())
+	}
+	return err
+}
+
+type ncclLibrary struct {
+	nccl    *nccl.Library
+	comms   []*nccl.Comm
+	windows bool
+}
+
+func openNCCL(ctx context.Context, t *team, spec *workerSpec) (*driver, error) {
+	loaded, err := nccl.Load(spec.Library)
+	if err != nil {
+		return nil, err
+	}
+	id, err := loaded.NewID()
+	if err != nil {
+		return nil, err
+	}
+	l := &ncclLibrary{nccl: loaded, comms: make([]*nccl.Comm, len(t.ranks)), windows: spec.Windows}
+	err = t.each(ctx, func(_ context.Context, r *rank) (err error) {
+		if err := nccl.UseContextOf(nccl.Stream(r.stream.Handle())); err != nil {
+			return err
+		}
+		l.comms[r.index], err = loaded.InitRank(id, r.index, len(t.ranks))
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return newDriver(ctx, t, l, l.alloc, spec.ArenaBytes)
+}
+
+func (l *ncclLibrary) alloc(_ context.Context, r *rank, bytes int) (cftdev.Buffer, error) {
+	if !l.windows {
+		return r.device.Alloc(cftdev.Uint8, bytes)
+	}
+	memory, err := l.nccl.Alloc(bytes)
+	if err != nil {
+		return cftdev.Buffer{}, err
+	}
+	if err := l.comms[r.index].RegisterWindow(memory, bytes); err != nil {
+		return cftdev.Buffer{}, err
+	}
+	return r.device.WrapBuffer(cftdev.Ptr(memory), cftdev.Uint8, bytes)
+}
+
+func (l *ncclLibrary) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
+	comm, stream := l.comms[r.index], nccl.Stream(r.stream.Handle())
+	to, from := nccl.Ptr(dst.Ptr()), nccl.Ptr(src.Ptr())
+	switch w.Collective {
+	case allGather:
+		return comm.AllGather(stream, to, from, w.Count, w.nccl)
+	case reduceScatter:
+		return comm.ReduceScatter(stream, to, from, w.Count, w.nccl, w.reduction.nccl)
+	default:
+		return comm.AllReduce(stream, to, from, w.Count, w.nccl, w.reduction.nccl)
+	}
+}
+
+func (l *ncclLibrary) wait(ctx context.Context, r *rank) error {
+	if err := r.stream.Sync(ctx); err != nil {
+		return err
+	}
+	return l.comms[r.index].Err()
+}

@@ -1,0 +1,145 @@
+package bench
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/weft-gpu/weft/cftdev"
+)
+
+// machine is the open devices and the ranks dealt over them.
+type machine struct {
+	devices []*cftdev.Device // each once
+	ranks   []*cftdev.Device
+	reason  string
+}
+
+// openMachine opens the devices that ranks land on. Zero ranks is the default number.
+func openMachine(names []string, transport string, ranks int) (*machine, error) {
+	m := &machine{}
+	if err := m.open(names, transport, ranks); err != nil {
+		return nil, errors.Join(err, m.close())
+	}
+	return m, nil
+}
+
+func (m *machine) open(names []string, transport string, ranks int) error {
+	m.reason = "chosen with --device"
+	if slices.Contains(names, "auto") {
+		if len(names) > 1 {
+			return errors.New("--device: auto cannot be part of a list")
+		}
+		var err error
+		if names, err = m.detect(transport); err != nil {
+			return err
+		}
+	}
+	if ranks == 0 {
+		ranks = min(max(len(names), 2), maxRanks)
+	}
+	for rank := range ranks {
+		if rank >= len(names) {
+			m.ranks = append(m.ranks, m.ranks[rank-len(names)])
+			continue
+		}
+		dev, err := m.device(names[rank])
+		if err != nil {
+			return fmt.Errorf("--device: %w", err)
+		}
+		if info := dev.Info(); transport != "auto" && transport != info.Transport {
+			return fmt.Errorf("--transport: %s is not available on device %s (%s), which uses %s",
+				transport, info.ID, m.reason, info.Transport)
+		}
+		m.ranks = append(m.ranks, dev)
+	}
+	return nil
+}
+
+func (m *machine) detect(transport string) ([]string, error) {
+	if transport == "cpu" {
+		m.reason = "chosen with --transport"
+		return []string{"cpu"}, nil
+	}
+	dev, err := m.device("auto")
+	if err != nil {
+		return nil, err
+	}
+	if info := dev.Info(); !info.GPU {
+		m.reason = info.Reason
+		return []string{info.ID}, nil
+	}
+	m.reason = "auto deals the ranks over the visible GPUs"
+	return cftdev.GPUs()
+}
+
+// device opens name once, however it is spelt, so that the ranks on one GPU are known to share it.
+func (m *machine) device(name string) (*cftdev.Device, error) {
+	find := func(id string) int {
+		return slices.IndexFunc(m.devices, func(d *cftdev.Device) bool { return d.Info().ID == id })
+	}
+	if i := find(name); i >= 0 {
+		return m.devices[i], nil
+	}
+	dev, err := cftdev.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	if i := find(dev.Info().ID); i >= 0 {
+		return m.devices[i], dev.Close()
+	}
+	m.devices = append(m.devices, dev)
+	return dev, nil
+}
+
+func (m *machine) gpu() bool { return m.ranks[0].Info().GPU }
+
+func (m *machine) sharesGPU() bool { return m.gpu() && len(m.ranks) > len(m.devices) }
+
+func (m *machine) ranksOn(dev *cftdev.Device) int {
+	n := 0
+	for _, d := range m.ranks {
+		if d == dev {
+			n++
+		}
+	}
+	return n
+}
+
+func (m *machine) rankIDs() []string {
+	ids := make([]string, len(m.ranks))
+	for rank, dev := range m.ranks {
+		ids[rank] = dev.Info().ID
+	}
+	return ids
+}
+
+// rotationBytes is twice the largest L2, since its replacement is not strictly by age.
+func (m *machine) rotationBytes() int {
+	bytes := 1 << 20
+	for _, dev := range m.devices {
+		if info := dev.Info(); info.GPU {
+			bytes = max(bytes, 2*int(info.CacheBytes))
+		}
+	}
+	return bytes
+}
+
+func (m *machine) checkFits(bytesPerRank int) error {
+	for _, dev := range m.devices {
+		need, info := bytesPerRank*m.ranksOn(dev), dev.Info()
+		if info.MemoryBytes > 0 && int64(need) > info.MemoryBytes {
+			return fmt.Errorf("--maxbytes: the buffers of %d ranks need %d MiB, and %s has %d MiB",
+				m.ranksOn(dev), need>>20, info.ID, info.MemoryBytes>>20)
+		}
+	}
+	return nil
+}
+
+func (m *machine) close() error {
+	var err error
+	for _, dev := range m.devices {
+		err = errors.Join(err, dev.Close())
+	}
+	return err
+}

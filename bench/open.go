@@ -1,0 +1,184 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/weft-gpu/weft/internal/nccl"
+)
+
+// workerStartLimit covers NCCL's initialisation, which loads every kernel it has.
+const workerStartLimit = 2 * time.Minute
+
+// open sets up everything that the sweep measures. What can be refused is
+// refused before memory is taken.
+func (s *sweep) open(ctx context.Context) (err error) {
+	if s.machine, err = openMachine(s.Devices, s.Transport, s.Ranks); err != nil {
+		return err
+	}
+	s.Ranks = len(s.machine.ranks)
+	if len(s.Sizes) == 0 {
+		s.Sizes = defaultSizes(s.machine.gpu())
+	}
+	s.describeMachine()
+	if s.NCCL != nil && !s.hooks.standInPeers {
+		if err := s.findNCCL(); err != nil {
+			return err
+		}
+	}
+	s.rows = s.workloads(s.machine)
+	arenaBytes := 0
+	for _, w := range s.rows {
+		arenaBytes = max(arenaBytes, w.arenaBytes())
+	}
+	if err := s.machine.checkFits(s.bytesPerRank(arenaBytes)); err != nil {
+		return err
+	}
+	if err := s.openWeft(ctx, arenaBytes); err != nil {
+		return err
+	}
+	s.results.Config = s.Config
+	if s.NCCL == nil {
+		return nil
+	}
+	if err := s.startWorkers(ctx, arenaBytes); err != nil || !s.machine.gpu() {
+		return err
+	}
+	return s.openFloor(ctx, arenaBytes)
+}
+
+func (s *sweep) describeMachine() {
+	s.results = Results{
+		Format: resultsFormat, Started: time.Now().UTC().Truncate(time.Second),
+		Versions: map[string]string{"weft": weftVersion(), "go": runtime.Version()},
+	}
+	for _, dev := range s.machine.devices {
+		info := dev.Info()
+		s.results.Devices = append(s.results.Devices, Device{
+			ID: info.ID, Name: info.Name, Transport: info.Transport, Ranks: s.machine.ranksOn(dev), Arch: info.Arch,
+			Multiprocessors: info.Multiprocessors, MemoryBytes: info.MemoryBytes, CacheBytes: info.CacheBytes,
+		})
+		if info.GPU {
+			s.results.Versions["driver"], s.results.Versions["nvrtc"] = info.Driver, info.Compiler
+		}
+	}
+}
+
+func (s *sweep) findNCCL() error {
+	library, err := nccl.Load(s.NCCL.Library)
+	if err == nil && s.machine.sharesGPU() {
+		err = library.CheckSharedGPU()
+	}
+	if !s.machine.gpu() {
+		err = errors.Join(fmt.Errorf("NCCL needs an NVIDIA GPU and its driver, and the device is cpu (%s); "+
+			"run on a machine that has one, or leave out --vs", s.machine.reason), err)
+	}
+	if err != nil {
+		return fmt.Errorf("--vs nccl: %w", err)
+	}
+	s.NCCL = &NCCLConfig{Library: library.Path(), Worker: s.NCCL.Worker}
+	s.results.Versions["nccl"] = library.Version().String()
+	return nil
+}
+
+func (s *sweep) bytesPerRank(arenaBytes int) int {
+	if s.NCCL == nil {
+		return 2 * arenaBytes
+	}
+	const libraries, floors = 4, 1 // Weft and three set-ups of NCCL
+	return 2 * ((libraries+floors)*arenaBytes + libraries*s.machine.rotationBytes())
+}
+
+func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
+	if s.weft, err = openWeft(ctx, s.machine, &s.settings); err != nil {
+		return err
+	}
+	s.MaxCTAs = s.weft.comms[0].MaxCTAs()
+	if s.team, err = newTeam(s.machine.ranks, s.weft.abort); err != nil {
+		return err
+	}
+	var measured library = s.weft
+	if s.hooks.wrapWeft != nil {
+		measured = s.hooks.wrapWeft(measured)
+	}
+	d, err := newDriver(ctx, s.team, measured, s.weft.alloc, arenaBytes)
+	if err != nil {
+		return fmt.Errorf("allocating buffers: %w", err)
+	}
+	s.addDriver(subjectWeft, d)
+	return nil
+}
+
+func (s *sweep) addDriver(name string, d *driver) {
+	s.drivers = append(s.drivers, d)
+	s.contenders = append(s.contenders, contender{name, d})
+}
+
+func (s *sweep) startWorkers(ctx context.Context, arenaBytes int) error {
+	setups := ncclSetups(s.MaxCTAs, s.machine.sharesGPU())
+	s.results.NCCLVariables, s.results.Failures = map[string][]string{}, map[string]string{}
+	for _, setup := range setups {
+		environment := slices.Concat(ncclEnvironment(os.Environ(), s.machine.sharesGPU()), setup.variables)
+		p, err := startProcess(s.NCCL.Worker, environment)
+		if err != nil {
+			return fmt.Errorf("--vs nccl: starting a worker: %w", err)
+		}
+		s.workers = append(s.workers, p)
+		s.contenders = append(s.contenders, contender{setup.name, p})
+		s.results.NCCLVariables[setup.name] = ncclVariables(environment)
+	}
+
+	startCtx, cancel := answerWithin(ctx, max(workerStartLimit, s.Timeout))
+	defer cancel()
+	problems := make([]error, len(setups))
+	var started sync.WaitGroup
+	for i, setup := range setups {
+		spec := workerSpec{Library: s.NCCL.Library, Devices: s.machine.rankIDs(), Windows: setup.windows, ArenaBytes: arenaBytes}
+		started.Go(func() { _, problems[i] = s.workers[i].ask(startCtx, request{Start: &spec}) })
+	}
+	started.Wait()
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	for i, err := range problems {
+		if err != nil {
+			s.results.Failures[setups[i].name] = err.Error()
+		}
+	}
+	if len(s.results.Failures) == len(setups) {
+		return fmt.Errorf("--vs nccl: no set-up started (NCCL_DEBUG=WARN shows more):\n%w", s.results.verdict())
+	}
+	return nil
+}
+
+func (s *sweep) close() error {
+	var ended sync.WaitGroup
+	for _, p := range s.workers {
+		ended.Go(func() { p.end(exitGrace) })
+	}
+	defer ended.Wait()
+
+	var problems []error
+	if s.weft != nil {
+		problems = append(problems, s.weft.close())
+	}
+	for _, d := range s.drivers {
+		problems = append(problems, d.close())
+	}
+	if s.team != nil {
+		problems = append(problems, s.team.close())
+	}
+	if s.machine != nil {
+		problems = append(problems, s.machine.close())
+	}
+	if s.floorHeap != nil { // last, because closing the devices has waited for its kernels
+		problems = append(problems, s.floorHeap.Close())
+	}
+	return errors.Join(problems...)
+}

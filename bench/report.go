@@ -1,0 +1,190 @@
+package bench
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// report prints nccl-tests' table. Every line that is not one of its rows starts
+// with "#", so that scripts written for nccl-tests read it.
+type report struct {
+	out io.Writer
+	err error // the first failed write
+
+	busTotal float64
+	busCount int
+}
+
+func (r *report) line(text string) {
+	if r.err == nil {
+		_, r.err = io.WriteString(r.out, strings.TrimRight(text, " ")+"\n")
+	}
+}
+
+// comment marks every line of text, since a path or an error may hold line breaks.
+func (r *report) comment(text string) {
+	for line := range strings.SplitSeq(strings.ReplaceAll(text, "\r", "\n"), "\n") {
+		r.line("# " + line)
+	}
+}
+
+func (r *report) field(name, value string) { r.comment(fmt.Sprintf("%-11s %s", name, value)) }
+
+func (r *report) header(results *Results, reason string) {
+	c := &results.Config
+	r.comment("weft bench " + c.Collective)
+	r.comment("")
+	for _, dev := range results.Devices {
+		text := dev.ID + ": " + dev.Name
+		if dev.Transport != "cpu" {
+			text += fmt.Sprintf(", sm_%d, %d SMs, %d MiB of L2", dev.Arch, dev.Multiprocessors, dev.CacheBytes>>20)
+		}
+		r.field("Device", text)
+	}
+	r.field("Why", reason)
+	r.field("Transport", results.Devices[0].Transport)
+	r.field("Ranks", describeRanks(results))
+	r.field("Launch", describeLaunch(results))
+	timer := "device events"
+	if results.Devices[0].Transport == "cpu" {
+		timer = "stream events on the host's clock"
+	}
+	r.field("Timer", fmt.Sprintf("%s; slowest rank; median of %d repeats", timer, repeats))
+	r.field("CTA budget", fmt.Sprintf("%d per rank", c.MaxCTAs))
+	r.field("Choice", fmt.Sprintf("algorithm %s, protocol %s", c.Algorithm, c.Protocol))
+	buffers := "symmetric (-R 2)"
+	if c.PlainBuffers {
+		buffers = "plain (-R 0)"
+	}
+	if c.Unalign > 0 {
+		buffers += fmt.Sprintf(", starting at element %d", c.Unalign)
+	}
+	r.field("Buffers", buffers)
+	r.field("Checks", fmt.Sprintf("%d per row and placement", c.Checks))
+	var versions []string
+	for _, name := range []string{"weft", "go", "driver", "nvrtc", "nccl"} {
+		if version, ok := results.Versions[name]; ok {
+			versions = append(versions, name+" "+strings.TrimPrefix(version, name))
+		}
+	}
+	r.field("Versions", strings.Join(versions, ", "))
+	r.ncclHeader(results)
+	r.comment("")
+	r.line(fmt.Sprintf("#%51s  %-36s%s", "", "          out-of-place", "            in-place"))
+	r.columns("#", []string{"size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong", "time", "algbw", "busbw", "#wrong"})
+	r.columns("#", []string{"(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "", "(us)", "(GB/s)", "(GB/s)", ""})
+}
+
+func (r *report) ncclHeader(results *Results) {
+	if results.Config.NCCL == nil {
+		return
+	}
+	r.field("NCCL", results.Config.NCCL.Library+", with the same launch mode and timer, a process per set-up:")
+	for _, name := range []string{subjectNCCLPlain, subjectNCCLWindows, subjectNCCLWide} {
+		buffers := "symmetric windows"
+		if name == subjectNCCLPlain {
+			buffers = "plain buffers"
+		}
+		r.field("  "+strings.TrimPrefix(name, subjectNCCL), buffers+"; "+strings.Join(results.NCCLVariables[name], " "))
+	}
+	for _, name := range slices.Sorted(maps.Keys(results.Failures)) {
+		r.failure(name, results.Failures[name])
+	}
+}
+
+func (r *report) failure(name, cause string) {
+	r.comment(fmt.Sprintf("ERROR: %s failed and is left out from here on: %s", name, cause))
+}
+
+func describeRanks(results *Results) string {
+	ranks, devices := results.Config.Ranks, len(results.Devices)
+	text := fmt.Sprint(ranks, " ranks")
+	if ranks == 1 {
+		text = "1 rank"
+	}
+	switch {
+	case results.Devices[0].Transport == "cpu":
+		return text + " on the CPU, which emulates the kernels: these times say nothing about a GPU"
+	case ranks == devices:
+		return text + ", each on its own GPU"
+	case devices == 1:
+		return text + " sharing one GPU: these times say nothing about NVLink"
+	default:
+		return fmt.Sprintf("%s sharing %d GPUs", text, devices)
+	}
+}
+
+func describeLaunch(results *Results) string {
+	c, gpu := &results.Config, results.Devices[0].Transport != "cpu"
+	small, large := c.calls(gpu, 0), c.calls(gpu, largeBytes)
+	calls := fmt.Sprint(small, " calls")
+	if large != small {
+		calls += fmt.Sprintf(" (%d from %d MiB)", large, largeBytes>>20)
+	}
+	const threads = "; a thread and a stream per rank"
+	if c.Replays == 0 {
+		return "eager, so times include the launches (-G 1 replays a graph): " + calls + threads
+	}
+	return fmt.Sprintf("graph replay (-G %d) of %s%s", c.Replays, calls, threads)
+}
+
+func (r *report) columns(lead string, cells []string) {
+	widths := []int{11, 13, 9, 7, 7, 9, 8, 8, 7, 9, 8, 8, 7}
+	r.line(lead + alignRight(cells, widths)[1:])
+}
+
+// alignRight keeps a space before each cell, however wide it is.
+func alignRight(cells []string, widths []int) string {
+	var text strings.Builder
+	for i, cell := range cells {
+		fmt.Fprintf(&text, " %*s", widths[i], cell)
+	}
+	return text.String()
+}
+
+func (r *report) row(row *Row, busFactor float64) {
+	cells := []string{strconv.Itoa(row.Bytes), strconv.Itoa(row.Count), row.DType, row.Op, "-1"}
+	for _, m := range []mode{outOfPlace, inPlace} {
+		series, bandwidth, wrong := row.best(subjectWeft, m), 0.0, "N/A"
+		if series.Median > 0 {
+			bandwidth = float64(row.Bytes) / series.Median / 1e3
+		}
+		if series.Wrong != nil {
+			wrong = strconv.Itoa(*series.Wrong)
+		}
+		cells = append(cells, formatTime(series), fmt.Sprintf("%.2f", bandwidth), fmt.Sprintf("%.2f", bandwidth*busFactor), wrong)
+		r.busTotal += bandwidth * busFactor
+		r.busCount++
+	}
+	r.columns(" ", cells)
+}
+
+func formatTime(series *Series) string {
+	switch {
+	case series == nil:
+		return "-"
+	case series.Median >= 10000:
+		return fmt.Sprintf("%.0f", series.Median)
+	case series.Median >= 100:
+		return fmt.Sprintf("%.1f", series.Median)
+	default:
+		return fmt.Sprintf("%.2f", series.Median)
+	}
+}
+
+func (r *report) closing(results *Results) {
+	wrong, verdict := results.wrong(""), "OK"
+	switch {
+	case wrong > 0:
+		verdict = "FAILED"
+	case results.Config.Checks == 0:
+		verdict = "OK (not checked)"
+	}
+	r.comment(fmt.Sprintf("Out of bounds values : %d %s", wrong, verdict))
+	r.comment(fmt.Sprintf("Avg bus bandwidth    : %.6g", r.busTotal/float64(r.busCount)))
+	r.comment("")
+}

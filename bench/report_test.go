@@ -1,0 +1,104 @@
+package bench
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+// madeUpRow has a series per entry of times. A subject that ends in "/r" is rotating.
+func madeUpRow(bytes int, times map[string]float64) Row {
+	row := Row{Bytes: bytes, Count: bytes / 4, DType: "float", Op: "sum"}
+	for name, time := range times {
+		series := Series{Subject: name, Mode: string(outOfPlace), Median: time, Wrong: new(0)}
+		if subject, ok := strings.CutSuffix(name, "/r"); ok {
+			series.Subject, series.Mode = subject, string(rotating)
+		}
+		row.Series = append(row.Series, series)
+	}
+	return row
+}
+
+func sharedGPUResults(rows ...Row) *Results {
+	return &Results{
+		Config:   Config{Ranks: 4, Replays: 1, MaxCTAs: 32, NCCL: &NCCLConfig{Library: "/lib\n1 2 3"}},
+		Devices:  []Device{{ID: "cuda:0", Name: "Test GPU", Transport: "mapped", Arch: 90}},
+		Versions: map[string]string{"nccl": "2.32.3"},
+		Rows:     rows,
+	}
+}
+
+// printed returns what print writes, with runs of spaces made single.
+func printed(write func(*report)) string {
+	var out strings.Builder
+	write(&report{out: &out})
+	var lines []string
+	for line := range strings.Lines(out.String()) {
+		lines = append(lines, strings.Join(strings.Fields(line), " "))
+	}
+	return strings.Join(lines, "\n") + "\n"
+}
+
+func TestHeaderStatesTheConditions(t *testing.T) {
+	output := printed(func(r *report) { r.header(sharedGPUResults(), "a GPU is present") })
+	assert.Empty(t, tableRows(t, output), "a line break in a path stays a comment")
+	for _, want := range []string{
+		"Test GPU, sm_90", "a GPU is present", "Transport mapped", "4 ranks sharing one GPU", "device events",
+		"graph replay (-G 1) of 100 calls (10 from 32 MiB)", "32 per rank", "symmetric (-R 2)", "nccl 2.32.3",
+	} {
+		assert.Contains(t, output, want)
+	}
+}
+
+func TestBandwidthColumns(t *testing.T) {
+	row := madeUpRow(1_000_000, map[string]float64{subjectWeft: 10})
+	row.Series = append(row.Series, Series{Subject: subjectWeft, Mode: string(inPlace), Median: 20, Wrong: new(3)})
+	for c, want := range map[collective]string{
+		allReduce: "10.00 100.00 150.00 0 20.00 50.00 75.00 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 112.5\n",
+		allGather: "10.00 100.00 75.00 0 20.00 50.00 37.50 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 56.25\n",
+	} {
+		assert.Contains(t, printed(func(r *report) {
+			r.row(&row, (&workload{Collective: c, Ranks: 4}).busFactor())
+			r.closing(sharedGPUResults(row))
+		}), want)
+	}
+}
+
+func TestComparisonTable(t *testing.T) {
+	results := sharedGPUResults(
+		madeUpRow(1<<10, map[string]float64{
+			"weft": 2, "nccl-plain": 16, "nccl-windows": 8, "nccl-wide": 9, "floor-1x": 1.5, "floor-2x": 1.6,
+			"weft/r": 3, "nccl-plain/r": 27, "nccl-wide/r": 30,
+		}),
+		madeUpRow(128<<20, map[string]float64{
+			"weft": 400, "nccl-plain": 800, "nccl-windows": 500, "nccl-wide": 400, "floor-1x": 399, "floor-2x": 390, "copy": 300,
+		}),
+		madeUpRow(0, map[string]float64{"weft": 1}),
+	)
+	output := printed(func(r *report) { r.comparison(results) })
+	assert.Empty(t, tableRows(t, output))
+	for _, want := range []string{
+		"# 1024 float sum 2.00 8.00 windows 4.00 16.00 8.00 0 1.50 - 3.00 27.00 9.00\n",
+		"# 134217728 float sum 400.0 400.0 wide 1.00= 800.0 2.00 0 390.0 300.0 400.0 400.0 1.00=\n",
+		"WARNING: at 134217728 bytes of float the floor takes 30% longer",
+		"all sizes (2 measured): best 2.00, plain 4.00, rotating 3.00",
+		"1 KiB to 4 MiB (1 measured): best 4.00, plain 8.00, rotating 9.00",
+	} {
+		assert.Contains(t, output, want)
+	}
+
+	results.Rows = append(results.Rows, madeUpRow(256<<20, map[string]float64{"weft": 1}))
+	assert.Contains(t, printed(func(r *report) { r.comparison(results) }), "all sizes (3 measured): best -, plain -")
+}
+
+func TestTies(t *testing.T) {
+	assert.True(t, tied(1, 1.19))
+	assert.False(t, tied(1, 1.21))
+	assert.True(t, tied(100, 96))
+	assert.False(t, tied(100, 94))
+}
+
+func TestMedian(t *testing.T) {
+	assert.InDelta(t, 3, median([]float64{9, 1, 3, 100, 2}), 0)
+}

@@ -1,0 +1,190 @@
+package bench
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const resultsFormat = 1
+
+// The values of [Series.Subject].
+const (
+	subjectWeft        = "weft"
+	subjectNCCL        = "nccl-" // starts each NCCL set-up
+	subjectNCCLPlain   = subjectNCCL + "plain"
+	subjectNCCLWindows = subjectNCCL + "windows"
+	subjectNCCLWide    = subjectNCCL + "wide"
+	subjectFloor       = "floor-" // starts each width of the floor
+	subjectCopy        = "copy"
+)
+
+// Results is everything that a sweep measured. docs/bench.md describes its JSON form.
+type Results struct {
+	// Format is the version of this layout.
+	Format  int       `json:"format"`
+	Started time.Time `json:"started"`
+	// Config has its defaults filled in.
+	Config Config `json:"config"`
+	// Devices lists each device once.
+	Devices []Device `json:"devices"`
+	// Versions has the keys "weft" and "go", and on a GPU "driver", "nvrtc" and "nccl".
+	Versions map[string]string `json:"versions"`
+	// NCCLVariables holds the NCCL environment variables of each set-up.
+	NCCLVariables map[string][]string `json:"nccl_variables,omitempty"`
+	// Failures holds the error of each NCCL set-up that did not finish the sweep.
+	Failures map[string]string `json:"failures,omitempty"`
+	Rows     []Row             `json:"rows"`
+}
+
+// Device is hardware that ranks ran on.
+type Device struct {
+	ID              string `json:"id"`
+	Name            string `json:"name"`
+	Transport       string `json:"transport"`
+	Ranks           int    `json:"ranks"`
+	Arch            int    `json:"arch,omitempty"`
+	Multiprocessors int    `json:"multiprocessors,omitempty"`
+	MemoryBytes     int64  `json:"memory_bytes,omitempty"`
+	CacheBytes      int64  `json:"cache_bytes,omitempty"`
+}
+
+// Row is one size, dtype and op. Bytes and Count are nccl-tests' size and count.
+type Row struct {
+	Bytes int    `json:"bytes"`
+	Count int    `json:"count"`
+	DType string `json:"dtype"`
+	Op    string `json:"op"`
+	// Calls is the length of the timed loop.
+	Calls  int      `json:"calls"`
+	Series []Series `json:"series"`
+}
+
+// Series is the repeats of one measurement.
+type Series struct {
+	// Subject is "weft", "nccl-plain", "nccl-windows", "nccl-wide", "floor-1x", "floor-2x" or "copy".
+	Subject string `json:"subject"`
+	// Mode is "out-of-place", "in-place" or "rotating".
+	Mode string `json:"mode"`
+	// Repeats holds the slowest rank's microseconds per call, and Median their median.
+	Repeats []float64 `json:"repeats_us"`
+	Median  float64   `json:"median_us"`
+	// Wrong counts the wrong elements of all ranks. It is nil without a check.
+	Wrong *int `json:"wrong,omitempty"`
+}
+
+func median(times []float64) float64 { return slices.Sorted(slices.Values(times))[len(times)/2] }
+
+// best returns the fastest series whose subject starts with prefix, or nil.
+func (r *Row) best(prefix string, m mode) *Series {
+	var best *Series
+	for i, s := range r.Series {
+		if strings.HasPrefix(s.Subject, prefix) && mode(s.Mode) == m && (best == nil || s.Median < best.Median) {
+			best = &r.Series[i]
+		}
+	}
+	return best
+}
+
+// cold is [Row.best] for buffers that are not in L2. A row too large for L2 has
+// no rotating series, because its out-of-place one already is that.
+func (r *Row) cold(prefix string) *Series {
+	if r.best(subjectWeft, rotating) == nil {
+		return r.best(prefix, outOfPlace)
+	}
+	return r.best(prefix, rotating)
+}
+
+func (r *Row) wrong(prefix string) int {
+	total := 0
+	for _, s := range r.Series {
+		if strings.HasPrefix(s.Subject, prefix) && s.Wrong != nil {
+			total += *s.Wrong
+		}
+	}
+	return total
+}
+
+func (r *Results) wrong(prefix string) int {
+	total := 0
+	for _, row := range r.Rows {
+		total += row.wrong(prefix)
+	}
+	return total
+}
+
+// tied says whether two times are too close to tell apart.
+func tied(a, b float64) bool {
+	gap := math.Abs(a - b)
+	return gap < 0.2 || gap < 0.05*max(a, b)
+}
+
+func weftVersion() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, module := range append(info.Deps, &info.Main) {
+			if module.Path == "github.com/weft-gpu/weft" && module.Version != "" {
+				return module.Version
+			}
+		}
+	}
+	return "(devel)"
+}
+
+// resultsTarget returns the file to replace, or why path cannot be written.
+func resultsTarget(path string) (string, error) {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+	case err != nil:
+		return "", err
+	case !info.Mode().IsRegular():
+		return "", fmt.Errorf("%s is not a regular file", path)
+	default:
+		if err := unix.Access(path, unix.W_OK); err != nil {
+			return "", fmt.Errorf("%s: %w", path, err)
+		}
+		if path, err = filepath.EvalSymlinks(path); err != nil {
+			return "", err
+		}
+	}
+	probe, err := createBeside(path)
+	if err != nil {
+		return "", err
+	}
+	return path, errors.Join(probe.Close(), os.Remove(probe.Name()))
+}
+
+func createBeside(path string) (*os.File, error) {
+	file, err := os.CreateTemp(filepath.Dir(path), ".weft-bench-*")
+	if err != nil {
+		return nil, fmt.Errorf("cannot write in %s: %w", filepath.Dir(path), errors.Unwrap(err))
+	}
+	return file, nil
+}
+
+// save replaces path by rename, so that it never holds part of the results.
+func (r *Results) save(path string) error {
+	file, err := createBeside(path)
+	if err != nil {
+		return err
+	}
+	encoder := json.NewEncoder(file)
+	encoder.SetIndent("", "  ")
+	if err = errors.Join(encoder.Encode(r), file.Chmod(0o644), file.Sync(), file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(file.Name()))
+	}
+	return nil
+}

@@ -1,0 +1,161 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// sweep is one run of the benchmark.
+type sweep struct {
+	settings
+	report  report
+	results Results
+	rows    []workload
+
+	machine    *machine
+	weft       *weftLibrary
+	team       *team
+	floorHeap  *device.Heap
+	drivers    []*driver
+	workers    []*process
+	contenders []contender // Weft first
+
+	// slowestStep is the longest that Weft has taken over a step, which sets the workers' deadline.
+	slowestStep time.Duration
+}
+
+// contender is a subject under its name in the results.
+type contender struct {
+	name string
+	subject
+}
+
+func (s *sweep) run(ctx context.Context) error {
+	s.report.header(&s.results, s.machine.reason)
+	for _, w := range s.rows {
+		if s.report.err != nil {
+			return s.report.err
+		}
+		row, err := s.measure(ctx, w)
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		if err != nil {
+			return fmt.Errorf("%s of %d bytes of %s: %w", w.Collective, w.bytes(), w.DType, err)
+		}
+		s.results.Rows = append(s.results.Rows, row)
+		s.report.row(&row, w.busFactor())
+	}
+	return nil
+}
+
+// tailor returns what a subject runs of w. With no modes it sits the row out.
+func (s *sweep) tailor(name string, w workload) workload {
+	w.Modes = []mode{outOfPlace}
+	switch {
+	case name == subjectWeft || strings.HasPrefix(name, subjectNCCL):
+		if name == subjectWeft {
+			w.Modes = append(w.Modes, inPlace)
+		}
+		if w.rotatingSlots() > 0 {
+			w.Modes = append(w.Modes, rotating)
+		}
+	case name == subjectCopy && w.bytes() < largeBytes:
+		w.Modes = nil
+	default: // a bound has no result to check, and is not slowed by --unalign
+		w.Checks, w.Unalign, w.RotationBytes = 0, 0, 0
+	}
+	if name != subjectWeft && w.Count == 0 {
+		w.Modes = nil
+	}
+	return w
+}
+
+// measure interleaves the subjects' repeats, so that a drift in clocks or
+// temperature reaches them all.
+func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
+	row := Row{Bytes: w.bytes(), Count: w.Count, DType: w.DType, Op: w.Op, Calls: w.Calls}
+	if w.Collective == allGather {
+		row.Op = "none"
+	}
+	var owners []contender // of each series
+	for _, c := range s.contenders {
+		own := s.tailor(c.name, w)
+		if len(own.Modes) == 0 {
+			continue
+		}
+		var wrong map[mode]int
+		err := s.step(ctx, c, func(ctx context.Context) (err error) {
+			wrong, err = c.prepare(ctx, own)
+			return err
+		})
+		if err != nil {
+			return Row{}, err
+		}
+		for _, m := range own.Modes {
+			series := Series{Subject: c.name, Mode: string(m)}
+			if n, checked := wrong[m]; checked {
+				series.Wrong = &n
+			}
+			row.Series, owners = append(row.Series, series), append(owners, c)
+		}
+	}
+	for range repeats {
+		for i, c := range owners {
+			series := &row.Series[i]
+			err := s.step(ctx, c, func(ctx context.Context) error {
+				microseconds, err := c.time(ctx, mode(series.Mode))
+				if err == nil {
+					series.Repeats = append(series.Repeats, microseconds)
+					series.Median = median(series.Repeats)
+				}
+				return err
+			})
+			if err != nil {
+				return Row{}, err
+			}
+		}
+	}
+	row.Series = slices.DeleteFunc(row.Series, func(series Series) bool { return len(series.Repeats) < repeats })
+	return row, nil
+}
+
+// step runs work for c. An NCCL set-up that fails is reported and left out from
+// then on; any other failure ends the sweep.
+func (s *sweep) step(ctx context.Context, c contender, work func(context.Context) error) error {
+	if !strings.HasPrefix(c.name, subjectNCCL) {
+		began := time.Now()
+		if err := work(ctx); err != nil {
+			return fmt.Errorf("%s: %w", c.name, err)
+		}
+		s.slowestStep = max(s.slowestStep, time.Since(began))
+		return nil
+	}
+	if _, failed := s.results.Failures[c.name]; failed {
+		return nil
+	}
+	// A slow set-up is not a hung one, so the deadline grows with the work.
+	limit := s.Timeout
+	if limit == 0 {
+		limit = time.Minute
+	}
+	stepCtx, cancel := answerWithin(ctx, limit+20*s.slowestStep)
+	defer cancel()
+	err := work(stepCtx)
+	if err == nil || ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	s.results.Failures[c.name] = err.Error()
+	s.report.failure(c.name, err.Error())
+	return nil
+}
+
+func answerWithin(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, limit,
+		fmt.Errorf("the worker process gave no answer within %s and was ended", limit.Round(time.Millisecond)))
+}

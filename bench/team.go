@@ -1,0 +1,112 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+
+	"github.com/weft-gpu/weft/cftdev"
+)
+
+// rank is a thread with a stream of its own. One thread driving several ranks
+// would measure the launcher.
+type rank struct {
+	index              int
+	device             *cftdev.Device
+	stream             *cftdev.Stream
+	ready, start, stop *cftdev.Event
+	host               []byte // receives the chunks that are checked
+	work               chan func()
+}
+
+// team is the ranks of this process. Its libraries take turns on the same
+// streams, because a GPU has few hardware queues to spread streams over.
+type team struct {
+	ranks   []*rank
+	threads sync.WaitGroup
+	// abort hears of a failure while other ranks may still wait for the failed one.
+	abort func(cause error)
+}
+
+func newTeam(devices []*cftdev.Device, abort func(cause error)) (*team, error) {
+	t := &team{abort: abort}
+	for index, dev := range devices {
+		r := &rank{index: index, device: dev, work: make(chan func())}
+		t.ranks = append(t.ranks, r)
+		t.threads.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			for step := range r.work {
+				step()
+			}
+		})
+		if err := r.open(); err != nil {
+			return nil, errors.Join(err, t.close())
+		}
+	}
+	return t, nil
+}
+
+func (r *rank) open() (err error) {
+	if r.stream, err = r.device.NewStream(); err != nil {
+		return err
+	}
+	for _, event := range []**cftdev.Event{&r.ready, &r.start, &r.stop} {
+		if *event, err = r.device.NewEvent(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// each releases step on all threads together, waits, and returns the first failure.
+func (t *team) each(ctx context.Context, step func(context.Context, *rank) error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	var arrived, finished sync.WaitGroup
+	var failed sync.Once
+	var failure error
+	arrived.Add(len(t.ranks))
+	finished.Add(len(t.ranks))
+	for _, r := range t.ranks {
+		r.work <- func() {
+			defer finished.Done()
+			arrived.Done()
+			arrived.Wait()
+			if err := step(ctx, r); err != nil {
+				failed.Do(func() {
+					if failure = context.Cause(ctx); failure == nil {
+						failure = fmt.Errorf("rank %d: %w", r.index, err)
+					}
+					cancel(failure)
+					t.abort(failure)
+				})
+			}
+		}
+	}
+	finished.Wait()
+	return failure
+}
+
+// close stops the threads and releases the streams and events.
+func (t *team) close() error {
+	var err error
+	for _, r := range t.ranks {
+		close(r.work)
+		if r.stream != nil {
+			err = errors.Join(err, r.stream.Close())
+		}
+		for _, event := range []*cftdev.Event{r.ready, r.start, r.stop} {
+			if event != nil {
+				err = errors.Join(err, event.Close())
+			}
+		}
+	}
+	t.threads.Wait()
+	return err
+}

@@ -1,0 +1,148 @@
+package bench
+
+import (
+	"errors"
+	"time"
+)
+
+const (
+	repeats = 7
+	// From largeBytes a call is bound by memory traffic, and a short loop is enough.
+	largeBytes = 32 << 20
+	// NCCL's windows start at multiples of slotAlign.
+	slotAlign = 4096
+)
+
+// mode is where a timed loop keeps its buffers.
+type mode string
+
+const (
+	outOfPlace mode = "out-of-place"
+	inPlace    mode = "in-place"
+	rotating   mode = "rotating" // out of place, and never in L2 when a call starts
+)
+
+// workload is one row of a sweep, the same for every library. It travels to the
+// workers as JSON.
+type workload struct {
+	Collective     collective
+	DType, Op      string
+	Ranks          int
+	Count          int // elements; one rank's share, except in allreduce
+	Unalign        int
+	Calls, Replays int
+	Warmup, Checks int
+	Seed           uint64
+	RotationBytes  int // how much memory a rotation must cover
+	Modes          []mode
+	Timeout        time.Duration
+	elementType    `json:"-"`
+	reduction      reduction
+}
+
+// resolve fills the fields that JSON leaves out.
+func (w *workload) resolve() error {
+	types, typeErr := choose("dtype", elementTypes(), []string{w.DType})
+	ops, opErr := choose("op", reductions(), []string{w.Op})
+	if err := errors.Join(typeErr, opErr); err != nil {
+		return err
+	}
+	w.elementType, w.reduction = types[0], ops[0]
+	return nil
+}
+
+// setSize rounds as nccl-tests does: a rank's share is a multiple of 16 bytes.
+func (w *workload) setSize(bytes int) {
+	if w.Collective != allReduce {
+		bytes = bytes / w.Ranks &^ 15
+	}
+	w.Count = bytes / w.dtype.Size()
+}
+
+// counts returns the elements that one rank gives and gets.
+func (w *workload) counts() (in, out int) {
+	switch w.Collective {
+	case allGather:
+		return w.Count, w.Count * w.Ranks
+	case reduceScatter:
+		return w.Count * w.Ranks, w.Count
+	default:
+		return w.Count, w.Count
+	}
+}
+
+// bytes is the size of the larger buffer.
+func (w *workload) bytes() int { return max(w.counts()) * w.dtype.Size() }
+
+// slotBytes is the distance between the buffers of two rotating calls.
+func (w *workload) slotBytes() int {
+	return max(1, divideUp(w.bytes()+w.Unalign*w.dtype.Size(), slotAlign)) * slotAlign
+}
+
+// rotatingSlots follow slot 0, which the other modes use.
+func (w *workload) rotatingSlots() int {
+	if w.bytes() >= w.RotationBytes {
+		return 0 // a single call already sweeps the cache
+	}
+	return min(w.Calls, divideUp(w.RotationBytes, w.slotBytes()))
+}
+
+func (w *workload) arenaBytes() int { return (1 + w.rotatingSlots()) * w.slotBytes() }
+
+// busFactor turns algorithm bandwidth into nccl-tests' bus bandwidth.
+func (w *workload) busFactor() float64 {
+	share := float64(w.Ranks-1) / float64(w.Ranks)
+	if w.Collective == allReduce {
+		return 2 * share
+	}
+	return share
+}
+
+func divideUp(a, b int) int { return (a + b - 1) / b }
+
+func (c *Config) calls(gpu bool, bytes int) int {
+	switch {
+	case c.Calls > 0:
+		return c.Calls
+	case !gpu:
+		return 2
+	case bytes >= largeBytes:
+		return 10
+	default:
+		return 100
+	}
+}
+
+func defaultSizes(gpu bool) []int {
+	last, factor := 1<<20, 4
+	if gpu {
+		last, factor = largeBytes, 2
+	}
+	var sizes []int
+	for size := 1 << 10; size <= last; size *= factor {
+		sizes = append(sizes, size)
+	}
+	return sizes
+}
+
+// workloads lists the rows in nccl-tests' order: by dtype, then op, then size.
+func (s *settings) workloads(m *machine) []workload {
+	var rows []workload
+	for _, t := range s.types {
+		for _, r := range s.ops {
+			for _, size := range s.Sizes {
+				w := workload{
+					Collective: collective(s.Collective), DType: t.name, Op: r.name, elementType: t, reduction: r,
+					Ranks: len(m.ranks), Unalign: s.Unalign, Calls: s.calls(m.gpu(), size), Replays: s.Replays,
+					Warmup: s.Warmup, Checks: s.Checks, Seed: uint64(len(rows)), Timeout: s.Timeout,
+				}
+				if s.NCCL != nil {
+					w.RotationBytes = m.rotationBytes()
+				}
+				w.setSize(size)
+				rows = append(rows, w)
+			}
+		}
+	}
+	return rows
+}

@@ -1,0 +1,165 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weft-gpu/weft/bench"
+)
+
+const (
+	workerCommandName = "nccl-worker"
+	maxTimeoutSeconds = 24 * 60 * 60
+)
+
+const benchHelp = `The flags with short names, the columns and the closing lines are those of nccl-tests.
+With no flags it runs a short checked sweep on every visible GPU, or on the CPU where there is none.
+A wrong element makes the exit status non-zero.`
+
+const benchExamples = `  weft bench COLLECTIVE
+  weft bench COLLECTIVE -b 1K -e 256M -f 2 -g 8 -d float,bfloat16 -G 1
+  weft bench COLLECTIVE -b 1K -e 4M -f 2 --vs nccl -J results.json
+  weft bench COLLECTIVE --device cpu -g 3 --algo ring`
+
+func newBenchCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "bench",
+		Short:   "Time and check a collective, alone or beside NCCL",
+		Long:    "Time and check a collective, alone or beside NCCL.\n\n" + benchHelp,
+		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", "allreduce"),
+		RunE: func(_ *cobra.Command, args []string) error {
+			const known = "allreduce, allgather or reducescatter"
+			if len(args) > 0 {
+				return fmt.Errorf("unknown collective %q; use %s", args[0], known)
+			}
+			return errors.New("name a collective: " + known)
+		},
+		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true}, // the missing collective is the error
+	}
+	cmd.AddCommand(
+		newCollectiveCommand("allreduce", "Time AllReduce: every rank gets the reduction of all inputs"),
+		newCollectiveCommand("allgather", "Time AllGather: every rank gets all inputs, in rank order"),
+		newCollectiveCommand("reducescatter", "Time ReduceScatter: each rank gets its share of the reduction"),
+	)
+	return cmd
+}
+
+// benchFlags holds the flags that need more than a copy into the Config.
+type benchFlags struct {
+	config                  bench.Config
+	sizes                   sizeFlags
+	root, versus, library   string
+	register, timeoutInSecs int
+}
+
+func newCollectiveCommand(name, summary string) *cobra.Command {
+	f := &benchFlags{config: bench.Config{Collective: name}}
+	cmd := &cobra.Command{
+		Use:     name,
+		Short:   summary,
+		Long:    summary + ".\n\n" + benchHelp,
+		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", name),
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.finish(cmd.Flags().Changed); err != nil {
+				return err
+			}
+			_, err := bench.Run(cmd.Context(), f.config, cmd.OutOrStdout())
+			return err
+		},
+	}
+	f.declare(cmd)
+	return cmd
+}
+
+func (f *benchFlags) declare(cmd *cobra.Command) {
+	flags, c := cmd.Flags(), &f.config
+	flags.SortFlags = false
+	flags.VarP(&f.sizes.first, "minbytes", "b", "first size; K, M and G are binary (default 32M, or a short sweep with no size flag)")
+	flags.VarP(&f.sizes.last, "maxbytes", "e", "last size (default 32M)")
+	flags.VarP(&f.sizes.step, "stepbytes", "i", "add this between sizes (default 1M)")
+	flags.IntVarP(&f.sizes.factor, "stepfactor", "f", 0, "multiply by this between sizes")
+	flags.IntVarP(&c.Ranks, "ngpus", "g", 0, "ranks, dealt to the devices in turn (default one per device, at least 2)")
+	flags.IntVarP(&c.Calls, "iters", "n", 0, "calls per timed loop (default 100, 10 from 32M, 2 on cpu)")
+	flags.IntVarP(&c.Warmup, "warmup_iters", "w", 1, "untimed calls before each row")
+	flags.StringSliceVarP(&c.DTypes, "datatype", "d", []string{"float"}, "`list` of float, half, bfloat16, double, int32, int64, uint8, or all")
+	flags.StringSliceVarP(&c.Ops, "op", "o", []string{"sum"}, "`list` of sum, avg, min, max, or all")
+	flags.StringVarP(&f.root, "root", "r", "0", "root `rank`, or all; this collective has none")
+	flags.IntVarP(&c.Checks, "check", "c", 1, "checked calls per row and placement")
+	flags.IntVarP(&c.Replays, "cudagraph", "G", 0, "capture the loop as a graph and replay it this often (default 0, or 1 with --vs)")
+	flags.IntVarP(&f.register, "local_register", "R", 2, "2 for symmetric buffers; 0 or 1 for plain ones")
+	flags.IntVarP(&c.Unalign, "unalign", "u", 0, "start the buffers at this element")
+	flags.IntVarP(&f.timeoutInSecs, "timeout", "T", 0, "fail a check or a repeat that takes more than this many `seconds`")
+	flags.StringVarP(&c.JSONPath, "output_file", "J", "", "save the results as JSON in this `file`")
+	flags.StringSliceVar(&c.Devices, "device", []string{"auto"}, "auto, cpu, or a `list` such as cuda:0,cuda:1")
+	flags.StringVar(&c.Transport, "transport", "auto", "auto, mapped or cpu")
+	flags.StringVar(&c.Algorithm, "algo", "auto", "auto, one-shot, two-shot or ring")
+	flags.StringVar(&c.Protocol, "protocol", "auto", "auto, packet, counted or bulk")
+	flags.IntVar(&c.MaxCTAs, "max-ctas", 0, "CTA budget of each rank (default the communicator's)")
+	flags.StringVar(&f.versus, "vs", "", "compare with this `library`: nccl")
+	flags.StringVar(&f.library, "nccl-lib", "", "`path` of libnccl.so.2 (default $WEFT_NCCL_LIB, or the loader's path)")
+}
+
+// finish completes the Config, which checks the other values itself.
+func (f *benchFlags) finish(given func(flag string) bool) (err error) {
+	c := &f.config
+	if c.Sizes, err = f.sizes.sizes(); err != nil {
+		return err
+	}
+	// In a Config zero means the default, which is not what a user who types 0 asks for.
+	for flag, unset := range map[string]bool{
+		"ngpus": c.Ranks == 0, "iters": c.Calls == 0, "max-ctas": c.MaxCTAs == 0, "stepfactor": f.sizes.factor == 0,
+		"datatype": len(c.DTypes) == 0, "op": len(c.Ops) == 0, "device": len(c.Devices) == 0, "output_file": c.JSONPath == "",
+	} {
+		if unset && given(flag) {
+			return fmt.Errorf("--%s: cannot be zero or empty", flag)
+		}
+	}
+	if root, err := strconv.Atoi(f.root); f.root != "all" && (err != nil || root < 0 || (c.Ranks > 0 && root >= c.Ranks)) {
+		return fmt.Errorf("--root: %q is neither one of the ranks nor all", f.root)
+	}
+	if f.register < 0 || f.register > 2 {
+		return fmt.Errorf("--local_register: unknown value %d; use 0, 1 or 2", f.register)
+	}
+	if f.timeoutInSecs < 0 || f.timeoutInSecs > maxTimeoutSeconds {
+		return fmt.Errorf("--timeout: %d is not from 0 to %d", f.timeoutInSecs, maxTimeoutSeconds)
+	}
+	c.PlainBuffers, c.Timeout = f.register != 2, time.Duration(f.timeoutInSecs)*time.Second
+	return f.finishComparison(given)
+}
+
+func (f *benchFlags) finishComparison(given func(flag string) bool) error {
+	switch {
+	case !given("vs") && given("nccl-lib"):
+		return errors.New("--nccl-lib: has no effect without --vs nccl")
+	case !given("vs"):
+		return nil
+	case f.versus != "nccl":
+		return fmt.Errorf("--vs: unknown value %q; use nccl", f.versus)
+	}
+	program, err := os.Executable()
+	if err != nil {
+		return fmt.Errorf("--vs: finding this program to start its workers: %w", err)
+	}
+	f.config.NCCL = &bench.NCCLConfig{Library: f.library, Worker: []string{program, workerCommandName}}
+	if !given("cudagraph") {
+		f.config.Replays = 1 // a launch costs more than a small collective, and would hide the difference
+	}
+	return nil
+}
+
+func newWorkerCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:    workerCommandName,
+		Short:  `Run one NCCL set-up for "weft bench --vs nccl", which starts this command itself`,
+		Hidden: true,
+		Args:   cobra.NoArgs,
+		RunE:   func(*cobra.Command, []string) error { return bench.ServeWorker() },
+	}
+}
