@@ -3,6 +3,7 @@ package bench
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
@@ -89,13 +90,17 @@ func openNCCL(ctx context.Context, t *team, spec *workerSpec) (*driver, error) {
 	if err != nil {
 		return nil, err
 	}
+	gpus, err := cftdev.GPUs()
+	if err != nil {
+		return nil, err
+	}
 	id, err := loaded.NewID()
 	if err != nil {
 		return nil, err
 	}
 	l := &ncclLibrary{nccl: loaded, comms: make([]*nccl.Comm, len(t.ranks)), windows: spec.Windows}
 	err = t.each(ctx, func(_ context.Context, r *rank) (err error) {
-		if err := nccl.UseContextOf(nccl.Stream(r.stream.Handle())); err != nil {
+		if err := nccl.UseGPU(slices.Index(gpus, r.device.Info().ID)); err != nil {
 			return err
 		}
 		l.comms[r.index], err = loaded.InitRank(id, r.index, len(t.ranks))

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"unsafe"
 
 	"github.com/weft-gpu/weft/internal/dl"
@@ -41,10 +42,16 @@ type Library struct {
 // WEFT_NCCL_LIB names, or else searches the loader's path and CONDA_PREFIX.
 func Load(path string) (*Library, error) {
 	library, err := load(candidates(path))
-	if err != nil {
+	switch {
+	case err == nil:
+		return library, nil
+	case strings.Contains(err.Error(), "libstdc++.so.6: version"):
+		// This program has already loaded the system's libstdc++, which shadows one beside NCCL.
+		return nil, fmt.Errorf("loading NCCL: %w; it needs a newer C++ runtime, so add the folder that holds "+
+			"its libstdc++.so.6 (with conda, $CONDA_PREFIX/lib) to LD_LIBRARY_PATH", err)
+	default:
 		return nil, fmt.Errorf("loading NCCL: %w; %s", err, howToInstall)
 	}
-	return library, nil
 }
 
 func candidates(path string) []string {

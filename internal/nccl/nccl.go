@@ -36,10 +36,12 @@ static int weft_nccl_gather(void *f, uintptr_t src, uintptr_t dst, size_t count,
                             uintptr_t comm, uintptr_t stream) {
 	return ((int (*)(uintptr_t, uintptr_t, size_t, int, uintptr_t, uintptr_t))f)(src, dst, count, type, comm, stream);
 }
-static int weft_nccl_use_context(void *get, void *set, uintptr_t stream) {
+static int weft_nccl_use_gpu(void *get, void *retain, void *set_current, int ordinal) {
+	int device = 0;
 	void *context = NULL;
-	int status = ((int (*)(uintptr_t, void **))get)(stream, &context);
-	return status != 0 ? status : ((int (*)(void *))set)(context);
+	int status = ((int (*)(int *, int))get)(&device, ordinal);
+	if (status == 0) status = ((int (*)(void **, int))retain)(&context, device);
+	return status != 0 ? status : ((int (*)(void *))set_current)(context);
 }
 */
 import "C"
@@ -100,20 +102,22 @@ func readVersion(getVersion unsafe.Pointer) (Version, error) {
 	return Version(code), nil
 }
 
-// UseContextOf makes the stream's CUDA context current on this thread, which is
-// how NCCL learns a rank's GPU. The goroutine must be locked to its thread.
-func UseContextOf(s Stream) error {
+// UseGPU makes a GPU's primary context current on this thread, which is how NCCL
+// learns a rank's GPU. The driver must be initialised, and the goroutine locked
+// to its thread.
+func UseGPU(ordinal int) error {
 	driver, err := dl.Open("libcuda.so.1")
 	if err != nil {
 		return err
 	}
-	get, getErr := driver.Lookup("cuStreamGetCtx")
-	set, setErr := driver.Lookup("cuCtxSetCurrent")
-	if err := errors.Join(getErr, setErr); err != nil {
+	get, getErr := driver.Lookup("cuDeviceGet")
+	retain, retainErr := driver.Lookup("cuDevicePrimaryCtxRetain")
+	setCurrent, setErr := driver.Lookup("cuCtxSetCurrent")
+	if err := errors.Join(getErr, retainErr, setErr); err != nil {
 		return err
 	}
-	if status := C.weft_nccl_use_context(get, set, C.uintptr_t(s)); status != 0 {
-		return fmt.Errorf("making a stream's context current: CUDA error %d", status)
+	if status := C.weft_nccl_use_gpu(get, retain, setCurrent, C.int(ordinal)); status != 0 {
+		return fmt.Errorf("making GPU %d current: CUDA error %d", ordinal, status)
 	}
 	return nil
 }

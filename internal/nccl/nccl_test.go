@@ -28,6 +28,17 @@ func TestRealLibraryLoads(t *testing.T) {
 		testdev.Skip(t, testdev.NCCL, "WEFT_NCCL_LIB does not name a libnccl")
 	}
 	library, err := nccl.Load("")
+	folder := filepath.Dir(os.Getenv("WEFT_NCCL_LIB"))
+	if err != nil && os.Getenv("LD_LIBRARY_PATH") != folder {
+		// conda's build needs conda's C++ runtime. The error's advice must then work.
+		require.ErrorContains(t, err, "to LD_LIBRARY_PATH")
+		again := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^TestRealLibraryLoads$")
+		again.Env = append(os.Environ(), "LD_LIBRARY_PATH="+folder)
+		output, err := again.CombinedOutput()
+		require.NoError(t, err, "%s", output)
+		require.Contains(t, string(output), "--- PASS")
+		return
+	}
 	require.NoError(t, err)
 	assert.Equal(t, os.Getenv("WEFT_NCCL_LIB"), library.Path())
 	assert.Regexp(t, `^2\.\d\d\.\d+$`, library.Version().String())
