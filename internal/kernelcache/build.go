@@ -117,7 +117,7 @@ func (s Source) program(target string) (nvrtc.Program, error) {
 	program := nvrtc.Program{
 		Source: nvrtc.File{Name: s.Name, Text: s.Text},
 		// Fused multiply-adds would round differently from the cpu transport.
-		Options: []string{"--gpu-architecture=" + target, "--std=c++17", "--fmad=false"},
+		Options: []string{"--gpu-architecture=" + target, "--std=c++17", "--fmad=false", "--device-as-default-execution-space"},
 	}
 	for _, define := range s.Defines {
 		program.Options = append(program.Options, "--define-macro="+define)

@@ -80,7 +80,7 @@ class Queue {
   }
 
   Shared barrier_;
-  const Watch& watch_;
+  Watch watch_;
   u32 pendingTx_ = 0;
   u32 parity_ = 0;
   bool healthy_ = true;

@@ -97,7 +97,7 @@ class Queue {
   WEFT_FN static bool issues() { return Coop::rank() == 0; }
 
   Shared barrier_;
-  const Watch& watch_;
+  Watch watch_;
   u32 pendingTx_ = 0;
   u32 parity_ = 0;
   bool healthy_ = true;

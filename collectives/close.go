@@ -1,0 +1,111 @@
+package collectives
+
+import (
+	"errors"
+	"time"
+)
+
+const (
+	// closeGrace is how long Close lets a call in flight run before it aborts it.
+	closeGrace = 100 * time.Millisecond
+	// replayGrace is how long Close waits for an interrupted replay to return.
+	replayGrace = 2 * time.Second
+)
+
+// Close ends this rank. It needs no peer, and peers can finish every call that this rank has finished.
+// A call of this rank that is still in flight after a tenth of a second is aborted, on every rank.
+// Replays of graphs that hold the rank's calls do nothing from then on.
+//
+// The scratch space is freed once every rank has closed and its kernels have ended. Buffers from
+// [Comm.Alloc] stay valid, as plain memory. Closing the device closes its ranks. Closing a rank again
+// does nothing.
+func (c *Comm) Close() (err error) {
+	if !c.valid() {
+		return errNoComm
+	}
+	c.closeOnce.Do(func() { err = c.close() })
+	return err
+}
+
+func (c *Comm) closeWithDevice() {
+	// The device's Close has nobody to give this error to, and frees the same things itself.
+	unhook := c.device.OnClose(func() { _ = c.Close() })
+	c.unhook.Store(&unhook)
+}
+
+func (c *Comm) close() error {
+	g := c.group
+	c.closing.Store(true)
+	if !waitFor(closeGrace, func() bool { return g.failed() != nil || c.quiet() }) {
+		c.abort(abortedBy(c.rank, "closed with a call in flight", nil))
+	}
+	final := c.Err()
+	c.closedWith.Store(&final)
+	c.finish()
+
+	c.engine.Interrupt()
+	g.detach(c.rank)
+	// From here on no call is being launched, and none will be.
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if unhook := c.unhook.Load(); unhook != nil {
+		defer (*unhook)()
+	}
+	err := g.ledger.leave(c.rank)
+	if c.engine.Captured() {
+		if stopErr := c.stopReplays(); stopErr != nil {
+			return errors.Join(err, stopErr) // What a replay might touch stays until the device closes.
+		}
+	}
+
+	released := make(chan error, 1)
+	c.device.WhenIdle(c.engine.Idle, func() { released <- c.release() })
+	select {
+	case releaseErr := <-released:
+		return errors.Join(err, releaseErr)
+	default:
+		return err
+	}
+}
+
+// quiet reports whether no call is being launched, and all eager ones have ended.
+func (c *Comm) quiet() bool {
+	if !c.mu.TryLock() {
+		return false
+	}
+	defer c.mu.Unlock()
+	return c.engine.Idle()
+}
+
+// stopReplays returns when no replay is running and none can start. The device cannot track replays
+// that the caller launches itself.
+func (c *Comm) stopReplays() error {
+	err := c.engine.Stop()
+	stopped := err == nil && waitFor(replayGrace, func() bool {
+		var running bool
+		running, err = c.engine.Running()
+		return err != nil || !running
+	})
+	if err == nil && !stopped {
+		return errors.New("Close: a graph replay is still running, so the scratch space stays until the device closes")
+	}
+	return err
+}
+
+func (c *Comm) release() error {
+	c.releaseCTAs()
+	err := c.engine.Release()
+	if c.group.holders.Add(-1) == 0 {
+		err = errors.Join(err, c.group.team.Release())
+	}
+	return err
+}
+
+func waitFor(limit time.Duration, done func() bool) bool {
+	for deadline := time.Now().Add(limit); !done(); time.Sleep(100 * time.Microsecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,127 @@
+package collectives
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// Comm is one rank of a communicator. It is safe for concurrent use.
+type Comm struct {
+	group    *group
+	rank     int
+	device   *device.Device
+	engine   *engine.Rank
+	defaults engine.Choice
+
+	// mu puts the rank's calls in order.
+	mu sync.Mutex
+
+	done     chan struct{}
+	doneOnce sync.Once
+
+	closing     atomic.Bool
+	closeOnce   sync.Once
+	closedWith  atomic.Pointer[error] // what Err returns once the rank has closed
+	releaseCTAs func()
+	unhook      atomic.Pointer[func()]
+}
+
+func (c *Comm) valid() bool { return c != nil && c.group != nil }
+
+// Rank returns this rank's number, from 0 to Size()-1.
+func (c *Comm) Rank() int { return c.rank }
+
+// Size returns the number of ranks.
+func (c *Comm) Size() int { return len(c.group.comms) }
+
+// Device returns the device that this rank runs on.
+func (c *Comm) Device() *cftdev.Device { return (*cftdev.Device)(c.device) }
+
+// MaxCTAs returns the most CTAs that one of this rank's calls may use.
+func (c *Comm) MaxCTAs() int { return c.defaults.Channels }
+
+// Wait blocks until the work queued on s has ended, and then returns [Comm.Err]: nil means that the
+// results are valid. If ctx ends first it returns ctx's error, and the work goes on.
+func (c *Comm) Wait(ctx context.Context, s *cftdev.Stream) error {
+	if !c.valid() {
+		return errNoComm
+	}
+	stream := (*device.Stream)(s)
+	err := stream.Check(c.device)
+	if err == nil {
+		err = stream.Sync(ctx)
+	}
+	if err != nil {
+		return errors.Join(fmt.Errorf("Wait: %w", err), c.Err())
+	}
+	return c.Err()
+}
+
+// Err returns the communicator's failure as an [*Error], or else [ErrClosed] once this rank has
+// closed, or else nil. It never blocks.
+func (c *Comm) Err() error {
+	if !c.valid() {
+		return errNoComm
+	}
+	if final := c.closedWith.Load(); final != nil {
+		return *final
+	}
+	if failure := c.group.failed(); failure != nil {
+		return failure.seenBy(c.rank)
+	}
+	// Read last: Close may have put the reports out of reach since the first look.
+	if c.closing.Load() {
+		return errCommClosed
+	}
+	return nil
+}
+
+// Done returns a channel that is closed when the communicator fails or this rank closes. It never blocks.
+func (c *Comm) Done() <-chan struct{} {
+	c.group.watch()
+	return c.done
+}
+
+func (c *Comm) finish() { c.doneOnce.Do(func() { close(c.done) }) }
+
+// Abort fails the communicator on every rank with [ErrAborted] and cause, which may be nil. Waiting
+// kernels return, and queued ones do nothing. It may be called from any goroutine, and waits for no
+// peer or kernel. It does nothing once the communicator has failed or this rank has closed.
+func (c *Comm) Abort(cause error) {
+	if c.Err() == nil {
+		c.abort(abortedBy(c.rank, "called Abort", cause))
+	}
+}
+
+func (c *Comm) abort(failure *Error) {
+	c.group.fail(failure)
+	for _, peer := range c.group.comms {
+		if !peer.closing.Load() {
+			// Should this fail, queued kernels still give up at their first wait.
+			_ = peer.engine.Stop()
+		}
+	}
+}
+
+// SetTimeout replaces the timeout of this rank, for its running kernels and captured graphs too.
+// See [WithTimeout]. It never blocks.
+func (c *Comm) SetTimeout(timeout time.Duration) error {
+	if !c.valid() {
+		return errNoComm
+	}
+	if err := checkTimeout(timeout); err != nil {
+		return err
+	}
+	if !c.group.withPage(c.rank, func(r *engine.Rank) { r.SetTimeout(timeout) }) {
+		return errCommClosed
+	}
+	return nil
+}

@@ -1,0 +1,162 @@
+package collectives_test
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testdev"
+)
+
+func onGPU(t *testing.T) bool { return testdev.Shared(t).Info().GPU }
+
+func pick[T any](random *rand.Rand, from []T) T { return from[random.IntN(len(from))] }
+
+// sample draws everything about a trial but its collective, algorithm and protocol. The longer buffer
+// has at most maxBytes, and every order of magnitude is as likely as the next.
+func sample(random *rand.Rand, ranks, maxBytes int, tr trial) trial {
+	tr.dtype, tr.op = pick(random, dtypes), pick(random, ops)
+	if random.IntN(3) == 0 { // These have kernels of their own.
+		tr.dtype, tr.op = pick(random, dtypes[:3]), collectives.Sum
+	}
+	most := maxBytes / tr.dtype.Size()
+	if tr.collective != plan.AllReduce {
+		most /= ranks
+	}
+	tr.count = int(math.Pow(float64(most), random.Float64())) - random.IntN(2)
+	tr.inPlace = random.IntN(3) == 0
+	tr.maxCTAs = pick(random, []int{0, 0, 1, 2, 3})
+	switch random.IntN(4) {
+	case 0: // The zero-copy path, with whole units.
+		tr.count -= tr.count % (16 / tr.dtype.Size())
+		fallthrough
+	case 1:
+		tr.src.symmetric, tr.dst.symmetric = true, true
+	case 2:
+		tr.src.symmetric, tr.dst.symmetric = random.IntN(2) == 0, random.IntN(2) == 0
+	default:
+		tr.src = placement{random.IntN(2) == 0, random.IntN(5)}
+		tr.dst = placement{random.IntN(2) == 0, random.IntN(5)}
+	}
+	return tr
+}
+
+// eachSchedule visits every collective with every forced algorithm and protocol, and with neither forced.
+func eachSchedule(visit func(trial)) {
+	for _, collective := range allCollectives {
+		visit(trial{collective: collective})
+		for _, algorithm := range algorithms {
+			for _, protocol := range protocols {
+				visit(trial{collective: collective, algorithm: algorithm, protocol: protocol})
+			}
+		}
+	}
+}
+
+// hostWidths are the CTA widths that tests use on cpu: a lone thread, a narrow warp, and two warps.
+var hostWidths = []int{1, 4, 64}
+
+func TestConformance(t *testing.T) {
+	maxBytes, samples, options := 256<<10, 6, []collectives.Option{collectives.WithMaxCTAs(3)}
+	if onGPU(t) {
+		maxBytes, samples, options = 2<<20, 8, nil
+	}
+	if testing.Short() {
+		samples = 2
+	}
+	for i, ranks := range []int{1, 2, 3, 4, 5, 7, 8, 11, 16} {
+		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
+			width := collectives.WithHostThreads(hostWidths[i%len(hostWidths)])
+			b := newBench(newTeam(t, ranks, append(options, width)...), maxBytes)
+			eachSchedule(func(tr trial) {
+				for range samples {
+					b.run(sample(b.random, ranks, maxBytes, tr))
+				}
+			})
+		})
+	}
+}
+
+func TestEveryTypeAndOp(t *testing.T) {
+	b := newBench(newTeam(t, 5), 5*8*203)
+	eachSchedule(func(tr trial) {
+		if tr.collective == plan.AllGather {
+			return
+		}
+		tr.count, tr.src.symmetric, tr.dst.symmetric = 203, true, true
+		for _, tr.dtype = range dtypes {
+			for _, tr.op = range ops {
+				b.run(tr)
+			}
+		}
+	})
+}
+
+// A message several times the size of the scratch space reuses each slot, on credit.
+func TestMessagesLargerThanScratch(t *testing.T) {
+	const ranks = 3
+	size := 9 << 20
+	if onGPU(t) {
+		size = 72 << 20
+	}
+	b := newBench(newTeam(t, ranks, collectives.WithMaxCTAs(2), collectives.WithHostThreads(4)), size)
+	for _, collective := range allCollectives {
+		tr := trial{collective: collective, dtype: cftdev.Int64, op: collectives.Sum, count: size/8/ranks - 1}
+		if collective == plan.AllReduce {
+			tr.count = size/8 - 1
+		}
+		inputs := b.randomInputs(tr)
+		want := b.outputs(tr, inputs)
+		require.NoError(t, tr.verify(want, inputs), tr)
+		for _, tr.algorithm = range algorithms {
+			for _, tr.protocol = range protocols {
+				if tr.algorithm == collectives.TwoShot && collective != plan.AllReduce {
+					continue
+				}
+				tr.inPlace = !tr.inPlace
+				for rank, got := range b.outputs(tr, inputs) {
+					require.NoError(t, sameBytes(got, want[rank], "the checked result's"), "rank %d: %v", rank, tr)
+				}
+			}
+		}
+	}
+}
+
+func TestLargestTeam(t *testing.T) {
+	const ranks = 72
+	d, err := cftdev.Open("cpu")
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, d.Close()) })
+	devices := make([]*cftdev.Device, ranks)
+	for rank := range devices {
+		devices[rank] = d
+	}
+	b := newBench(newTeamOn(t, devices), ranks*101*4)
+	eachSchedule(func(tr trial) {
+		tr.dtype, tr.op, tr.count = cftdev.Int32, collectives.Avg, 101
+		b.run(tr)
+	})
+}
+
+func TestSeveralGPUs(t *testing.T) {
+	var devices []*cftdev.Device
+	for _, name := range testdev.RequireGPUs(t, 2) {
+		d, err := cftdev.Open(name)
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, d.Close()) })
+		devices = append(devices, d)
+	}
+	const maxBytes = 8 << 20
+	b := newBench(newTeamOn(t, append(devices, devices[0])), maxBytes)
+	eachSchedule(func(tr trial) {
+		for range 8 {
+			b.run(sample(b.random, len(b.comms), maxBytes, tr))
+		}
+	})
+}

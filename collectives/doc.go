@@ -1,0 +1,37 @@
+// Package collectives runs AllReduce, AllGather and ReduceScatter across GPUs, or on the CPU where
+// there is none.
+//
+// [NewLocal] makes a [Comm] for each rank. Every rank then makes the same calls in the same order.
+// A call only enqueues one kernel on a stream; [Comm.Wait] waits for it and says whether it succeeded.
+// One goroutine may drive all of the ranks in turn, as long as it enqueues a call on every rank before
+// it waits on any.
+//
+// # Buffers
+//
+// Any [cftdev.Buffer] of the rank's device will do, at any length and element offset. Buffers from
+// [Comm.Alloc] are symmetric: large calls read and write them in place on the peers, with no copy,
+// provided that every rank's share starts on a 16-byte boundary. Other buffers pass through a fixed
+// amount of scratch space, inside the same kernel.
+//
+// Ranks must agree on the collective, count, dtype, op and options, and on each buffer: plain or
+// symmetric, and if symmetric, which allocation and what offset. Every call checks this, and a
+// difference gives [ErrMismatch].
+//
+// # Results
+//
+// Every rank gets the same bits. Integer sums wrap. The 16-bit floats are added in float32 and rounded
+// once, except that [Ring] rounds a sum at every hop. See [Op] for the rest.
+//
+// # Graphs
+//
+// Any call may be recorded in a capture, whoever began it, with no warm-up. Calls are numbered as they
+// run, so replays and eager calls mix. Eager calls run in the order issued, even across streams. The
+// caller orders replays against the rank's other calls: two that overlap fail the communicator.
+//
+// # Failure
+//
+// A call that is refused, for a bad argument say, launches nothing and leaves the communicator usable.
+// A failure at run time is an [*Error]. It is permanent and reaches every rank; waiting kernels return,
+// and the device stays usable. The destination of a failed call is undefined. If a call is known to have
+// finished, by any means, and [Comm.Err] is then nil, its result is valid.
+package collectives

@@ -1,0 +1,158 @@
+package collectives
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+)
+
+// Errors to match with errors.Is.
+var (
+	// ErrTimeout means that a rank waited too long for another.
+	ErrTimeout = errors.New("timed out")
+	// ErrMismatch means that ranks disagreed on a call.
+	ErrMismatch = errors.New("ranks disagree")
+	// ErrAborted means that a rank stopped the communicator: by Abort, by Close with a call in
+	// flight, or by running two calls at once.
+	ErrAborted = errors.New("aborted")
+	// ErrClosed means that the communicator, or a device or stream, has been closed. It is [cftdev.ErrClosed].
+	ErrClosed = cftdev.ErrClosed
+)
+
+var (
+	errNoComm     = errors.New("communicator is nil or was not made by NewLocal")
+	errCommClosed = fmt.Errorf("communicator is %w", ErrClosed)
+	errNoContext  = errors.New("ctx is nil")
+)
+
+// Error is a failure that involves other ranks. It matches one of [ErrTimeout], [ErrMismatch] and
+// [ErrAborted], and the cause given to [Comm.Abort].
+type Error struct {
+	// Rank is the rank that reports the error.
+	Rank int
+	// Ranks are those at fault, in order: the ones that did not call, that differ from the majority,
+	// or that aborted. It is empty if none can be named.
+	Ranks []int
+	// Call is the number of the collective that failed, counting from 1 as they run, replays included.
+	// It is 0 if the failure was not a collective's.
+	Call uint64
+
+	kind, cause error
+	detail      string
+}
+
+func (e *Error) Error() string {
+	text := "rank " + strconv.Itoa(e.Rank)
+	if e.Call != 0 {
+		text += fmt.Sprintf(", call %d", e.Call)
+	}
+	return fmt.Sprintf("%s: %v: %s", text, e.kind, e.detail)
+}
+
+// Unwrap returns the kind of failure, and its cause if it has one.
+func (e *Error) Unwrap() []error {
+	return slices.DeleteFunc([]error{e.kind, e.cause}, func(err error) bool { return err == nil })
+}
+
+// seenBy returns a copy that one rank's caller may keep or change.
+func (e *Error) seenBy(rank int) *Error {
+	own := *e
+	own.Rank, own.Ranks = rank, slices.Clone(e.Ranks)
+	return &own
+}
+
+func abortedBy(rank int, why string, cause error) *Error {
+	e := &Error{Ranks: []int{rank}, kind: ErrAborted, cause: cause, detail: fmt.Sprintf("rank %d %s", rank, why)}
+	if cause != nil {
+		e.detail += ": " + cause.Error()
+	}
+	return e
+}
+
+// diagnose explains the report of one rank's kernel.
+func diagnose(rank int, report engine.Report) *Error {
+	var e *Error
+	switch report.Fault {
+	case engine.Mismatch, engine.Timeout:
+		// Ranks that disagree may wait for different things, and a third may be absent too.
+		if e = disagreement(report.Hellos); e == nil {
+			e = stall(rank, report)
+		}
+	case engine.Overlap:
+		e = abortedBy(rank, "ran two calls at once; order each graph replay against the rank's other calls", nil)
+	case engine.PeerFailed:
+		e = abortedBy(report.Detail, "gave up", nil)
+	case engine.Fabric:
+		e = abortedBy(rank, fmt.Sprintf("had a transfer fail with report %#x", report.Detail), nil)
+	default:
+		e = abortedBy(rank, "was interrupted", nil)
+	}
+	e.Call = report.Call
+	return e
+}
+
+// disagreement blames the ranks that differ from the commonest version of the call, or in a tie from
+// the lowest rank's. It is nil if all that were heard from agree.
+func disagreement(hellos []*engine.Descriptor) *Error {
+	var versions [][]int // the ranks behind each
+	for rank, hello := range hellos {
+		if hello == nil {
+			continue
+		}
+		i := slices.IndexFunc(versions, func(ranks []int) bool { return *hellos[ranks[0]] == *hello })
+		if i < 0 {
+			i, versions = len(versions), append(versions, nil)
+		}
+		versions[i] = append(versions[i], rank)
+	}
+	if len(versions) < 2 {
+		return nil
+	}
+	slices.SortStableFunc(versions, func(a, b []int) int { return len(b) - len(a) })
+	var parts []string
+	for _, ranks := range versions {
+		parts = append(parts, fmt.Sprintf("%s called %v", rankList(ranks), hellos[ranks[0]]))
+	}
+	return &Error{
+		Ranks:  slices.Sorted(slices.Values(slices.Concat(versions[1:]...))),
+		kind:   ErrMismatch,
+		detail: strings.Join(parts, ", but "),
+	}
+}
+
+// stall blames the ranks that never began the call, since the one awaited may only have been waiting too.
+func stall(rank int, report engine.Report) *Error {
+	e := &Error{kind: ErrTimeout}
+	for peer, hello := range report.Hellos {
+		if hello == nil {
+			e.Ranks = append(e.Ranks, peer)
+		}
+	}
+	call := report.Hellos[rank]
+	switch {
+	case len(e.Ranks) > 0:
+		e.detail = fmt.Sprintf("%s never began %v", rankList(e.Ranks), call)
+	case report.Detail >= 0:
+		e.Ranks = []int{report.Detail}
+		e.detail = fmt.Sprintf("rank %d began %v but stopped answering rank %d", report.Detail, call, rank)
+	default:
+		e.detail = fmt.Sprintf("a transfer of rank %d never completed in %v", rank, call)
+	}
+	return e
+}
+
+func rankList(ranks []int) string {
+	if len(ranks) == 1 {
+		return "rank " + strconv.Itoa(ranks[0])
+	}
+	numbers := make([]string, len(ranks))
+	for i, rank := range ranks {
+		numbers[i] = strconv.Itoa(rank)
+	}
+	return "ranks " + strings.Join(numbers, ", ")
+}

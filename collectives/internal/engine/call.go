@@ -1,0 +1,165 @@
+// Package engine drives the collective kernels: it lays out their memory, encodes plans for them,
+// shapes each launch, and reads what a failed kernel leaves behind.
+package engine
+
+/*
+#cgo CFLAGS: -I${SRCDIR}/../../../kernels
+#include "src/args.h"
+*/
+import "C"
+
+import (
+	"fmt"
+
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// The kernels' limits.
+const (
+	MaxRanks    = C.WEFT_MAX_RANKS
+	MaxChannels = C.WEFT_MAX_CHANNELS
+)
+
+const unitBytes = 16
+
+// Protocol is how a step's bytes move. The zero Protocol leaves the choice to the engine.
+type Protocol uint8
+
+// The protocols.
+const (
+	Packet Protocol = iota + 1
+	Counted
+	Bulk
+)
+
+func (p Protocol) String() string {
+	switch p {
+	case Packet:
+		return "packet"
+	case Counted:
+		return "counted"
+	case Bulk:
+		return "bulk"
+	}
+	return fmt.Sprintf("Protocol(%d)", uint8(p))
+}
+
+// Op is a reduction. AllGather has the zero Op.
+type Op uint8
+
+// The reductions.
+const (
+	Sum Op = C.WEFT_SUM + 1
+	Avg Op = C.WEFT_AVG + 1
+	Min Op = C.WEFT_MIN + 1
+	Max Op = C.WEFT_MAX + 1
+)
+
+func (o Op) String() string {
+	switch o {
+	case Sum:
+		return "sum"
+	case Avg:
+		return "avg"
+	case Min:
+		return "min"
+	case Max:
+		return "max"
+	}
+	return fmt.Sprintf("Op(%d)", uint8(o))
+}
+
+// Choice is how a call is carried out. A zero algorithm or protocol is the engine's to pick.
+type Choice struct {
+	Algorithm plan.Algorithm
+	Protocol  Protocol
+	// Channels is the most CTAs that the call may use.
+	Channels int
+}
+
+// Window is where a buffer lies in the communicator's symmetric memory. A plain buffer has the zero Window.
+type Window struct {
+	Allocation uint32
+	Offset     int64
+}
+
+func (w Window) reachable() bool { return w.Allocation != 0 && w.Offset%unitBytes == 0 }
+
+// Descriptor is all that the ranks must agree on in a call.
+type Descriptor struct {
+	Collective plan.Collective
+	DType      device.DType
+	Op         Op
+	// Count is the number of elements in the shorter buffer.
+	Count    int64
+	Src, Dst Window
+	// InPlace marks an AllGather or ReduceScatter inside one symmetric buffer. Both windows are then that buffer's.
+	InPlace bool
+	Choice
+}
+
+// Call is one rank's view of a collective.
+type Call struct {
+	Descriptor
+	Input, Output device.Ptr
+}
+
+func (d *Descriptor) countBytes() int64 { return d.Count * int64(d.DType.Size()) }
+
+// hello is a descriptor as it travels.
+type hello [C.WEFT_HELLO_UNITS][3]C.uint
+
+func (d *Descriptor) hello() hello {
+	kinds := C.uint(d.Collective) | C.uint(d.DType)<<4 | C.uint(d.Op)<<8 |
+		C.uint(d.Algorithm)<<12 | C.uint(d.Protocol)<<16 | C.uint(d.Channels)<<20
+	if d.InPlace {
+		kinds |= 1 << 31
+	}
+	unit := func(long int64, short C.uint) [3]C.uint { return [3]C.uint{C.uint(long), C.uint(long >> 32), short} }
+	return hello{
+		unit(d.Count, kinds),
+		unit(d.Src.Offset, C.uint(d.Src.Allocation)),
+		unit(d.Dst.Offset, C.uint(d.Dst.Allocation)),
+	}
+}
+
+func (h hello) descriptor() Descriptor {
+	long := func(unit int) int64 { return int64(h[unit][0]) | int64(h[unit][1])<<32 }
+	kinds := h[0][2]
+	return Descriptor{
+		Collective: plan.Collective(kinds & 15),
+		DType:      device.DType(kinds >> 4 & 15),
+		Op:         Op(kinds >> 8 & 15),
+		Count:      long(0),
+		Src:        Window{uint32(h[1][2]), long(1)},
+		Dst:        Window{uint32(h[2][2]), long(2)},
+		InPlace:    kinds>>31 != 0,
+		Choice: Choice{
+			Algorithm: plan.Algorithm(kinds >> 12 & 15),
+			Protocol:  Protocol(kinds >> 16 & 15),
+			Channels:  int(kinds >> 20 & 0x7ff),
+		},
+	}
+}
+
+func (w Window) String() string {
+	if w.Allocation == 0 {
+		return "plain"
+	}
+	// The first allocation is the communicator's own scratch space.
+	return fmt.Sprintf("symmetric allocation %d at heap offset %d", w.Allocation-1, w.Offset)
+}
+
+func (d Descriptor) String() string {
+	text := fmt.Sprintf("%v(%d x %v", d.Collective, d.Count, d.DType)
+	if d.Op != 0 {
+		text += ", " + d.Op.String()
+	}
+	if d.InPlace {
+		text += fmt.Sprintf(", in place in %v", d.Dst)
+	} else {
+		text += fmt.Sprintf(", dst %v, src %v", d.Dst, d.Src)
+	}
+	return text + fmt.Sprintf("; %v, %v, at most %d CTAs)", d.Algorithm, d.Protocol, d.Channels)
+}

@@ -1,0 +1,76 @@
+package engine
+
+/*
+#include "src/args.h"
+*/
+import "C"
+
+const (
+	warpThreads = 32
+	// blockBytes is a unit for each lane of a warp.
+	blockBytes = warpThreads * unitBytes
+	// Offsets inside a piece are 32-bit.
+	maxPieceBytes = 1 << 30
+)
+
+var (
+	// A launch takes another CTA, while its cap allows, for each this many blocks in its widest step.
+	packetBlocksPerChannel int64 = 4
+	tileBlocksPerChannel   int64 = 16
+	tileLimit              int64 = 1 << 40
+)
+
+// geometry is how a call's slices are dealt out: in each round, each channel takes one piece of every slice.
+type geometry struct {
+	messageBytes, sliceBytes int64
+	pieceBytes, slotBytes    int64
+	channels, rounds         int64
+	// blocks is the number of warps that a channel's widest step can keep busy.
+	blocks int64
+}
+
+// packing is how a protocol fills slots.
+type packing struct {
+	payload          int64 // bytes of data in a unit
+	capacity         int64 // bytes for all slots
+	blocksPerChannel int64
+}
+
+// minPiece is the least that holds whole elements, whole units and whole packets.
+const minPiece = 48
+
+func newGeometry(messageBytes, sliceBytes int64, s shape, p packing, maxChannels int64) geometry {
+	g := geometry{messageBytes: messageBytes, sliceBytes: sliceBytes, rounds: 1}
+	granule := warpThreads * p.payload
+	blocks := max(1, ceilDiv(sliceBytes, granule))
+	g.channels = min(maxChannels, blocks, ceilDiv(blocks*s.moves, p.blocksPerChannel))
+	g.pieceBytes = ceilDiv(blocks, g.channels) * granule
+
+	limit := int64(maxPieceBytes)
+	if s.slots > 0 {
+		limit = p.capacity / (s.slots * g.channels) / unitBytes * p.payload
+	}
+	if g.pieceBytes > limit {
+		if s.slots > 0 {
+			// Rounds alternate between two sets of slots.
+			g.channels = min(g.channels, max(1, p.capacity/(2*s.slots*blockBytes)))
+			limit = p.capacity / (2 * s.slots * g.channels) / unitBytes * p.payload
+		}
+		if limit < granule {
+			granule = minPiece
+		}
+		g.rounds = ceilDiv(sliceBytes, g.channels*(limit/granule*granule))
+		g.pieceBytes = roundUp(ceilDiv(sliceBytes, g.channels*g.rounds), granule)
+	}
+	g.channels = min(g.channels, max(1, ceilDiv(sliceBytes, g.pieceBytes)))
+	g.slotBytes = g.pieceBytes / p.payload * unitBytes
+	g.blocks = ceilDiv(g.slotBytes, blockBytes) * s.moves
+	return g
+}
+
+// threads returns a GPU's CTA width: a warp for each block or each 32 program words, and one to keep
+// the gate and exchange hellos.
+func (g *geometry) threads(programWords int) int {
+	warps := max(g.blocks, ceilDiv(int64(programWords), warpThreads)) + 1
+	return int(min(warps*warpThreads, C.WEFT_MAX_THREADS))
+}

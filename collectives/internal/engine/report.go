@@ -1,0 +1,88 @@
+package engine
+
+/*
+#include "src/args.h"
+*/
+import "C"
+
+import (
+	"sync/atomic"
+	"time"
+	"unsafe"
+)
+
+// MaxTimeout is the longest wait that a kernel's clock can measure, with room to spare.
+const MaxTimeout = 24 * time.Hour
+
+// tick is the unit of a kernel's clock: Watch::kTickShift.
+const tick = 1 << 16 * time.Nanosecond
+
+// Fault is why a kernel gave up: the device header's Fault.
+type Fault uint8
+
+// The faults.
+const (
+	Timeout Fault = iota + 1
+	Aborted
+	PeerFailed
+	Mismatch
+	Overlap
+	Fabric
+)
+
+// Report is what a failed kernel left for the host.
+type Report struct {
+	Fault Fault
+	// Detail is the rank that was awaited or that failed, or for Fabric the hardware's report. It is -1 if there is none.
+	Detail int
+	Call   uint64
+	// Hellos holds each rank's version of the call, or nil for a rank that had not been heard from.
+	Hellos []*Descriptor
+}
+
+// orders returns the words through which the host reaches running kernels.
+func (r *Rank) orders() (timeout, abort *atomic.Uint32) {
+	words := (*[2]atomic.Uint32)(unsafe.Pointer(&r.report.orders))
+	return &words[0], &words[1]
+}
+
+// SetTimeout bounds every wait from now on, in running kernels and captured graphs too.
+func (r *Rank) SetTimeout(d time.Duration) {
+	timeout, _ := r.orders()
+	timeout.Store(uint32(d/tick) + 1)
+}
+
+// Interrupt makes the rank's kernels give up whenever they have to wait.
+func (r *Rank) Interrupt() {
+	_, abort := r.orders()
+	abort.Store(1)
+}
+
+func (r *Rank) verdict() uint64 { return (*atomic.Uint64)(unsafe.Pointer(&r.report.verdict)).Load() }
+
+// Fault returns why a kernel of the rank failed, or 0.
+func (r *Rank) Fault() Fault { return Fault(r.verdict()) }
+
+// Report returns the particulars, once Fault is not 0.
+func (r *Rank) Report() Report {
+	verdict := r.verdict()
+	report := Report{
+		Fault:  Fault(verdict),
+		Detail: int(int32(verdict >> 32)),
+		Call:   uint64(r.report.call),
+		Hellos: make([]*Descriptor, len(r.team.Ranks)),
+	}
+	for rank := range report.Hellos {
+		var h hello
+		heard := true
+		for i, unit := range r.report.hellos[rank] {
+			h[i] = [3]C.uint(unit[:3])
+			heard = heard && unit[3] != 0
+		}
+		if heard {
+			descriptor := h.descriptor()
+			report.Hellos[rank] = &descriptor
+		}
+	}
+	return report
+}

@@ -1,0 +1,146 @@
+package engine
+
+/*
+#include "src/args.h"
+*/
+import "C"
+
+import (
+	"encoding/binary"
+	"errors"
+	"slices"
+	"time"
+	"unsafe"
+
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// Config is what all ranks of a team are set up with.
+type Config struct {
+	// Channels is the most CTAs that a call may use.
+	Channels int
+	Timeout  time.Duration
+	// HostThreads is the width of a CTA on cpu.
+	HostThreads int
+	// FirstCall is the first call's number, and FirstCount is where the byte counters start.
+	FirstCall, FirstCount uint64
+}
+
+// Team is the memory that the ranks of one communicator in this process share.
+type Team struct {
+	Heap    *device.Heap
+	Ranks   []*Rank
+	config  Config
+	layout  layout
+	scratch []device.Buffer
+}
+
+// NewTeam sets up a rank on each device, with the kernels loaded there.
+func NewTeam(devices []*device.Device, loaded []*Kernels, config Config) (_ *Team, err error) {
+	libraries, err := newLibraries(len(devices))
+	if err != nil {
+		return nil, err
+	}
+	t := &Team{config: config, layout: newLayout(len(devices), config.Channels, devices[0].Info().GPU)}
+	if t.Heap, err = device.NewHeap(devices); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			for _, r := range t.Ranks {
+				err = errors.Join(err, r.Release())
+			}
+			err = errors.Join(err, t.Release())
+		}
+	}()
+	if t.scratch, err = t.Heap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
+		return nil, err
+	}
+	for index, d := range devices {
+		r := &Rank{team: t, index: index, device: d, gpu: d.Info().GPU, kernels: loaded[index], programs: libraries[index].programs}
+		t.Ranks = append(t.Ranks, r)
+		if err := r.setUp(libraries[index].words); err != nil {
+			return nil, err
+		}
+	}
+	return t, nil
+}
+
+// Release frees the scratch space and closes the heap. No rank's kernel may still be running.
+func (t *Team) Release() (err error) {
+	for _, scratch := range t.scratch {
+		err = errors.Join(err, FreeIfOpen(scratch))
+	}
+	return errors.Join(err, t.Heap.Close())
+}
+
+// FreeIfOpen frees a buffer, unless its device has closed and so freed it already.
+func FreeIfOpen(b device.Buffer) error {
+	if err := b.Free(); !errors.Is(err, device.ErrClosed) {
+		return err
+	}
+	return nil
+}
+
+func (r *Rank) setUp(words []uint32) (err error) {
+	t, ranks := r.team, len(r.team.scratch)
+	if r.order, err = r.device.NewOrder(); err != nil {
+		return err
+	}
+	if r.page, err = r.device.AllocPinned(C.sizeof_struct_weft_report); err != nil {
+		return err
+	}
+	r.report = (*C.struct_weft_report)(unsafe.Pointer(unsafe.SliceData(r.page.Bytes())))
+	r.SetTimeout(t.config.Timeout)
+
+	pairs := ranks * t.config.Channels
+	control := C.struct_weft_control{
+		gate:      C.ulonglong(t.config.FirstCall << C.WEFT_GATE_SHIFT),
+		next_call: C.ulonglong(t.config.FirstCall),
+	}
+	count := binary.NativeEndian.AppendUint64(nil, t.config.FirstCount)
+	image := slices.Concat(bytesOf(&control), slices.Repeat(count, pairs))
+	// The program is read on every call, and should not share a cache line with words that change.
+	image = append(image, make([]byte, blockBytes-len(image)%blockBytes)...)
+	programs := len(image)
+	for _, w := range words {
+		image = binary.NativeEndian.AppendUint32(image, w)
+	}
+	if r.control, err = r.device.Alloc(device.Uint8, len(image)); err != nil {
+		return err
+	}
+	r.library = r.control.Ptr() + device.Ptr(programs)
+
+	scratch := t.scratch[r.index]
+	counters := slices.Repeat(append(count, make([]byte, C.WEFT_COUNTER_BYTES-len(count))...), pairs)
+	if err := errors.Join(
+		r.device.Write(r.control, image),
+		r.device.Zero(scratch.Slice(0, int(t.layout.zeroedBytes()))),
+		r.device.Write(scratch.Slice(int(t.layout.counters), int(t.layout.counters)+len(counters)), counters),
+	); err != nil {
+		return err
+	}
+
+	// As the heap's first allocation, the scratch space starts each endpoint.
+	r.args = C.struct_weft_args{
+		control:        C.ulonglong(r.control.Ptr()),
+		report:         C.ulonglong(r.page.Ptr()),
+		home:           C.ulonglong(scratch.Ptr()),
+		endpoint_base:  C.ulonglong(t.Heap.Endpoints().Base),
+		endpoint_shift: C.uint(t.Heap.Endpoints().Shift),
+		rank:           C.uint(r.index),
+		ranks:          C.uint(ranks),
+		desks:          C.uint(t.layout.desks.offset),
+		desks_half:     C.uint(t.layout.desks.half),
+		counters:       C.uint(t.layout.counters),
+		alarm:          C.uint(t.layout.alarm),
+	}
+	if _, offset, ok := t.Heap.Locate(scratch, r.index); !ok || offset != 0 {
+		return errors.New("the scratch space does not start the endpoint")
+	}
+	return nil
+}
+
+func bytesOf[T C.struct_weft_args | C.struct_weft_control](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
+}

@@ -1,0 +1,169 @@
+package collectives
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/plan"
+)
+
+const defaultTimeout = time.Minute
+
+// Algorithm is the schedule that a call follows.
+type Algorithm plan.Algorithm
+
+// The algorithms.
+const (
+	// AutoAlgorithm picks by size.
+	AutoAlgorithm Algorithm = 0
+	// OneShot sends every rank all that it needs in one exchange. It has the lowest latency.
+	OneShot = Algorithm(plan.OneShot)
+	// TwoShot makes an AllReduce from two exchanges, with the least traffic. AllGather and
+	// ReduceScatter are one of those each, so for them it is the same as OneShot.
+	TwoShot = Algorithm(plan.TwoShot)
+	// Ring sends data only to the next rank. It always goes through scratch space.
+	Ring = Algorithm(plan.Ring)
+)
+
+// String returns "auto", "one-shot", "two-shot" or "ring".
+func (a Algorithm) String() string {
+	if a == AutoAlgorithm {
+		return "auto"
+	}
+	return plan.Algorithm(a).String()
+}
+
+// ParseAlgorithm is the inverse of [Algorithm.String]. It ignores case.
+func ParseAlgorithm(name string) (Algorithm, error) { return parse("algorithm", name, Ring) }
+
+// Protocol is how a call's bytes move between ranks.
+type Protocol engine.Protocol
+
+// The protocols.
+const (
+	// AutoProtocol picks by size and kind of buffer.
+	AutoProtocol Protocol = 0
+	// Packet puts a flag in every 16 bytes, so that it needs no fence. It has the lowest latency.
+	Packet = Protocol(engine.Packet)
+	// Counted sends through scratch space, and the receiver waits for a count of bytes.
+	Counted = Protocol(engine.Counted)
+	// Bulk moves the data, fences, and raises a flag. It alone works in place on symmetric buffers.
+	Bulk = Protocol(engine.Bulk)
+)
+
+// String returns "auto", "packet", "counted" or "bulk".
+func (p Protocol) String() string {
+	if p == AutoProtocol {
+		return "auto"
+	}
+	return engine.Protocol(p).String()
+}
+
+// ParseProtocol is the inverse of [Protocol.String]. It ignores case.
+func ParseProtocol(name string) (Protocol, error) { return parse("protocol", name, Bulk) }
+
+func parse[T interface {
+	~uint8
+	fmt.Stringer
+}](what, name string, last T) (T, error) {
+	var names []string
+	for value := T(0); value <= last; value++ {
+		if strings.EqualFold(name, value.String()) {
+			return value, nil
+		}
+		names = append(names, value.String())
+	}
+	return 0, fmt.Errorf("unknown %s %.64q: want one of %s", what, name, strings.Join(names, ", "))
+}
+
+// Option configures a communicator.
+type Option interface{ configure(*settings) error }
+
+type settings struct {
+	engine.Config
+	defaults engine.Choice
+}
+
+func newSettings(options []Option) (settings, error) {
+	s := settings{Config: engine.Config{Timeout: defaultTimeout, HostThreads: 1, FirstCall: 1}}
+	for i, option := range options {
+		if option == nil {
+			return s, fmt.Errorf("option %d is nil", i)
+		}
+		if err := option.configure(&s); err != nil {
+			return s, err
+		}
+	}
+	return s, nil
+}
+
+type optionFunc func(*settings) error
+
+func (f optionFunc) configure(s *settings) error { return f(s) }
+
+// WithTimeout bounds how long a kernel waits for a peer, up to 24 hours. The default is a minute.
+// The time starts when a kernel begins to wait, so an idle communicator never times out.
+func WithTimeout(timeout time.Duration) Option {
+	return optionFunc(func(s *settings) error {
+		s.Timeout = timeout
+		return checkTimeout(timeout)
+	})
+}
+
+func checkTimeout(timeout time.Duration) error {
+	if timeout <= 0 || timeout > engine.MaxTimeout {
+		return fmt.Errorf("timeout is %v: want more than 0 and at most %v", timeout, engine.MaxTimeout)
+	}
+	return nil
+}
+
+// CallOption changes how one call is carried out. Every rank must pass the same ones. As an [Option],
+// it sets the default for all of a communicator's calls. The zero CallOption changes nothing.
+type CallOption struct {
+	field callField
+	value int
+}
+
+type callField uint8
+
+const (
+	algorithmField callField = iota + 1
+	protocolField
+	ctasField
+)
+
+// WithAlgorithm forces an algorithm.
+func WithAlgorithm(a Algorithm) CallOption { return CallOption{algorithmField, int(a)} }
+
+// WithProtocol forces a protocol.
+func WithProtocol(p Protocol) CallOption { return CallOption{protocolField, int(p)} }
+
+// WithMaxCTAs caps the CTAs that a rank's kernel uses, at 1 to 256. A communicator reserves its cap on
+// the GPU, since kernels that wait for each other must all be running; the default leaves room for a
+// second one. On a single call it can only lower the communicator's cap.
+func WithMaxCTAs(n int) CallOption { return CallOption{ctasField, n} }
+
+func (o CallOption) configure(s *settings) error { return o.apply(&s.defaults) }
+
+func (o CallOption) apply(choice *engine.Choice) error {
+	switch o.field {
+	case algorithmField:
+		if Algorithm(o.value) > Ring {
+			return fmt.Errorf("unknown algorithm %v", Algorithm(o.value))
+		}
+		choice.Algorithm = plan.Algorithm(o.value)
+	case protocolField:
+		if Protocol(o.value) > Bulk {
+			return fmt.Errorf("unknown protocol %v", Protocol(o.value))
+		}
+		choice.Protocol = engine.Protocol(o.value)
+	case ctasField:
+		if o.value < 1 || o.value > engine.MaxChannels {
+			return fmt.Errorf("WithMaxCTAs(%d): want 1 to %d", o.value, engine.MaxChannels)
+		}
+		choice.Channels = o.value
+	}
+	return nil
+}

@@ -1,0 +1,100 @@
+package collectives_test
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testdev"
+)
+
+var (
+	dtypes = []cftdev.DType{
+		cftdev.Float32, cftdev.Float16, cftdev.BFloat16, cftdev.Float64, cftdev.Int32, cftdev.Int64, cftdev.Uint8,
+	}
+	ops        = []collectives.Op{collectives.Sum, collectives.Avg, collectives.Min, collectives.Max}
+	algorithms = []collectives.Algorithm{collectives.OneShot, collectives.TwoShot, collectives.Ring}
+	protocols  = []collectives.Protocol{collectives.Packet, collectives.Counted, collectives.Bulk}
+)
+
+// team is a communicator's ranks, each with a stream. One goroutine drives them all.
+type team struct {
+	t       *testing.T
+	comms   []*collectives.Comm
+	streams []*cftdev.Stream
+}
+
+// newTeam puts every rank on the shared device. The team is closed when the test ends.
+func newTeam(t *testing.T, ranks int, options ...collectives.Option) *team {
+	t.Helper()
+	return newTeamOn(t, slices.Repeat([]*cftdev.Device{testdev.Shared(t)}, ranks), options...)
+}
+
+func newTeamOn(t *testing.T, devices []*cftdev.Device, options ...collectives.Option) *team {
+	t.Helper()
+	options = append([]collectives.Option{collectives.WithTimeout(20 * time.Second)}, options...)
+	comms, err := collectives.NewLocal(t.Context(), devices, options...)
+	require.NoError(t, err)
+	tm := &team{t: t, comms: comms}
+	for _, d := range devices {
+		s, err := d.NewStream()
+		require.NoError(t, err)
+		tm.streams = append(tm.streams, s)
+	}
+	t.Cleanup(func() {
+		for _, c := range comms {
+			require.NoError(t, c.Close())
+		}
+		for _, s := range tm.streams {
+			require.NoError(t, s.Sync(context.Background()))
+			require.NoError(t, s.Close())
+		}
+	})
+	return tm
+}
+
+// each calls do for every rank in turn, and fails the test on an error.
+func (tm *team) each(do func(rank int, c *collectives.Comm, s *cftdev.Stream) error) {
+	tm.t.Helper()
+	for rank, c := range tm.comms {
+		require.NoError(tm.t, do(rank, c, tm.streams[rank]), "rank %d", rank)
+	}
+}
+
+func (tm *team) wait() {
+	tm.t.Helper()
+	tm.each(func(_ int, c *collectives.Comm, s *cftdev.Stream) error { return c.Wait(tm.t.Context(), s) })
+}
+
+// alloc returns a buffer per rank, freed when the test ends.
+func (tm *team) alloc(symmetric bool, dtype cftdev.DType, n int) []cftdev.Buffer {
+	tm.t.Helper()
+	buffers := make([]cftdev.Buffer, len(tm.comms))
+	tm.each(func(rank int, c *collectives.Comm, _ *cftdev.Stream) (err error) {
+		if symmetric {
+			buffers[rank], err = c.Alloc(tm.t.Context(), dtype, n)
+		} else {
+			buffers[rank], err = c.Device().Alloc(dtype, n)
+		}
+		return err
+	})
+	tm.t.Cleanup(func() {
+		for _, b := range buffers {
+			require.NoError(tm.t, b.Free())
+		}
+	})
+	return buffers
+}
+
+// download returns a buffer's raw bytes once the rank's stream has reached this point.
+func (tm *team) download(rank int, b cftdev.Buffer) []byte {
+	tm.t.Helper()
+	host := make([]byte, b.Len()*b.DType().Size())
+	require.NoError(tm.t, cftdev.Download(tm.streams[rank], host, b))
+	return host
+}

@@ -1,0 +1,19 @@
+// The collective kernels, as Go lists them.
+#pragma once
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct weft_kernel {
+  const char* name;
+  const char* protocol;  // the executor's template argument
+  void* host;
+};
+
+// Returns the number of kernels.
+int weft_catalog(const struct weft_kernel** kernels);
+
+#ifdef __cplusplus
+}
+#endif

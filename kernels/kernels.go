@@ -1,0 +1,43 @@
+// Package kernels holds the source of Weft's collective kernels, and their host build for the cpu
+// transport. Programs use them through package collectives.
+package kernels
+
+/*
+#cgo CXXFLAGS: -std=c++17 -O2 -g0 -Wall -I${SRCDIR}/../cftdev/include
+#include "catalog.h"
+#include "src/args.h"
+*/
+import "C"
+
+import (
+	"embed"
+	"fmt"
+	"io/fs"
+	"unsafe"
+
+	_ "github.com/weft-gpu/weft/cftdev/include" // Rebuilds the host build when the header changes.
+	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+//go:embed src
+var headers embed.FS
+
+// Sources lists the kernels for a device to load, each for launches of up to sharedBytes of shared memory.
+func Sources(sharedBytes int) []device.KernelSource {
+	var first *C.struct_weft_kernel
+	count := C.weft_catalog(&first)
+	sources := make([]device.KernelSource, count)
+	for i, kernel := range unsafe.Slice(first, count) {
+		name := C.GoString(kernel.name)
+		sources[i] = device.KernelSource{
+			Name:        name,
+			Text:        fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, C.GoString(kernel.protocol)),
+			Headers:     []fs.FS{headers},
+			Threads:     C.WEFT_MAX_THREADS,
+			SharedBytes: sharedBytes,
+			Host:        cpurt.NewEntry(kernel.host),
+		}
+	}
+	return sources
+}

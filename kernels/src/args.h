@@ -1,0 +1,104 @@
+// What the host and the collective kernels agree on. Plain C, so that Go reads it through cgo.
+#pragma once
+
+enum {
+  WEFT_MAX_THREADS = 512,
+  WEFT_MAX_RANKS = 72,
+  WEFT_MAX_CHANNELS = 256,
+  WEFT_MAX_PROGRAM_WORDS = 2048,
+  // A call's arguments, as its ranks compare them, fill this many packets of three words.
+  WEFT_HELLO_UNITS = 3,
+  WEFT_COUNTER_BYTES = 256,
+};
+
+// Shared memory holds a frame, then two 8-byte entries per program word, then a port per warp.
+enum {
+  WEFT_FRAME_BYTES = 16,
+  WEFT_BYTES_PER_WORD = 16,
+  WEFT_GPU_PORT_BYTES = 4096 + 128,
+  WEFT_CPU_PORT_BYTES = 16384 + 128,
+};
+
+// Each channel has a desk per sender in both halves of the packet area. These are offsets in a desk.
+enum { WEFT_DESK_HELLO = 0, WEFT_DESK_SIGNAL = 64, WEFT_DESK_CREDIT = 96, WEFT_DESK_BYTES = 128 };
+
+// A packet's flag holds the low 30 bits of the call's number. Both halves of the packet area are
+// wiped once in this many calls, so that no flag lasts until its value comes round again.
+enum { WEFT_SCRUB_PERIOD = 1 << 29 };
+
+// The gate holds the low bits of the next call's number above this many bits that track a launch.
+enum { WEFT_GATE_SHIFT = 56 };
+
+enum weft_type { WEFT_FLOAT32, WEFT_FLOAT16, WEFT_BFLOAT16, WEFT_FLOAT64, WEFT_INT32, WEFT_INT64, WEFT_UINT8 };
+enum weft_op { WEFT_SUM, WEFT_AVG, WEFT_MIN, WEFT_MAX };
+
+// A program is one rank's part of a plan, as words of a kind and two fields, a and b:
+//
+//   program  (steps, first step that needs the peers' hellos) (receivers, senders) piece(0)
+//            (-, rank) for each receiver of this rank's mail, then each sender; then the steps
+//   step     (waits, signals) (moves, 2^13 / moves rounded up) (sources, destinations) (remainders, own)
+//            a word for each wait and each signal; then the moves
+//   wait     counted: piece(slice, rank). bulk: (the sender's step, rank). Signals alike; packets have none
+//   move     piece(slice), then a place for each source, destination and remainder
+//
+// `own` is the position, from 1, of the source that is no mailbox, plus WEFT_OWN_DESTINATION if the
+// first destination is local.
+enum { WEFT_FIELD_BITS = 14, WEFT_RECIPROCAL_SHIFT = 13, WEFT_OWN_DESTINATION = 256 };
+enum weft_word {
+  WEFT_PAIR,   // a and b themselves
+  WEFT_PIECE,  // the bytes of slice a that this channel moves in this round, and b
+  WEFT_INPUT,  // places: slice or slot a; b is the peer that owns it, or that fills a local mailbox
+  WEFT_OUTPUT,
+  WEFT_MAILBOX,
+  WEFT_PEER_INPUT,
+  WEFT_PEER_OUTPUT,
+  WEFT_PEER_MAILBOX,
+  // Added to a source that holds a partial mean, or to the piece of one: that counts its remainder too.
+  WEFT_WEIGHTED = 8,
+};
+
+enum weft_flag {
+  WEFT_COUNTED = 1,     // tiles are signalled by counters, not by flags
+  WEFT_DIRECT = 2,      // the plan reaches into the peers' own buffers
+  WEFT_MISALIGNED = 4,  // some local slice does not start on a 16-byte boundary
+};
+
+// A rank's state in device memory. A running total per channel and sender follows it.
+struct weft_control {
+  unsigned long long gate;
+  unsigned long long next_call;
+  unsigned long long verdict;  // see Watch
+  unsigned long long stopped;  // set by the host
+};
+
+// A rank's page of pinned memory. A kernel that fails fills in the rest, then the verdict.
+struct weft_report {
+  unsigned long long orders;  // see Watch
+  unsigned long long verdict;
+  unsigned long long call;
+  unsigned long long unused;
+  unsigned int hellos[WEFT_MAX_RANKS][WEFT_HELLO_UNITS][4];
+};
+
+// Fields that the first instructions need come first, to share a line of the constant cache.
+struct weft_args {
+  unsigned long long control, program;
+  unsigned int program_words, launch_id;
+  unsigned long long input, output;
+  unsigned long long message_bytes, slice_bytes;
+  unsigned int piece_bytes, rounds;
+
+  unsigned long long endpoint_base;
+  unsigned long long home;  // the local address of offset 0 of this rank's endpoint, for scratch space
+  unsigned int endpoint_shift, rank, ranks, flags;
+  unsigned int slots, slot_bytes;
+
+  // Offsets in every rank's endpoint. A call uses the half of each area that its number's parity picks.
+  unsigned int mail, mail_half, desks, desks_half, counters, alarm;
+  unsigned long long input_offset, output_offset;
+
+  unsigned long long report;
+  unsigned int ports;  // offset in shared memory
+  unsigned short type, op;
+  unsigned int hello[WEFT_HELLO_UNITS][3];
+};

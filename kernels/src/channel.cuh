@@ -1,0 +1,175 @@
+// What one CTA says to the same CTA of the other ranks, apart from data: hellos, signals, credits
+// and the alarm. All are packets, left on the sender's desk at the receiver.
+//
+// A call's hellos carry its arguments from every rank to every other. No rank ends a call before it
+// has them all, so none is ever more than a call ahead, and calls can alternate between two halves
+// of the scratch space with no further hand-shake.
+#pragma once
+
+#include "src/gate.cuh"
+#include "src/program.cuh"
+
+namespace weft::kernels {
+
+class Channel {
+ public:
+  WEFT_FN Channel(const weft_args& args, u32 call)
+      : args(args),
+        port(Shared::base() + args.ports + Warp::index() * kPortBytes, watchOf(args)),
+        flag_(call << 2 | 1) {}
+
+  const weft_args& args;
+  Port port;
+
+  WEFT_FN Watch watch() const { return watchOf(args); }
+  WEFT_FN Program program() const { return Program(parity()); }
+  WEFT_FN bool isDirect() const { return args.flags & WEFT_DIRECT; }
+
+  // Never zero, and different each time a slot is reused within a call.
+  WEFT_FN u32 packetFlag(u32 round) const { return flag_ | (round & 2); }
+
+  // Mail needs one channel to hear the hellos before the kernel ends. A direct plan needs each to
+  // hear them before it touches a peer's buffer. The last warp does it, as it has the least data.
+  WEFT_FN bool greets() const { return (isDirect() || Cta::index() == 0) && Warp::index() == Warp::count() - 1; }
+
+  // Wipes the half of the packet area that no peer can write to until it has this call's hello.
+  WEFT_FN void scrub() const {
+    const Local idle = Local(args.home) + args.desks + (parity() ^ 1) * args.desks_half;
+    WEFT_NO_UNROLL
+    for (u32 at = Cta::rank() * kUnitBytes; at < args.desks_half; at += Cta::size() * kUnitBytes) (idle + at).store(Unit{});
+    Cta::sync();
+    releaseToPeers();
+  }
+
+  WEFT_FN bool sayHello() {
+    Block<1> hello;
+    hello.eachUnit(WEFT_HELLO_UNITS, [&](u32 slot, u32 unit) { hello.slots[slot] = helloUnit(unit); });
+    port.stagePackets(hello, WEFT_HELLO_UNITS);
+    for (u32 peer = 0; peer < args.ranks; ++peer) {
+      if (peer != args.rank) port.sendPackets(deskAt(peer) + WEFT_DESK_HELLO, hello, WEFT_HELLO_UNITS);
+    }
+    return port.flush();
+  }
+
+  // Hears everyone before judging, so that a report of a mismatch shows who is in the minority.
+  WEFT_FN bool checkHellos() const {
+    bool heard = true, agreed = true;
+    WEFT_NO_UNROLL
+    for (u32 index = Warp::rank(); heard && index < args.ranks * WEFT_HELLO_UNITS; index += Warp::size()) {
+      const u32 peer = index / WEFT_HELLO_UNITS, unit = index % WEFT_HELLO_UNITS;
+      if (peer == args.rank) {
+        // A peer's hello outlasts its failure, after which its buffers are no longer this call's.
+        if (unit == 0 && isDirect()) heard = watch().peersAlive();
+        continue;
+      }
+      const Local at = deskOf(peer, Cta::index()) + WEFT_DESK_HELLO + unit * kUnitBytes;
+      const Unit own = helloUnit(unit);
+      Unit theirs;
+      heard = watch().await([&] { return (theirs = at.pollUnit()).words[3] == flag_; }, [&] { return peer; });
+      agreed &= theirs.words[0] == own.words[0] && theirs.words[1] == own.words[1] && theirs.words[2] == own.words[2];
+    }
+    if (!Warp::all(heard)) return false;
+    if (isDirect()) acquireFromPeers();
+    return agreed || watch().fail(Fault::kMismatch, kNoRank);
+  }
+
+  // The first warp raises a mark on `count` peers' desks. Marks only grow within a call.
+  WEFT_FN bool mark(u32 deskOffset, Cursor peers, u32 count, u32 round, u32 step) {
+    Block<1> packet;
+    packet.slots[0] = {step, round, 0, flag_};
+    port.stagePackets(packet, 1);
+    for (u32 i = 0; i < count; ++i) port.sendPackets(deskAt((peers + i).pair().b) + deskOffset, packet, 1);
+    return port.flush();
+  }
+
+  WEFT_FN bool awaitMark(u32 deskOffset, u32 peer, u32 round, u32 step) const {
+    const Local at = deskOf(peer, Cta::index()) + deskOffset;
+    const auto reached = [&] {
+      const Unit seen = at.pollUnit();
+      return seen.words[3] == flag_ && (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{round} << 32 | step);
+    };
+    return watch().await(reached, [&] { return peer; });
+  }
+
+  // Tells the senders that this round's slots are read. A CTA sync comes first.
+  WEFT_FN bool giveCredits(u32 round) {
+    if (Warp::index() != 0) return true;
+    if (Warp::rank() == 0) releaseToPeers();
+    return mark(WEFT_DESK_CREDIT, program().senders(), program().senderCount(), round, 0);
+  }
+
+  // Waits until the receivers have read this round's slots. A CTA sync must follow.
+  WEFT_FN bool awaitCredits(u32 round) const {
+    WEFT_NO_UNROLL
+    for (u32 i = Cta::rank(); i < program().receiverCount(); i += Cta::size()) {
+      if (!awaitMark(WEFT_DESK_CREDIT, (program().receivers() + i).pair().b, round, 0)) return false;
+      acquireFromPeers();
+    }
+    return true;
+  }
+
+  // Where this channel's bytes are counted at a receiver, as an offset in its endpoint.
+  WEFT_FN u32 counterFrom(u32 sender) const {
+    return args.counters + (Cta::index() * args.ranks + sender) * WEFT_COUNTER_BYTES;
+  }
+
+  WEFT_FN Remote at(u32 peer, u32 offset) const { return Endpoints{args.endpoint_base, args.endpoint_shift}.at(peer, offset); }
+
+  // Waits for `bytes` more from a sender. Counters and the totals kept of them only grow, and may wrap.
+  WEFT_FN bool awaitCount(u32 sender, u32 bytes) const {
+    const Local kept = Local(args.control) + sizeof(weft_control) + (Cta::index() * args.ranks + sender) * sizeof(u64);
+    const u64 total = kept.fetchAdd(bytes) + bytes;
+    const Local counter = Local(args.home) + counterFrom(sender);
+    return watch().await([&] { return static_cast<i64>(counter.poll() - total) >= 0; }, [&] { return sender; });
+  }
+
+  // The whole CTA tells the host of a failure, with the hellos that have come, and then the peers.
+  WEFT_FN void announce(u64 verdict, u64 call) const {
+    WEFT_NO_UNROLL
+    for (u32 index = Cta::rank(); index < args.ranks * WEFT_HELLO_UNITS; index += Cta::size()) {
+      const u32 peer = index / WEFT_HELLO_UNITS, unit = index % WEFT_HELLO_UNITS;
+      Unit hello = peer == args.rank ? helloUnit(unit) : (deskOf(peer, 0) + WEFT_DESK_HELLO + unit * kUnitBytes).pollUnit();
+      hello.words[3] = hello.words[3] == flag_;
+      (WEFT_FIELD(args.report, weft_report, hellos) + index * kUnitBytes).store(hello);
+    }
+    Cta::sync();
+    if (Warp::index() != 0) return;
+    if (Warp::rank() == 0) {
+      WEFT_FIELD(args.report, weft_report, call).store(call);
+      fence<Proxy::kGeneric, Proxy::kGeneric, Order::kRelease>();
+      WEFT_FIELD(args.report, weft_report, verdict).post(verdict);
+      releaseToPeers();
+    }
+    raiseAlarm();
+  }
+
+ private:
+  WEFT_FN u32 parity() const { return flag_ >> 2 & 1; }
+
+  WEFT_FN Unit helloUnit(u32 unit) const { return {args.hello[unit][0], args.hello[unit][1], args.hello[unit][2], flag_}; }
+
+  WEFT_FN u32 desk(u32 sender, u32 channel) const {
+    return args.desks + parity() * args.desks_half + (channel * args.ranks + sender) * WEFT_DESK_BYTES;
+  }
+
+  WEFT_FN Local deskOf(u32 sender, u32 channel) const { return Local(args.home) + desk(sender, channel); }
+  WEFT_FN Remote deskAt(u32 receiver) const { return at(receiver, desk(args.rank, Cta::index())); }
+
+  // Once this kernel ends, its caller may overwrite a buffer that a slow peer is still reading. The
+  // alarm reaches that peer first. It takes a fresh port, since the failure may have been the port's.
+  WEFT_FN void raiseAlarm() const {
+    Port fresh(Shared::base() + args.ports, watch());
+    Block<1> alarm;
+    alarm.slots[0] = {args.rank, 0, 0, 1};
+    fresh.stagePackets(alarm, 1);
+    WEFT_NO_UNROLL
+    for (u32 peer = 0; peer < args.ranks; ++peer) {
+      if (peer != args.rank) fresh.sendPackets(at(peer, args.alarm), alarm, 1);
+    }
+    if (fresh.close()) releaseTransfers();
+  }
+
+  u32 flag_;
+};
+
+}  // namespace weft::kernels

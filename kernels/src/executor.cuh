@@ -1,0 +1,70 @@
+// Carries out one rank's part of a plan. Each CTA is a channel: in every round it takes one piece of
+// every slice through all of the plan's steps, in step with the same CTA of the other ranks.
+#pragma once
+
+#include "src/channel.cuh"
+#include "src/packets.cuh"
+#include "src/reducers.cuh"
+#include "src/tiles.cuh"
+
+namespace weft::kernels {
+
+static_assert(kPortBytes == (!WEFT_STAGED ? 0 : WEFT_CPU ? WEFT_CPU_PORT_BYTES : WEFT_GPU_PORT_BYTES));
+
+// All of the CTA's threads get the same answer.
+template <class Protocol>
+WEFT_FN bool runRounds(Channel& channel) {
+  const weft_args& args = channel.args;
+  const Program program = channel.program();
+  for (u32 round = 0;;) {
+    Step step = program.firstStep();
+    WEFT_NO_UNROLL
+    for (u32 index = 0; index < program.stepCount(); ++index, step = step.next()) {
+      if (!Protocol::run(channel, step, round, index, round == 0 && index == program.checkStep())) return false;
+    }
+    if (++round == args.rounds) return true;
+    // A round refills the slots of the last but one.
+    const bool credited = (round + 1 == args.rounds || channel.giveCredits(round - 1)) &&
+                          (round < 2 || channel.awaitCredits(round - 2));
+    if (!Cta::all(credited)) return false;
+    Program::resolve(args, round);
+    Cta::sync();
+  }
+}
+
+template <class Protocol>
+WEFT_FN void execute(const weft_args& args) {
+  // The last thread keeps the gate, while the first ones fetch the program.
+  const bool keepsGate = Cta::rank() == Cta::size() - 1;
+  const Shared frame = Shared::base();
+  Program::resolve(args, 0);
+  Grid::awaitEarlier();
+  if (keepsGate) frame.store(Gate::enter(args));
+  Cta::sync();
+
+  const auto [call, status] = frame.load<Gate::Ticket>();
+  if (status != Gate::Ticket::kFailedBefore) {
+    Channel channel(args, static_cast<u32>(call));
+    bool ok = status == Gate::Ticket::kAdmitted || channel.watch().fail(Fault::kOverlap, args.rank);
+    if (ok) {
+      if (call >= WEFT_SCRUB_PERIOD && call % WEFT_SCRUB_PERIOD < 2 && Cta::index() == 0) channel.scrub();
+      // A hello that fails has recorded its fault, which the next wait finds.
+      if (channel.greets()) channel.sayHello();
+      ok = runRounds<Protocol>(channel);
+    }
+    if (!Cta::all(channel.port.close() && ok)) {
+      const u64 verdict = Local(channel.watch().verdict).poll();
+      if (Watch::reachedHere(verdict)) channel.announce(verdict, frame.load<Gate::Ticket>().call);
+      Cta::sync();
+    }
+  }
+  if (keepsGate) Gate::leave(args, frame.load<Gate::Ticket>().call);
+}
+
+}  // namespace weft::kernels
+
+#define WEFT_COLLECTIVE(name, ...)                        \
+  WEFT_KERNEL(name, weft_args, WEFT_MAX_THREADS, 2) {     \
+    using namespace weft::kernels;                        \
+    execute<__VA_ARGS__>(args);                           \
+  }

@@ -1,0 +1,127 @@
+// The packet protocol. Each 16-byte unit holds up to 12 bytes of data and a flag, and arrives whole,
+// so a receiver polls the data itself and nothing needs a fence.
+#pragma once
+
+#include "src/channel.cuh"
+
+namespace weft::kernels {
+
+template <class Reducer>
+class Packets {
+ public:
+  WEFT_FN static bool run(Channel& channel, const Step& step, u32 round, u32, bool checksHellos) {
+    bool ok = !checksHellos || !channel.greets() || Warp::all(channel.checkHellos());
+    const Packets packets(channel, step, round);
+    const auto carry = [&](const Move& move, u32 block, u32 bytes) { return packets.carry(move, block, bytes); };
+    ok = ok && step.eachBlock(channel.program().longestPiece(), Lanes::kUnits * packets.payload_, carry);
+    return Cta::all(channel.port.flush() && ok);
+  }
+
+ private:
+  using Lanes = Block<1>;
+  using State = typename Reducer::State;
+  // Sources polled at once.
+  static constexpr u32 kBatch = Reducer::kLean ? 8 : 4;
+
+  WEFT_FN Packets(Channel& channel, const Step& step, u32 round)
+      : channel_(channel),
+        step_(step),
+        reducer_(channel.args),
+        flag_(channel.packetFlag(round)),
+        payload_(reducer_.elementBytes() == 8 ? 8 : 12) {}
+
+  WEFT_FN bool carry(const Move& move, u32 block, u32 bytes) const {
+    const u32 count = payload_ == 8 ? (bytes + 7) / 8 : (bytes + 11) / 12;
+    const u32 first = block * Lanes::kUnits;
+    const auto own = [&](Cursor place, u32 unit) { return place.place().local() + (first + unit) * payload_; };
+    const auto ownBytes = [&](u32 unit) { return lesser(bytes - unit * payload_, payload_); };
+    const u32 ownSource = step_.ownSource();
+    const bool hasRemainders = Reducer::kHasRemainder && step_.remainderCount() != 0;
+
+    Lanes results, remainders;
+    bool arrived = true;
+    Lanes::eachUnit(count, [&](u32 slot, u32 unit) {
+      Unit mine{};
+      if (ownSource != 0) mine = loadRagged(own(move.sources() + (ownSource - 1), unit), ownBytes(unit));
+      mine.words[3] = flag_;
+      const u32 offset = (first + unit) * kUnitBytes;
+      if (move.sourceCount == 1 && !hasRemainders) {
+        Unit only[1] = {mine};
+        if (ownSource == 0) arrived = arrived && receive(only, move.sources(), 1, offset, mine);
+        results.slots[slot] = only[0];
+        return;
+      }
+      State state = reducer_.start();
+      arrived = arrived && reduce(state, move, offset, mine);
+      results.slots[slot] = reducer_.result(state);
+      if (hasRemainders) remainders.slots[slot] = reducer_.remainder(state, results.slots[slot]);
+    });
+    if (!Warp::all(arrived)) return false;
+
+    const u32 ownDestinations = step_.hasOwnDestination();
+    send(results, move.destinations() + ownDestinations, move.destinationCount - ownDestinations, first, count);
+    if (hasRemainders) send(remainders, move.remainders(), step_.remainderCount(), first, count);
+    if (ownDestinations != 0) {
+      Lanes::eachUnit(count, [&](u32 slot, u32 unit) {
+        storeRagged(own(move.destinations(), unit), results.slots[slot], ownBytes(unit));
+      });
+    }
+    return true;
+  }
+
+  WEFT_FN bool reduce(State& state, const Move& move, u32 offset, const Unit& mine) const {
+    WEFT_NO_UNROLL
+    for (u32 done = 0; done < move.sourceCount; done += kBatch) {
+      const Cursor sources = move.sources() + done;
+      const u32 count = move.sourceCount - done;
+      Unit packets[kBatch];
+      if (!receive(packets, sources, count, offset, mine)) return false;
+      reducer_.fold(state, packets, count, weightedAmong<Reducer, kBatch>(sources, count));
+    }
+    return true;
+  }
+
+  // Polls all the mailboxes among the sources together. The source that is no mailbox gives `mine`.
+  template <u32 kCount>
+  WEFT_FN bool receive(Unit (&packets)[kCount], Cursor sources, u32 count, u32 offset, const Unit& mine) const {
+    WEFT_UNROLL
+    for (u32 i = 0; i < kCount; ++i) {
+      packets[i] = mine;
+      if (i < count && (sources + i).place().isMailbox()) packets[i].words[3] = 0;
+    }
+    const auto allArrived = [&] {
+      WEFT_UNROLL
+      for (u32 i = 0; i < kCount; ++i) {
+        if (packets[i].words[3] != flag_) packets[i] = ((sources + i).place().local() + offset).pollUnit();
+      }
+      u32 differences = 0;
+      WEFT_UNROLL
+      for (u32 i = 0; i < kCount; ++i) differences |= packets[i].words[3] ^ flag_;
+      return differences == 0;
+    };
+    const auto lateSender = [&] {
+      u32 late = 0;
+      WEFT_UNROLL
+      for (u32 i = 0; i < kCount; ++i) late = packets[i].words[3] != flag_ ? i : late;
+      return (sources + late).sender(channel_.args);
+    };
+    return channel_.watch().await(allArrived, lateSender);
+  }
+
+  WEFT_FN void send(Lanes& packets, Cursor to, u32 places, u32 first, u32 count) const {
+    if (places == 0) return;
+    Lanes::eachSlot(count, [&](u32 slot) { packets.slots[slot].words[3] = flag_; });
+    channel_.port.stagePackets(packets, count);
+    for (u32 i = 0; i < places; ++i) {
+      channel_.port.sendPackets((to + i).place().remote() + first * kUnitBytes, packets, count);
+    }
+  }
+
+  Channel& channel_;
+  Step step_;
+  Reducer reducer_;
+  u32 flag_;
+  u32 payload_;
+};
+
+}  // namespace weft::kernels

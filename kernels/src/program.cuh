@@ -1,0 +1,184 @@
+// A rank's program (see args.h), resolved into shared memory once a round: a thread per word turns
+// slices and slots into addresses, so that the protocols' inner loops only look them up.
+#pragma once
+
+#include "src/args.h"
+#include "weft/cft.cuh"
+
+namespace weft::kernels {
+
+struct alignas(8) Pair {
+  u32 a, b;
+};
+
+// A resolved source or destination.
+class Place {
+ public:
+  static constexpr u64 kRemote = 1ull << 63, kMailbox = 1ull << 62, kWeighted = 1ull << 61;
+
+  WEFT_FN explicit Place(u64 bits) : bits_(bits) {}
+
+  WEFT_FN bool isRemote() const { return bits_ & kRemote; }
+  WEFT_FN bool isMailbox() const { return bits_ & kMailbox; }
+  WEFT_FN bool isWeighted() const { return bits_ & kWeighted; }
+  WEFT_FN Local local() const { return Local(bits_ & (kWeighted - 1)); }
+  WEFT_FN Remote remote() const { return Remote(bits_ & (kWeighted - 1)); }
+
+ private:
+  u64 bits_;
+};
+
+// A position in the resolved program. Each word has an entry for even calls, then one for odd calls.
+class Cursor {
+ public:
+  WEFT_FN explicit Cursor(u32 parity) : at_(WEFT_FRAME_BYTES + parity * sizeof(u64)) {}
+
+  WEFT_FN Cursor operator+(u32 words) const {
+    Cursor later = *this;
+    later.at_ += words * WEFT_BYTES_PER_WORD;
+    return later;
+  }
+
+  WEFT_FN Pair pair(Site site = {}) const { return (Shared::base() + at_).load<Pair>(site); }
+  WEFT_FN Place place(Site site = {}) const { return Place((Shared::base() + at_).load<u64>(site)); }
+
+  // The rank that fills the mailbox here.
+  WEFT_FN u32 sender(const weft_args& args) const {
+    const u32 word = (at_ - WEFT_FRAME_BYTES) / WEFT_BYTES_PER_WORD;
+    return (Local(args.program) + word * sizeof(u32)).load<u32>() % (1 << WEFT_FIELD_BITS);
+  }
+
+ private:
+  u32 at_;
+};
+
+// A bit for each of the first sources that is a partial mean.
+template <class Reducer, u32 kBatch>
+WEFT_FN u32 weightedAmong([[maybe_unused]] Cursor sources, [[maybe_unused]] u32 count) {
+  u32 weighted = 0;
+  if constexpr (Reducer::kHasRemainder) {
+    WEFT_UNROLL
+    for (u32 i = 0; i < kBatch; ++i) weighted |= u32{i < count && (sources + i).place().isWeighted()} << i;
+  }
+  return weighted;
+}
+
+struct Move {
+  Cursor at;
+  u32 sourceCount, destinationCount;
+
+  WEFT_FN u32 bytes() const { return at.pair().a; }
+  WEFT_FN Cursor sources() const { return at + 1; }
+  WEFT_FN Cursor destinations() const { return sources() + sourceCount; }
+  WEFT_FN Cursor remainders() const { return destinations() + destinationCount; }
+};
+
+class Step {
+ public:
+  WEFT_FN explicit Step(Cursor at) : at_(at) {}
+
+  WEFT_FN u32 waitCount() const { return at_.pair().a; }
+  WEFT_FN u32 signalCount() const { return at_.pair().b; }
+  WEFT_FN u32 sourceCount() const { return (at_ + 2).pair().a; }
+  WEFT_FN u32 remainderCount() const { return (at_ + 3).pair().a; }
+  WEFT_FN u32 ownSource() const { return (at_ + 3).pair().b % WEFT_OWN_DESTINATION; }
+  WEFT_FN bool hasOwnDestination() const { return (at_ + 3).pair().b >= WEFT_OWN_DESTINATION; }
+
+  WEFT_FN Cursor waits() const { return at_ + kHeaderWords; }
+  WEFT_FN Cursor signals() const { return waits() + waitCount(); }
+  WEFT_FN Step next() const { return Step(moves() + (at_ + 1).pair().a * moveWords()); }
+
+  // Cuts every move into blocks and deals them to the CTA's warps, moves first, so that all peers
+  // are served at once. Calls visit(move, block, bytes) on this warp's until one returns false.
+  // No move is longer than `longest`.
+  template <class Visit>
+  WEFT_FN bool eachBlock(u32 longest, u32 blockBytes, Visit visit) const {
+    const auto [moveCount, reciprocal] = (at_ + 1).pair();
+    if (moveCount == 0) return true;
+    const auto [sourceCount, destinationCount] = (at_ + 2).pair();
+    const Cursor first = moves();
+    const u32 words = moveWords();
+    const u32 blocksPerTurn = Warp::count() * reciprocal >> WEFT_RECIPROCAL_SHIFT;
+    u32 block = Warp::index() * reciprocal >> WEFT_RECIPROCAL_SHIFT;
+    u32 index = Warp::index() - block * moveCount;
+    while (block * blockBytes < longest) {
+      const Move move{first + index * words, sourceCount, destinationCount};
+      const u32 done = block * blockBytes;
+      if (done < move.bytes() && !visit(move, block, lesser(move.bytes() - done, blockBytes))) return false;
+      block += blocksPerTurn;
+      index += Warp::count() - blocksPerTurn * moveCount;
+      if (index >= moveCount) {
+        index -= moveCount;
+        ++block;
+      }
+    }
+    return true;
+  }
+
+ private:
+  static constexpr u32 kHeaderWords = 4;
+
+  WEFT_FN Cursor moves() const { return signals() + signalCount(); }
+  WEFT_FN u32 moveWords() const { return 1 + sourceCount() + (at_ + 2).pair().b + remainderCount(); }
+
+  Cursor at_;
+};
+
+class Program {
+ public:
+  WEFT_FN explicit Program(u32 parity) : at_(parity) {}
+
+  WEFT_FN u32 stepCount() const { return at_.pair().a; }
+  WEFT_FN u32 checkStep() const { return at_.pair().b; }
+  WEFT_FN u32 receiverCount() const { return (at_ + 1).pair().a; }
+  WEFT_FN u32 senderCount() const { return (at_ + 1).pair().b; }
+  WEFT_FN u32 longestPiece() const { return (at_ + 2).pair().a; }
+  WEFT_FN Cursor receivers() const { return at_ + 3; }
+  WEFT_FN Cursor senders() const { return receivers() + receiverCount(); }
+  WEFT_FN Step firstStep() const { return Step(senders() + senderCount()); }
+
+  // Every thread calls it, and a CTA sync must follow. It does not depend on the call's number.
+  WEFT_FN static void resolve(const weft_args& args, u32 round) {
+    WEFT_NO_UNROLL
+    for (u32 index = Cta::rank(); index < args.program_words; index += Cta::size()) {
+      const u64 even = resolveWord(args, round, (Local(args.program) + index * sizeof(u32)).load<u32>());
+      const u64 odd = even + (Place(even).isMailbox() ? args.mail_half : 0);
+      (Shared::base() + WEFT_FRAME_BYTES + index * WEFT_BYTES_PER_WORD).store(bitCast<Unit>(Entries{even, odd}));
+    }
+  }
+
+ private:
+  struct Entries {
+    u64 even, odd;
+  };
+
+  WEFT_FN static u64 resolveWord(const weft_args& args, u32 round, u32 word) {
+    const u32 weighted = word >> 2 * WEFT_FIELD_BITS & WEFT_WEIGHTED;
+    const u32 kind = (word >> 2 * WEFT_FIELD_BITS) - weighted;
+    const u32 a = (word >> WEFT_FIELD_BITS) % (1 << WEFT_FIELD_BITS);
+    const u32 b = word % (1 << WEFT_FIELD_BITS);
+
+    const u64 inSlice = (u64{round} * Cta::count() + Cta::index()) * args.piece_bytes;
+    const u64 sliceStart = a * args.slice_bytes;
+    const i64 left = lesser<i64>(args.message_bytes - sliceStart, args.slice_bytes) - static_cast<i64>(inSlice);
+    const u32 piece = left > 0 ? lesser<i64>(left, args.piece_bytes) : 0;
+    if (kind < WEFT_INPUT) {
+      return (kind == WEFT_PAIR ? a : weighted ? 2 * roundToUnits(piece) : piece) | u64{b} << 32;
+    }
+
+    // Successive rounds alternate between two sets of slots.
+    const u32 slot = (round % 2 * Cta::count() + Cta::index()) * args.slots + a;
+    const bool remote = kind >= WEFT_PEER_INPUT;
+    const u32 area = remote ? kind - (WEFT_PEER_INPUT - WEFT_INPUT) : kind;
+    const u64 peer = Endpoints{args.endpoint_base, args.endpoint_shift}.at(b, 0).handle() | Place::kRemote;
+    const u64 input = remote ? peer + args.input_offset : args.input;
+    const u64 output = remote ? peer + args.output_offset : args.output;
+    const u64 mailbox = (remote ? peer : args.home) + (args.mail + slot * args.slot_bytes) + Place::kMailbox;
+    const u64 place = area == WEFT_MAILBOX ? mailbox : (area == WEFT_INPUT ? input : output) + sliceStart + inSlice;
+    return weighted ? place | Place::kWeighted : place;
+  }
+
+  Cursor at_;
+};
+
+}  // namespace weft::kernels
