@@ -65,7 +65,7 @@ func (c *Comm) enqueue(collective plan.Collective, s *device.Stream, dst, src de
 	if err := c.describeBuffers(&call, dst, src); err != nil {
 		return err
 	}
-	return c.engine.Enqueue(s, call)
+	return c.engine.Enqueue(s, call, dst, src)
 }
 
 // operand is a buffer with the name that errors give it.

@@ -10,20 +10,25 @@
 #include "src/executor.cuh"
 
 // The general kernels serve every call. The others are faster at the common sums, and at copies.
-#define WEFT_EACH_KERNEL(X)                            \
-  X(weft_packets_general, Packets<General>)            \
-  X(weft_packets_sum_float32, Packets<SumOf<Float32>>) \
-  X(weft_packets_sum_float16, Packets<SumOf<Float16>>) \
-  X(weft_packets_sum_bfloat16, Packets<SumOf<BFloat16>>) \
-  X(weft_tiles_general, Tiles<General>)                \
-  X(weft_tiles_sum_float32, Tiles<SumOf<Float32>>)     \
-  X(weft_tiles_sum_float16, Tiles<SumOf<Float16>>)     \
-  X(weft_tiles_sum_bfloat16, Tiles<SumOf<BFloat16>>)
+#define WEFT_EACH_SUM(X, type, Element) \
+  X(weft_packets_sum_##type, Interpreter<Packets<SumOf<Element>>>) \
+  X(weft_tiles_sum_##type, Interpreter<Tiles<SumOf<Element>>>) \
+  X(weft_one_shot_sum_##type, Exchange<Shape::kOneShot, SumOf<Element>>) \
+  X(weft_two_shot_sum_##type, Exchange<Shape::kTwoShot, SumOf<Element>>) \
+  X(weft_scatter_sum_##type, Exchange<Shape::kScatter, SumOf<Element>>)
+
+#define WEFT_EACH_KERNEL(X) \
+  X(weft_tiles_general, Interpreter<Tiles<General>>) \
+  X(weft_packets_general, Interpreter<Packets<General>>) \
+  X(weft_gather, Exchange<Shape::kGather, SumOf<Float32>>) \
+  WEFT_EACH_SUM(X, float32, Float32) \
+  WEFT_EACH_SUM(X, float16, Float16) \
+  WEFT_EACH_SUM(X, bfloat16, BFloat16)
 
 WEFT_EACH_KERNEL(WEFT_COLLECTIVE)
 
 int weft_catalog(const weft_kernel** kernels) {
-#define WEFT_DESCRIBE(name, protocol) {#name, #protocol, reinterpret_cast<void*>(name)},
+#define WEFT_DESCRIBE(name, ...) {#name, #__VA_ARGS__, reinterpret_cast<void*>(name)},
   static const weft_kernel catalog[] = {WEFT_EACH_KERNEL(WEFT_DESCRIBE)};
   *kernels = catalog;
   return std::size(catalog);

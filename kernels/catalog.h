@@ -7,7 +7,7 @@ extern "C" {
 
 struct weft_kernel {
   const char* name;
-  const char* protocol;  // the executor's template argument
+  const char* body;  // the executor's template argument
   void* host;
 };
 

@@ -32,7 +32,7 @@ func Sources(sharedBytes int) []device.KernelSource {
 		name := C.GoString(kernel.name)
 		sources[i] = device.KernelSource{
 			Name:        name,
-			Text:        fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, C.GoString(kernel.protocol)),
+			Text:        fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, C.GoString(kernel.body)),
 			Headers:     []fs.FS{headers},
 			Threads:     C.WEFT_MAX_THREADS,
 			SharedBytes: sharedBytes,

@@ -9,6 +9,7 @@ enum {
   // A call's arguments, as its ranks compare them, fill this many packets of three words.
   WEFT_HELLO_UNITS = 3,
   WEFT_COUNTER_BYTES = 256,
+  WEFT_EXCHANGE_RANKS = 8,
 };
 
 // Shared memory holds a frame, then two 8-byte entries per program word, then a port per warp.
@@ -60,6 +61,7 @@ enum weft_word {
 enum weft_flag {
   WEFT_COUNTED = 1,     // tiles are signalled by counters, not by flags
   WEFT_DIRECT = 2,      // the plan reaches into the peers' own buffers
+  WEFT_EARLY = 8,
   WEFT_MISALIGNED = 4,  // some local slice does not start on a 16-byte boundary
 };
 

@@ -11,6 +11,23 @@
 
 namespace weft::kernels {
 
+template <u32 kCount>
+WEFT_FN bool allCarry(const Unit (&packets)[kCount], u32 flag) {
+  u32 differences = 0;
+  WEFT_UNROLL
+  for (u32 i = 0; i < kCount; ++i) differences |= packets[i].words[3] ^ flag;
+  return differences == 0;
+}
+
+// The position of the first packet that does not carry the flag.
+template <u32 kCount>
+WEFT_FN u32 firstLate(const Unit (&packets)[kCount], u32 flag) {
+  u32 late = 0;
+  WEFT_UNROLL
+  for (u32 i = kCount; i > 0; --i) late = packets[i - 1].words[3] != flag ? i - 1 : late;
+  return late;
+}
+
 class Channel {
  public:
   WEFT_FN Channel(const weft_args& args, u32 call)
@@ -22,6 +39,7 @@ class Channel {
   Port port;
 
   WEFT_FN Watch watch() const { return watchOf(args); }
+  WEFT_FN u32 parity() const { return flag_ >> 2 & 1; }
   WEFT_FN Program program() const { return Program(parity()); }
   WEFT_FN bool isDirect() const { return args.flags & WEFT_DIRECT; }
 
@@ -42,12 +60,10 @@ class Channel {
   }
 
   WEFT_FN bool sayHello() {
-    Block<1> hello;
-    hello.eachUnit(WEFT_HELLO_UNITS, [&](u32 slot, u32 unit) { hello.slots[slot] = helloUnit(unit); });
-    port.stagePackets(hello, WEFT_HELLO_UNITS);
-    for (u32 peer = 0; peer < args.ranks; ++peer) {
-      if (peer != args.rank) port.sendPackets(deskAt(peer) + WEFT_DESK_HELLO, hello, WEFT_HELLO_UNITS);
-    }
+    port.scatterPackets(
+        (args.ranks - 1) * WEFT_HELLO_UNITS,
+        [&](u32 i) { return deskAt(peer(i / WEFT_HELLO_UNITS)) + (WEFT_DESK_HELLO + i % WEFT_HELLO_UNITS * kUnitBytes); },
+        [&](u32 i) { return helloUnit(i % WEFT_HELLO_UNITS); });
     return port.flush();
   }
 
@@ -75,10 +91,9 @@ class Channel {
 
   // The first warp raises a mark on `count` peers' desks. Marks only grow within a call.
   WEFT_FN bool mark(u32 deskOffset, Cursor peers, u32 count, u32 round, u32 step) {
-    Block<1> packet;
-    packet.slots[0] = {step, round, 0, flag_};
-    port.stagePackets(packet, 1);
-    for (u32 i = 0; i < count; ++i) port.sendPackets(deskAt((peers + i).pair().b) + deskOffset, packet, 1);
+    port.scatterPackets(
+        count, [&](u32 i) { return deskAt((peers + i).pair().b) + deskOffset; },
+        [&](u32) { return Unit{step, round, 0, flag_}; });
     return port.flush();
   }
 
@@ -94,7 +109,7 @@ class Channel {
   // Tells the senders that this round's slots are read. A CTA sync comes first.
   WEFT_FN bool giveCredits(u32 round) {
     if (Warp::index() != 0) return true;
-    if (Warp::rank() == 0) releaseToPeers();
+    releaseToPeers();
     return mark(WEFT_DESK_CREDIT, program().senders(), program().senderCount(), round, 0);
   }
 
@@ -130,21 +145,23 @@ class Channel {
       const u32 peer = index / WEFT_HELLO_UNITS, unit = index % WEFT_HELLO_UNITS;
       Unit hello = peer == args.rank ? helloUnit(unit) : (deskOf(peer, 0) + WEFT_DESK_HELLO + unit * kUnitBytes).pollUnit();
       hello.words[3] = hello.words[3] == flag_;
-      (WEFT_FIELD(args.report, weft_report, hellos) + index * kUnitBytes).store(hello);
+      (Local(args.report + kReportedHellosAt) + index * kUnitBytes).store(hello);
     }
     Cta::sync();
     if (Warp::index() != 0) return;
     if (Warp::rank() == 0) {
-      WEFT_FIELD(args.report, weft_report, call).store(call);
+      Local(args.report + kReportedCallAt).store(call);
       fence<Proxy::kGeneric, Proxy::kGeneric, Order::kRelease>();
-      WEFT_FIELD(args.report, weft_report, verdict).post(verdict);
-      releaseToPeers();
+      Local(args.report + kReportedVerdictAt).post(verdict);
     }
+    Warp::sync();
+    releaseToPeers();
     raiseAlarm();
   }
 
  private:
-  WEFT_FN u32 parity() const { return flag_ >> 2 & 1; }
+  // Counts through the ranks, leaving this one out.
+  WEFT_FN u32 peer(u32 i) const { return i + (i >= args.rank); }
 
   WEFT_FN Unit helloUnit(u32 unit) const { return {args.hello[unit][0], args.hello[unit][1], args.hello[unit][2], flag_}; }
 
@@ -159,13 +176,8 @@ class Channel {
   // alarm reaches that peer first. It takes a fresh port, since the failure may have been the port's.
   WEFT_FN void raiseAlarm() const {
     Port fresh(Shared::base() + args.ports, watch());
-    Block<1> alarm;
-    alarm.slots[0] = {args.rank, 0, 0, 1};
-    fresh.stagePackets(alarm, 1);
-    WEFT_NO_UNROLL
-    for (u32 peer = 0; peer < args.ranks; ++peer) {
-      if (peer != args.rank) fresh.sendPackets(at(peer, args.alarm), alarm, 1);
-    }
+    fresh.scatterPackets(
+        args.ranks - 1, [&](u32 i) { return at(peer(i), args.alarm); }, [&](u32) { return Unit{args.rank, 0, 0, 1}; });
     if (fresh.close()) releaseTransfers();
   }
 

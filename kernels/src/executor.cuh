@@ -3,6 +3,7 @@
 #pragma once
 
 #include "src/channel.cuh"
+#include "src/exchange.cuh"
 #include "src/packets.cuh"
 #include "src/reducers.cuh"
 #include "src/tiles.cuh"
@@ -11,34 +12,45 @@ namespace weft::kernels {
 
 static_assert(kPortBytes == (!WEFT_STAGED ? 0 : WEFT_CPU ? WEFT_CPU_PORT_BYTES : WEFT_GPU_PORT_BYTES));
 
-// All of the CTA's threads get the same answer.
+// Follows the rank's program under a protocol, Packets or Tiles.
 template <class Protocol>
-WEFT_FN bool runRounds(Channel& channel) {
-  const weft_args& args = channel.args;
-  const Program program = channel.program();
-  for (u32 round = 0;;) {
-    Step step = program.firstStep();
-    WEFT_NO_UNROLL
-    for (u32 index = 0; index < program.stepCount(); ++index, step = step.next()) {
-      if (!Protocol::run(channel, step, round, index, round == 0 && index == program.checkStep())) return false;
-    }
-    if (++round == args.rounds) return true;
-    // A round refills the slots of the last but one.
-    const bool credited = (round + 1 == args.rounds || channel.giveCredits(round - 1)) &&
-                          (round < 2 || channel.awaitCredits(round - 2));
-    if (!Cta::all(credited)) return false;
-    Program::resolve(args, round);
-    Cta::sync();
-  }
-}
+class Interpreter {
+ public:
+  WEFT_FN explicit Interpreter(const weft_args& args) { Program::resolve(args, 0); }
 
-template <class Protocol>
+  WEFT_FN void begin() {}
+
+  WEFT_FN bool run(Channel& channel) {
+    const weft_args& args = channel.args;
+    const Program program = channel.program();
+    for (u32 round = 0;;) {
+      Step step = program.firstStep();
+      WEFT_NO_UNROLL
+      for (u32 index = 0; index < program.stepCount(); ++index, step = step.next()) {
+        if (!Protocol::run(channel, step, round, index, round == 0 && index == program.checkStep())) return false;
+      }
+      if (++round == args.rounds) return true;
+      // A round refills the slots of the last but one.
+      const bool credited = (round + 1 == args.rounds || channel.giveCredits(round - 1)) &&
+                            (round < 2 || channel.awaitCredits(round - 2));
+      if (!Cta::all(credited)) return false;
+      Program::resolve(args, round);
+      Cta::sync();
+    }
+  }
+};
+
+// A Body is made before the stream's earlier kernel has ended, so it may read only its arguments and
+// program then. begin() may also read the input. run() is called once the call has its number.
+template <class Body>
 WEFT_FN void execute(const weft_args& args) {
   // The last thread keeps the gate, while the first ones fetch the program.
   const bool keepsGate = Cta::rank() == Cta::size() - 1;
   const Shared frame = Shared::base();
-  Program::resolve(args, 0);
+  Body body(args);
   Grid::awaitEarlier();
+  if (args.flags & WEFT_EARLY) Grid::admitLater();
+  body.begin();
   if (keepsGate) frame.store(Gate::enter(args));
   Cta::sync();
 
@@ -50,7 +62,7 @@ WEFT_FN void execute(const weft_args& args) {
       if (call >= WEFT_SCRUB_PERIOD && call % WEFT_SCRUB_PERIOD < 2 && Cta::index() == 0) channel.scrub();
       // A hello that fails has recorded its fault, which the next wait finds.
       if (channel.greets()) channel.sayHello();
-      ok = runRounds<Protocol>(channel);
+      ok = body.run(channel);
     }
     if (!Cta::all(channel.port.close() && ok)) {
       const u64 verdict = Local(channel.watch().verdict).poll();

@@ -11,16 +11,22 @@
 
 namespace weft::kernels {
 
-#define WEFT_FIELD(base, type, field) (Local(base) + static_cast<u64>(WEFT_OFFSET(type, field)))
+// Offsets in weft_control and weft_report. NVRTC has no offsetof.
+constexpr u64 kGateAt = 0, kNextCallAt = 8, kVerdictAt = 16, kStoppedAt = 24;
+constexpr u64 kOrdersAt = 0, kReportedVerdictAt = 8, kReportedCallAt = 16, kReportedHellosAt = 32;
 #if WEFT_CPU
-#define WEFT_OFFSET(type, field) __builtin_offsetof(type, field)
-#else
-#define WEFT_OFFSET(type, field) reinterpret_cast<u64>(&static_cast<type*>(nullptr)->field)
+static_assert(kGateAt == __builtin_offsetof(weft_control, gate));
+static_assert(kNextCallAt == __builtin_offsetof(weft_control, next_call));
+static_assert(kVerdictAt == __builtin_offsetof(weft_control, verdict));
+static_assert(kStoppedAt == __builtin_offsetof(weft_control, stopped));
+static_assert(kOrdersAt == __builtin_offsetof(weft_report, orders));
+static_assert(kReportedVerdictAt == __builtin_offsetof(weft_report, verdict));
+static_assert(kReportedCallAt == __builtin_offsetof(weft_report, call));
+static_assert(kReportedHellosAt == __builtin_offsetof(weft_report, hellos));
 #endif
 
 WEFT_FN Watch watchOf(const weft_args& args) {
-  return {WEFT_FIELD(args.report, weft_report, orders).address(),
-          WEFT_FIELD(args.control, weft_control, verdict).address(), args.home + args.alarm};
+  return {args.report + kOrdersAt, args.control + kVerdictAt, args.home + args.alarm};
 }
 
 // One thread of each CTA uses it.
@@ -28,14 +34,14 @@ class Gate {
  public:
   struct alignas(WEFT_FRAME_BYTES) Ticket {
     u64 call;
-    enum : u32 { kAdmitted, kFailedBefore, kOverlapped } status;
+    enum : u64 { kAdmitted, kFailedBefore, kOverlapped } status;
   };
 
   WEFT_FN static Ticket enter(const weft_args& args) {
-    const u64 gate = WEFT_FIELD(args.control, weft_control, gate).fetchAdd(share(args));
-    const u64 near = WEFT_FIELD(args.control, weft_control, next_call).poll();
-    const u64 verdict = WEFT_FIELD(args.control, weft_control, verdict).poll();
-    const u64 stopped = WEFT_FIELD(args.control, weft_control, stopped).poll();
+    const u64 gate = Local(args.control + kGateAt).fetchAdd(share(args));
+    const u64 near = Local(args.control + kNextCallAt).poll();
+    const u64 verdict = Local(args.control + kVerdictAt).poll();
+    const u64 stopped = Local(args.control + kStoppedAt).poll();
 
     // CTA 0 may have left already, so the full number is only near; the gate's bits are exact.
     const u64 call = near + static_cast<signed char>((gate >> WEFT_GATE_SHIFT) - near);
@@ -47,9 +53,9 @@ class Gate {
 
   WEFT_FN static void leave(const weft_args& args, u64 call) {
     const bool closes = Cta::index() == 0;
-    if (closes) WEFT_FIELD(args.control, weft_control, next_call).post(call + 1);
+    if (closes) Local(args.control + kNextCallAt).post(call + 1);
     const u64 rest = (1ull << WEFT_GATE_SHIFT) - (2 * Cta::count() - 1) * share(args);
-    WEFT_FIELD(args.control, weft_control, gate).fetchAdd(closes ? rest : share(args));
+    Local(args.control + kGateAt).fetchAdd(closes ? rest : share(args));
   }
 
  private:

@@ -94,17 +94,9 @@ class Packets {
       for (u32 i = 0; i < kCount; ++i) {
         if (packets[i].words[3] != flag_) packets[i] = ((sources + i).place().local() + offset).pollUnit();
       }
-      u32 differences = 0;
-      WEFT_UNROLL
-      for (u32 i = 0; i < kCount; ++i) differences |= packets[i].words[3] ^ flag_;
-      return differences == 0;
+      return allCarry(packets, flag_);
     };
-    const auto lateSender = [&] {
-      u32 late = 0;
-      WEFT_UNROLL
-      for (u32 i = 0; i < kCount; ++i) late = packets[i].words[3] != flag_ ? i : late;
-      return (sources + late).sender(channel_.args);
-    };
+    const auto lateSender = [&] { return (sources + firstLate(packets, flag_)).sender(channel_.args); };
     return channel_.watch().await(allArrived, lateSender);
   }
 

@@ -44,7 +44,7 @@ class Tiles {
       if (Cta::rank() == 0) settleCounts();
       return true;
     }
-    if (Cta::rank() == 0) releaseTransfers();
+    if (Warp::index() == 0) releaseTransfers();
     // What was read from a peer that has failed may be its caller's next data. Another warp looks
     // for the alarm while the fence is under way.
     if (channel_.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel_.watch().peersAlive())) return false;

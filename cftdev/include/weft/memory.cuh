@@ -169,10 +169,20 @@ WEFT_FN void Local::post(u64 value, Site) const {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address_), "l"(value) : "memory");
 }
 
-WEFT_FN u64 Local::fetchAdd(u64 amount, Site) const { return atomicAdd(pointer<u64>(), amount); }
+// Spelt out because NVRTC 13.0 can loop for ever on atomicAdd through __cvta_global_to_generic.
+WEFT_FN u64 Local::fetchAdd(u64 amount, Site) const {
+  u64 earlier;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(earlier) : "l"(address_), "l"(amount) : "memory");
+  return earlier;
+}
 
 WEFT_FN u64 Local::compareSwap(u64 expected, u64 desired, Site) const {
-  return atomicCAS(pointer<u64>(), expected, desired);
+  u64 earlier;
+  asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %2, %3;"
+               : "=l"(earlier)
+               : "l"(address_), "l"(expected), "l"(desired)
+               : "memory");
+  return earlier;
 }
 
 #endif

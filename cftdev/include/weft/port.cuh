@@ -13,6 +13,7 @@
 //   sendBytes(to, block, bytes)         writes nothing past `bytes`
 //   sendCounted(to, counter, block, units)
 //   stagePackets, sendPackets           as stage and send, but each unit arrives whole
+//   scatterPackets(count, to, packet)   sends packet(i) to to(i) for each i below count; any lane may ask
 //   flush()                             waits for the sends
 //   close()
 //
@@ -158,6 +159,12 @@ class Port : public BasicPort {
     block.eachUnit(units,
                    [&](u32 slot, u32 unit) { isa::storeWhole(to + unit * kUnitBytes, block.slots[slot]); });
   }
+
+  template <class To, class Packet>
+  WEFT_FN void scatterPackets(u32 count, To to, Packet packet) {
+    WEFT_NO_UNROLL
+    for (u32 i = Warp::rank(); i < count; i += kWarpThreads) isa::storeWhole(to(i), packet(i));
+  }
 #else
   template <u32 kDepth>
   WEFT_FN void sendCounted(Remote to, u64 counter, const Block<kDepth>&, u32 units) {
@@ -169,6 +176,17 @@ class Port : public BasicPort {
 
   WEFT_FN void stagePackets(const Block<1>& block, u32 units) { stage(block, units); }
   WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units) { send(to, block, units); }
+
+  template <class To, class Packet>
+  WEFT_FN void scatterPackets(u32 count, To to, Packet packet) {
+    for (u32 first = 0; first < count; first += Block<1>::kUnits) {
+      const u32 units = lesser(count - first, Block<1>::kUnits);
+      Block<1> block;
+      block.eachUnit(units, [&](u32 slot, u32 unit) { block.slots[slot] = packet(first + unit); });
+      stage(block, units);
+      for (u32 unit = 0; unit < units; ++unit) queue_.put(to(first + unit), staging_ + unit * kUnitBytes, kUnitBytes);
+    }
+  }
 #endif
 };
 

@@ -34,6 +34,7 @@ struct Watch {
   template <class Ready, class Awaited>
   WEFT_FN bool await(Ready ready, Awaited awaited) const {
     u32 started = 0;
+    WEFT_NO_UNROLL
     for (u32 spins = 1; !ready(); ++spins) {
       pause(spins > 1);
       if (spins % kSpinsPerLook != 0) continue;
@@ -41,8 +42,9 @@ struct Watch {
       const u64 order = Local(orders).poll();
       const u32 now = ticks() | 1;
       if (started == 0) started = now;
-      if (order >> 32) return fail(Fault::kAborted, awaited());
-      if (now - started > static_cast<u32>(order)) return fail(Fault::kTimeout, awaited());
+      if (order >> 32 || now - started > static_cast<u32>(order)) {
+        return fail(order >> 32 ? Fault::kAborted : Fault::kTimeout, awaited());
+      }
     }
     return true;
   }

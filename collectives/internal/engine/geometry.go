@@ -1,10 +1,5 @@
 package engine
 
-/*
-#include "src/args.h"
-*/
-import "C"
-
 const (
 	warpThreads = 32
 	// blockBytes is a unit for each lane of a warp.
@@ -13,19 +8,12 @@ const (
 	maxPieceBytes = 1 << 30
 )
 
-var (
-	// A launch takes another CTA, while its cap allows, for each this many blocks in its widest step.
-	packetBlocksPerChannel int64 = 4
-	tileBlocksPerChannel   int64 = 16
-	tileLimit              int64 = 1 << 40
-)
-
 // geometry is how a call's slices are dealt out: in each round, each channel takes one piece of every slice.
 type geometry struct {
 	messageBytes, sliceBytes int64
 	pieceBytes, slotBytes    int64
 	channels, rounds         int64
-	// blocks is the number of warps that a channel's widest step can keep busy.
+	// blocks is the number of warps that one piece can keep busy.
 	blocks int64
 }
 
@@ -64,13 +52,6 @@ func newGeometry(messageBytes, sliceBytes int64, s shape, p packing, maxChannels
 	}
 	g.channels = min(g.channels, max(1, ceilDiv(sliceBytes, g.pieceBytes)))
 	g.slotBytes = g.pieceBytes / p.payload * unitBytes
-	g.blocks = ceilDiv(g.slotBytes, blockBytes) * s.moves
+	g.blocks = ceilDiv(g.slotBytes, blockBytes)
 	return g
-}
-
-// threads returns a GPU's CTA width: a warp for each block or each 32 program words, and one to keep
-// the gate and exchange hellos.
-func (g *geometry) threads(programWords int) int {
-	warps := max(g.blocks, ceilDiv(int64(programWords), warpThreads)) + 1
-	return int(min(warps*warpThreads, C.WEFT_MAX_THREADS))
 }

@@ -9,32 +9,37 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"slices"
 
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/kernels"
 )
 
-// family is the kernels of one protocol.
+// family is the kernels that differ only in what they reduce. Any may be missing.
 type family struct {
 	general *device.Kernel
 	sums    [device.BFloat16 + 1]*device.Kernel // by dtype
 }
 
 func (f *family) kernel(d *Descriptor) *device.Kernel {
+	dtype := d.DType
 	switch {
 	case d.Op == 0: // A copy has no type.
-		return f.sums[device.Float32]
-	case d.Op == Sum && d.DType <= device.BFloat16:
-		return f.sums[d.DType]
+		dtype = device.Float32
+	case d.Op != Sum || dtype > device.BFloat16:
+		return f.general
 	}
-	return f.general
+	return f.sums[dtype]
 }
 
 // Kernels is the collective kernels, loaded on one device.
 type Kernels struct {
 	packets, tiles family
-	portBytes      int
+	// These are written out for one plan each, under the packet protocol.
+	oneShot, twoShot, scatter family
+	gather                    *device.Kernel
+
+	portBytes int
 	// ResidentCTAs is how many CTAs of any of them the device can run at once.
 	ResidentCTAs int
 }
@@ -56,16 +61,40 @@ func Load(ctx context.Context, d *device.Device) (*Kernels, error) {
 	for _, kernel := range loaded {
 		k.ResidentCTAs = min(k.ResidentCTAs, kernel.ResidentCTAs())
 	}
-	named := func(name string) *device.Kernel {
-		return loaded[slices.IndexFunc(sources, func(s device.KernelSource) bool { return s.Name == name })]
+	named := map[string]*device.Kernel{}
+	for i, source := range sources {
+		named[source.Name] = loaded[i]
 	}
-	for protocol, f := range map[string]*family{"packets": &k.packets, "tiles": &k.tiles} {
-		f.general = named("weft_" + protocol + "_general")
+	families := map[string]*family{
+		"packets": &k.packets, "tiles": &k.tiles, "one_shot": &k.oneShot, "two_shot": &k.twoShot, "scatter": &k.scatter,
+	}
+	for name, f := range families {
+		f.general = named["weft_"+name+"_general"]
 		for t := device.Float32; t <= device.BFloat16; t++ {
-			f.sums[t] = named(fmt.Sprintf("weft_%s_sum_%v", protocol, t))
+			f.sums[t] = named[fmt.Sprintf("weft_%s_sum_%v", name, t)]
 		}
 	}
+	k.gather = named["weft_gather"]
 	return k, nil
+}
+
+// exchange returns the kernel that is written out for a call's plan, or nil if there is none.
+func (k *Kernels) exchange(call *Call, ranks int, g *geometry) *device.Kernel {
+	inWords := (int64(call.Input|call.Output)|call.countBytes())%4 == 0
+	switch {
+	case call.Protocol != Packet || call.Algorithm == plan.Ring:
+		return nil
+	case ranks < 2 || ranks > C.WEFT_EXCHANGE_RANKS || g.rounds > 1 || !inWords:
+		return nil
+	case call.Collective == plan.AllGather:
+		return k.gather
+	case call.Collective == plan.ReduceScatter:
+		return k.scatter.kernel(&call.Descriptor)
+	case call.Algorithm == plan.OneShot:
+		return k.oneShot.kernel(&call.Descriptor)
+	default:
+		return k.twoShot.kernel(&call.Descriptor)
+	}
 }
 
 // portsOffset is where in shared memory the ports follow a program.

@@ -37,10 +37,13 @@ type Rank struct {
 	launch device.Launch
 }
 
-var overlap = true
+var Knobs = struct {
+	Overlap, Early, Interpret           bool
+	PacketBlocks, TileBlocks, TileLimit int64
+}{true, false, false, 4, 16, 1 << 40}
 
 // Enqueue launches one kernel for a call whose arguments have been checked.
-func (r *Rank) Enqueue(s *device.Stream, call Call) error {
+func (r *Rank) Enqueue(s *device.Stream, call Call, dst, src device.Buffer) error {
 	captured, err := s.Capturing()
 	if err != nil {
 		return err
@@ -50,6 +53,7 @@ func (r *Rank) Enqueue(s *device.Stream, call Call) error {
 	r.args.launch_id = 0
 	if captured {
 		r.args.launch_id = C.uint(r.captures.Add(1))
+		s.Uses(dst, src)
 	}
 	return r.order.Launch(s, &r.launch, captured)
 }
@@ -61,10 +65,10 @@ func (r *Rank) prepare(call *Call) {
 	p := r.programs[variant{request, call.Protocol, call.Op == Avg}]
 
 	kernels, mail := &r.kernels.tiles, r.team.layout.tiles
-	pack := packing{payload: unitBytes, capacity: min(mail.bytes, tileLimit), blocksPerChannel: tileBlocksPerChannel}
+	pack := packing{payload: unitBytes, capacity: min(mail.bytes, Knobs.TileLimit), blocksPerChannel: Knobs.TileBlocks}
 	if call.Protocol == Packet {
 		kernels, mail = &r.kernels.packets, r.team.layout.packets
-		pack = packing{payload: 12, capacity: mail.bytes, blocksPerChannel: packetBlocksPerChannel}
+		pack = packing{payload: 12, capacity: mail.bytes, blocksPerChannel: Knobs.PacketBlocks}
 		if call.Op != 0 && call.DType.Size() == 8 {
 			pack.payload = 8
 		}
@@ -97,17 +101,26 @@ func (r *Rank) prepare(call *Call) {
 		a.flags |= C.WEFT_MISALIGNED
 	}
 
+	if Knobs.Early {
+		a.flags |= C.WEFT_EARLY
+	}
+
+	kernel, warps := r.kernels.exchange(call, ranks, &g), g.blocks
+	if kernel == nil || Knobs.Interpret {
+		kernel, warps = kernels.kernel(&call.Descriptor), max(g.blocks*p.moves, ceilDiv(int64(p.words), warpThreads))
+	}
 	threads := r.team.config.HostThreads
 	if r.gpu {
-		threads = g.threads(p.words)
+		// One more warp keeps the gate and exchanges hellos.
+		threads = int(min((warps+1)*warpThreads, C.WEFT_MAX_THREADS))
 	}
 	r.launch = device.Launch{
-		Kernel:      kernels.kernel(&call.Descriptor),
+		Kernel:      kernel,
 		CTAs:        int(g.channels),
 		Threads:     threads,
 		SharedBytes: int(a.ports) + r.kernels.portsBytes(threads),
 		Args:        bytesOf(a),
-		Overlap:     overlap,
+		Overlap:     Knobs.Overlap,
 	}
 }
 
