@@ -44,7 +44,7 @@ func TestCallsOnTwoStreamsRunInTheOrderIssued(t *testing.T) {
 
 func TestGoroutinesWithTheirOwnStreamsShareARank(t *testing.T) {
 	const calls, n = 100, 1000
-	chain := newChain(newTeam(t, 3), true, n)
+	chain := newChain(newTeam(t, 3), n)
 	chain.wait()
 	// The calls are all alike, so the ranks agree however each one's goroutines interleave.
 	var callers errgroup.Group

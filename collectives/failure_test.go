@@ -43,8 +43,8 @@ func TestARankThatNeverCallsIsNamed(t *testing.T) {
 				sum.setTimeout(brief)
 
 				failure := sum.requireFailure(collectives.ErrTimeout, 2)
-				require.EqualValues(t, 2, failure.Call)
-				require.ErrorContains(t, failure, "rank 2 never began AllReduce(20000 x int32")
+				require.EqualValues(t, 2, failure.call)
+				require.ErrorContains(t, failure.err, "rank 2 never began AllReduce(20000 x int32")
 				sum.requireUnwritten(2, sum.dst[2])
 				requireUsableDevice(t)
 			})
@@ -78,7 +78,7 @@ func TestFailureIsPermanentAndEndsQueuedCalls(t *testing.T) {
 	}
 	sum.setTimeout(brief)
 	failure := sum.requireFailure(collectives.ErrTimeout, 1)
-	require.EqualValues(t, 1, failure.Call)
+	require.EqualValues(t, 1, failure.call)
 
 	sum.comms[1].Abort(errors.New("too late"))
 	for rank, c := range sum.comms {
@@ -139,8 +139,8 @@ func TestAbortFromAnotherGoroutineReachesEveryRank(t *testing.T) {
 
 			failure := sum.requireFailure(collectives.ErrAborted, 1)
 			<-aborted
-			require.ErrorIs(t, failure, cause)
-			require.ErrorContains(t, failure, cause.Error())
+			require.ErrorIs(t, failure.err, cause)
+			require.ErrorContains(t, failure.err, cause.Error())
 			requireDone(t, sum.comms[3])
 			require.ErrorIs(t, sum.call(3), cause)
 			requireUsableDevice(t)

@@ -143,7 +143,7 @@ func TestAReplayThatOverlapsACallFails(t *testing.T) {
 				sum.start(0)
 			}
 			require.NoError(t, second[0].Launch(beside.streams[0]))
-			require.ErrorContains(t, sum.requireFailure(collectives.ErrAborted, 0), "two calls at once")
+			require.ErrorContains(t, sum.requireFailure(collectives.ErrAborted, 0).err, "two calls at once")
 			beside.requireFailure(collectives.ErrAborted, 0)
 			requireUsableDevice(t)
 		})
@@ -195,7 +195,7 @@ func TestReplaysAfterAFailureReturnAtOnce(t *testing.T) {
 		}
 		require.ErrorIs(t, sum.outcome(rank), collectives.ErrTimeout)
 	}
-	require.EqualValues(t, 1, sum.requireFailure(collectives.ErrTimeout, 1, 2).Call)
+	require.EqualValues(t, 1, sum.requireFailure(collectives.ErrTimeout, 1, 2).call)
 	requireUsableDevice(t)
 }
 
@@ -264,5 +264,5 @@ func TestSetTimeoutReachesACapturedGraph(t *testing.T) {
 	sum.check()
 	require.NoError(t, sum.comms[0].SetTimeout(brief))
 	require.NoError(t, graphs[0].Launch(sum.streams[0]))
-	require.EqualValues(t, 2, sum.requireFailure(collectives.ErrTimeout, 1).Call)
+	require.EqualValues(t, 2, sum.requireFailure(collectives.ErrTimeout, 1).call)
 }

@@ -78,7 +78,7 @@ func TestCloseAbortsACallInFlight(t *testing.T) {
 	sum := newSums(newTeam(t, 3), true, 20_000)
 	sum.start(0, 1)
 	require.NoError(t, sum.comms[1].Close())
-	require.ErrorContains(t, sum.requireFailure(collectives.ErrAborted, 1), "closed with a call in flight")
+	require.ErrorContains(t, sum.requireFailure(collectives.ErrAborted, 1).err, "closed with a call in flight")
 	requireUsableDevice(t)
 }
 

@@ -75,9 +75,9 @@ func TestRanksThatDisagreeGetAMismatch(t *testing.T) {
 				})
 
 				failure := tm.requireFailure(collectives.ErrMismatch, odd)
-				require.EqualValues(t, 2, failure.Call)
+				require.EqualValues(t, 2, failure.call)
 				both := fmt.Sprintf(`call 2.*ranks 0, 2, 3 called AllReduce\(%d x int32, sum.*rank 1 called .*%s`, n, dissent.shows)
-				require.Regexp(t, both, failure.Error())
+				require.Regexp(t, both, failure.err)
 				// No peer may write to memory that the dissenter did not offer.
 				from := map[string]int{"count": n - 2, "no count": 0, "dst allocation": 0, "plain buffer": 0}
 				if first, ok := from[name]; ok {
@@ -121,5 +121,5 @@ func TestRanksThatDisagreeOnCTAsGetAMismatch(t *testing.T) {
 	for rank, ctas := range []int{4, 1, 4} {
 		require.NoError(t, sum.call(rank, collectives.WithMaxCTAs(ctas)))
 	}
-	require.Regexp(t, "4 CTAs.*1 CTAs", sum.requireFailure(collectives.ErrMismatch, 1).Error())
+	require.Regexp(t, "4 CTAs.*1 CTAs", sum.requireFailure(collectives.ErrMismatch, 1).err)
 }

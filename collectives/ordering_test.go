@@ -56,7 +56,7 @@ func TestLongRunOfMixedCallsUnderLoad(t *testing.T) {
 		ballastBytes = 128 << 20
 	}
 	tm := newTeam(t, 3)
-	chain := newChain(tm, true, longest)
+	chain := newChain(tm, longest)
 	graphs := tm.capture(func(rank int) (err error) {
 		for i := range callsPerGraph {
 			err = errors.Join(err, chain.callPrefix(rank, lengths[i%len(lengths)], forced(i)...))
@@ -95,7 +95,7 @@ func TestCallNumbersAndCountersWrap(t *testing.T) {
 		t.Run(fmt.Sprintf("call %#x, count %#x", edge.call, edge.count), func(t *testing.T) {
 			calls := scaled(t, 1000, 1000)
 			// The counters cross their edge, where 0 stands for 2^64, during the tiny calls.
-			chain := newChain(newTeam(t, 3, collectives.WithStart(edge.call-uint64(calls/2), edge.count-64)), true, large)
+			chain := newChain(newTeam(t, 3, collectives.WithStart(edge.call-uint64(calls/2), edge.count-64)), large)
 			chain.callAll(collectives.WithProtocol(collectives.Packet))
 			for i := range calls {
 				for rank := range chain.comms {
@@ -110,7 +110,7 @@ func TestCallNumbersAndCountersWrap(t *testing.T) {
 
 			require.NoError(t, errors.Join(chain.callPrefix(0, 1), chain.callPrefix(1, 1), chain.callPrefix(2, 2)))
 			want := edge.call + uint64(calls-calls/2+1+len(protocols))
-			require.Equal(t, want, chain.requireFailure(collectives.ErrMismatch, 2).Call)
+			require.Equal(t, want, chain.requireFailure(collectives.ErrMismatch, 2).call)
 		})
 	}
 }
@@ -121,7 +121,7 @@ func TestWipingThePacketAreaLosesNothing(t *testing.T) {
 		first := uint64(1+i)<<29 - 2 + uint64(i%4)
 		t.Run(fmt.Sprintf("from call %#x", first), func(t *testing.T) {
 			const calls, n = 6, 30_000
-			chain := newChain(newTeam(t, 3, collectives.WithStart(first, 0)), true, n)
+			chain := newChain(newTeam(t, 3, collectives.WithStart(first, 0)), n)
 			for rank := range chain.comms {
 				for range calls {
 					require.NoError(t, chain.call(rank, forced(i)...))

@@ -119,24 +119,38 @@ func (tm *team) requireRepeats(rank int, b cftdev.Buffer, tile []byte) {
 	}
 }
 
-// eachHugeBuffer gives each of two ranks n bytes, with a guard after them. Zero-copy calls need no
-// scratch space, which makes them quick enough for cpu.
+// hostMemory returns memory that is foreign to the cpu device, in huge pages if the system has them.
+func hostMemory(t *testing.T, size int) cftdev.Ptr {
+	t.Helper()
+	memory := made(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))(t)
+	t.Cleanup(func() { require.NoError(t, unix.Munmap(memory)) })
+	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // only a hint
+	return cftdev.Ptr(unsafe.Pointer(&memory[0]))
+}
+
+// eachHugeBuffer gives each of two ranks n bytes, with a guard after them. On cpu they are foreign, since
+// first touching that much shared memory takes several times as long as the call.
 func eachHugeBuffer(t *testing.T, n int, use func(tm *team, buffers []cftdev.Buffer, seed byte)) {
 	t.Helper()
-	if testing.Short() {
-		t.Skip("needs gigabytes of memory")
+	d := testdev.Shared(t)
+	if testing.Short() || d.Info().MemoryBytes < 3*int64(n) {
+		t.Skipf("needs %d GiB of memory, and no -short", 3*n>>30)
 	}
-	kinds := []bool{true}
+	kinds := []string{"foreign"}
 	if onGPU(t) {
-		kinds = append(kinds, false)
+		kinds = []string{"symmetric", "plain"}
 	}
-	for seed, symmetric := range kinds {
-		t.Run(fmt.Sprintf("symmetric %t", symmetric), func(t *testing.T) {
-			if testdev.Shared(t).Info().MemoryBytes < 3*int64(n) {
-				t.Skipf("needs %d GiB of memory", 3*n>>30)
-			}
+	for seed, kind := range kinds {
+		t.Run(kind, func(t *testing.T) {
 			tm := newTeam(t, 2, collectives.WithTimeout(6*patience))
-			whole, guard := tm.alloc(symmetric, cftdev.Uint8, n+guardBytes), bytes.Repeat([]byte{poison}, guardBytes)
+			var whole []cftdev.Buffer
+			if kind != "foreign" {
+				whole = tm.alloc(kind == "symmetric", cftdev.Uint8, n+guardBytes)
+			}
+			for len(whole) < len(tm.comms) {
+				whole = append(whole, made(d.WrapBuffer(hostMemory(t, n+guardBytes), cftdev.Uint8, n+guardBytes))(t))
+			}
+			guard := bytes.Repeat([]byte{poison}, guardBytes)
 			tm.each(func(rank int, _ *collectives.Comm, s *cftdev.Stream) error {
 				return cftdev.Upload(s, whole[rank].Slice(n, n+guardBytes), guard)
 			})
@@ -188,11 +202,7 @@ func TestForeignBuffersAndStreams(t *testing.T) {
 	const n = 50_001
 	d := testdev.Shared(t)
 	tm := newTeam(t, 3)
-	allocate := func(size int) cftdev.Ptr {
-		memory := made(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))(t)
-		t.Cleanup(func() { require.NoError(t, unix.Munmap(memory)) })
-		return cftdev.Ptr(unsafe.Pointer(&memory[0]))
-	}
+	allocate := func(size int) cftdev.Ptr { return hostMemory(t, size) }
 	if onGPU(t) {
 		caller := testdev.NewCaller(t, d)
 		tm, allocate = tm.foreignStreams(caller), func(size int) cftdev.Ptr { return caller.Memory(int64(size)) }

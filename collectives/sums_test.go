@@ -100,10 +100,16 @@ func (tm *team) outcome(rank int) error {
 	return err
 }
 
+// report is a failure as rank 0 sees it.
+type report struct {
+	call uint64
+	err  error
+}
+
 // requireFailure requires every rank to report the same kind of failure, blaming the given ranks.
-// It returns rank 0's report.
-func (tm *team) requireFailure(kind error, blamed ...int) (failure *collectives.Error) {
+func (tm *team) requireFailure(kind error, blamed ...int) report {
 	tm.t.Helper()
+	var failure *collectives.Error
 	for rank := range tm.comms {
 		_ = tm.outcome(rank) // A rank with nothing queued learns of the failure only once the others have it.
 	}
@@ -114,7 +120,7 @@ func (tm *team) requireFailure(kind error, blamed ...int) (failure *collectives.
 		require.Equal(tm.t, rank, failure.Rank)
 		require.Equal(tm.t, blamed, failure.Ranks, "%v", err)
 	}
-	return failure
+	return report{failure.Call, failure}
 }
 
 // requireUsableDevice runs a checked call on a new communicator of the shared device.
@@ -146,9 +152,9 @@ func newSums(tm *team, symmetric bool, n int) *sums {
 
 // newChain returns sums that work in place, so that every call builds on the last and no wrong
 // result is ever overwritten. With an odd number of ranks, no call loses a bit either.
-func newChain(tm *team, symmetric bool, n int) *sums {
+func newChain(tm *team, n int) *sums {
 	tm.t.Helper()
-	buffers := tm.alloc(symmetric, cftdev.Int32, n)
+	buffers := tm.alloc(true, cftdev.Int32, n)
 	return newSumsIn(tm, buffers, buffers)
 }
 
