@@ -1,0 +1,21 @@
+#pragma once
+
+#include "weft/cft.cuh"
+
+namespace specimens {
+
+using namespace weft;
+
+struct Args {
+  u64 watch, out, endpoint, n;
+
+  Watch watcher() const { return {watch, watch + 8, watch + 16}; }
+  Remote at(u64 offset) const { return Endpoints{endpoint, 0}.at(0, offset); }
+};
+
+inline u32 threadInGrid() { return Cta::index() * Cta::size() + Cta::rank(); }
+
+// Each thread has one 32-bit result.
+inline void report(const Args& args, u32 result) { (Local(args.out) + 4 * threadInGrid()).store(result); }
+
+}  // namespace specimens
