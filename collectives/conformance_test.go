@@ -98,6 +98,33 @@ func TestEveryTypeAndOp(t *testing.T) {
 	})
 }
 
+// The kernels that are written out for one plan must send just what the plan says: a rank that follows
+// the plan itself has to get on with them, and the bits must not change.
+func TestWrittenOutKernelsMatchTheirPlans(t *testing.T) {
+	const maxBytes = 64 << 10
+	for ranks := 2; ranks <= 8; ranks++ {
+		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
+			options := []collectives.Option{collectives.WithMaxCTAs(3), collectives.WithHostThreads(hostWidths[ranks%len(hostWidths)])}
+			written := newBench(newTeam(t, ranks, options...), maxBytes)
+			mixed := newBench(newTeam(t, ranks, append(options, collectives.WithInterpreters(0, 3, 4))...), maxBytes)
+			eachSchedule(func(tr trial) {
+				if tr.protocol != collectives.Packet || tr.algorithm == collectives.Ring {
+					return
+				}
+				for _, dtype := range dtypes[:3] {
+					tr = sample(mixed.random, ranks, maxBytes/2, tr)
+					tr.dtype, tr.op, tr.count = dtype, collectives.Sum, min(tr.count, maxBytes/4/ranks)&^1
+					tr.src.offset, tr.dst.offset = tr.src.offset&^1, tr.dst.offset&^1
+					inputs := mixed.randomInputs(tr)
+					outputs := mixed.outputs(tr, inputs)
+					require.NoError(t, tr.verify(outputs, inputs), tr)
+					require.Equal(t, outputs, written.outputs(tr, inputs), tr)
+				}
+			})
+		})
+	}
+}
+
 // A message several times the size of the scratch space reuses each slot, on credit.
 func TestMessagesLargerThanScratch(t *testing.T) {
 	const ranks = 3

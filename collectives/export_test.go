@@ -15,3 +15,11 @@ func WithStart(call, count uint64) Option {
 		return nil
 	})
 }
+
+// WithInterpreters makes some ranks read their program even where a kernel is written out for the plan.
+func WithInterpreters(ranks ...int) Option {
+	return optionFunc(func(s *settings) error {
+		s.Interpreters = ranks
+		return nil
+	})
+}

@@ -16,6 +16,7 @@ enum {
 enum {
   WEFT_FRAME_BYTES = 16,
   WEFT_BYTES_PER_WORD = 16,
+  WEFT_PORTS_AT = 128 + WEFT_MAX_PROGRAM_WORDS * WEFT_BYTES_PER_WORD,
   WEFT_GPU_PORT_BYTES = 4096 + 128,
   WEFT_CPU_PORT_BYTES = 16384 + 128,
 };
@@ -30,7 +31,15 @@ enum { WEFT_SCRUB_PERIOD = 1 << 29 };
 // The gate holds the low bits of the next call's number above this many bits that track a launch.
 enum { WEFT_GATE_SHIFT = 56 };
 
-enum weft_type { WEFT_FLOAT32, WEFT_FLOAT16, WEFT_BFLOAT16, WEFT_FLOAT64, WEFT_INT32, WEFT_INT64, WEFT_UINT8 };
+enum weft_type {
+  WEFT_FLOAT32,
+  WEFT_FLOAT16,
+  WEFT_BFLOAT16,
+  WEFT_FLOAT64,
+  WEFT_INT32,
+  WEFT_INT64,
+  WEFT_UINT8
+};
 enum weft_op { WEFT_SUM, WEFT_AVG, WEFT_MIN, WEFT_MAX };
 
 // A program is one rank's part of a plan, as words of a kind and two fields, a and b:
@@ -61,7 +70,6 @@ enum weft_word {
 enum weft_flag {
   WEFT_COUNTED = 1,     // tiles are signalled by counters, not by flags
   WEFT_DIRECT = 2,      // the plan reaches into the peers' own buffers
-  WEFT_EARLY = 8,
   WEFT_MISALIGNED = 4,  // some local slice does not start on a 16-byte boundary
 };
 
@@ -100,7 +108,6 @@ struct weft_args {
   unsigned long long input_offset, output_offset;
 
   unsigned long long report;
-  unsigned int ports;  // offset in shared memory
   unsigned short type, op;
   unsigned int hello[WEFT_HELLO_UNITS][3];
 };

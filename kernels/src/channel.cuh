@@ -32,7 +32,7 @@ class Channel {
  public:
   WEFT_FN Channel(const weft_args& args, u32 call)
       : args(args),
-        port(Shared::base() + args.ports + Warp::index() * kPortBytes, watchOf(args)),
+        port(Shared::base() + WEFT_PORTS_AT + Warp::index() * kPortBytes, watchOf(args)),
         flag_(call << 2 | 1) {}
 
   const weft_args& args;
@@ -48,22 +48,27 @@ class Channel {
 
   // Mail needs one channel to hear the hellos before the kernel ends. A direct plan needs each to
   // hear them before it touches a peer's buffer. The last warp does it, as it has the least data.
-  WEFT_FN bool greets() const { return (isDirect() || Cta::index() == 0) && Warp::index() == Warp::count() - 1; }
+  WEFT_FN bool greets() const {
+    return (isDirect() || Cta::index() == 0) && Warp::index() == Warp::count() - 1;
+  }
 
   // Wipes the half of the packet area that no peer can write to until it has this call's hello.
   WEFT_FN void scrub() const {
     const Local idle = Local(args.home) + args.desks + (parity() ^ 1) * args.desks_half;
     WEFT_NO_UNROLL
-    for (u32 at = Cta::rank() * kUnitBytes; at < args.desks_half; at += Cta::size() * kUnitBytes) (idle + at).store(Unit{});
+    for (u32 at = Cta::rank() * kUnitBytes; at < args.desks_half; at += Cta::size() * kUnitBytes)
+      (idle + at).store(Unit{});
     Cta::sync();
     releaseToPeers();
   }
 
   WEFT_FN bool sayHello() {
-    port.scatterPackets(
-        (args.ranks - 1) * WEFT_HELLO_UNITS,
-        [&](u32 i) { return deskAt(peer(i / WEFT_HELLO_UNITS)) + (WEFT_DESK_HELLO + i % WEFT_HELLO_UNITS * kUnitBytes); },
-        [&](u32 i) { return helloUnit(i % WEFT_HELLO_UNITS); });
+    port.scatterPackets((args.ranks - 1) * WEFT_HELLO_UNITS,
+                        [&](u32 i) {
+                          return deskAt(peer(i / WEFT_HELLO_UNITS)) +
+                                 (WEFT_DESK_HELLO + i % WEFT_HELLO_UNITS * kUnitBytes);
+                        },
+                        [&](u32 i) { return helloUnit(i % WEFT_HELLO_UNITS); });
     return port.flush();
   }
 
@@ -82,7 +87,8 @@ class Channel {
       const Unit own = helloUnit(unit);
       Unit theirs;
       heard = watch().await([&] { return (theirs = at.pollUnit()).words[3] == flag_; }, [&] { return peer; });
-      agreed &= theirs.words[0] == own.words[0] && theirs.words[1] == own.words[1] && theirs.words[2] == own.words[2];
+      agreed &= theirs.words[0] == own.words[0] && theirs.words[1] == own.words[1] &&
+                theirs.words[2] == own.words[2];
     }
     if (!Warp::all(heard)) return false;
     if (isDirect()) acquireFromPeers();
@@ -101,7 +107,8 @@ class Channel {
     const Local at = deskOf(peer, Cta::index()) + deskOffset;
     const auto reached = [&] {
       const Unit seen = at.pollUnit();
-      return seen.words[3] == flag_ && (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{round} << 32 | step);
+      return seen.words[3] == flag_ &&
+             (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{round} << 32 | step);
     };
     return watch().await(reached, [&] { return peer; });
   }
@@ -128,14 +135,18 @@ class Channel {
     return args.counters + (Cta::index() * args.ranks + sender) * WEFT_COUNTER_BYTES;
   }
 
-  WEFT_FN Remote at(u32 peer, u32 offset) const { return Endpoints{args.endpoint_base, args.endpoint_shift}.at(peer, offset); }
+  WEFT_FN Remote at(u32 peer, u32 offset) const {
+    return Endpoints{args.endpoint_base, args.endpoint_shift}.at(peer, offset);
+  }
 
   // Waits for `bytes` more from a sender. Counters and the totals kept of them only grow, and may wrap.
   WEFT_FN bool awaitCount(u32 sender, u32 bytes) const {
-    const Local kept = Local(args.control) + sizeof(weft_control) + (Cta::index() * args.ranks + sender) * sizeof(u64);
+    const Local kept =
+        Local(args.control) + sizeof(weft_control) + (Cta::index() * args.ranks + sender) * sizeof(u64);
     const u64 total = kept.fetchAdd(bytes) + bytes;
     const Local counter = Local(args.home) + counterFrom(sender);
-    return watch().await([&] { return static_cast<i64>(counter.poll() - total) >= 0; }, [&] { return sender; });
+    return watch().await([&] { return static_cast<i64>(counter.poll() - total) >= 0; },
+                         [&] { return sender; });
   }
 
   // The whole CTA tells the host of a failure, with the hellos that have come, and then the peers.
@@ -143,7 +154,8 @@ class Channel {
     WEFT_NO_UNROLL
     for (u32 index = Cta::rank(); index < args.ranks * WEFT_HELLO_UNITS; index += Cta::size()) {
       const u32 peer = index / WEFT_HELLO_UNITS, unit = index % WEFT_HELLO_UNITS;
-      Unit hello = peer == args.rank ? helloUnit(unit) : (deskOf(peer, 0) + WEFT_DESK_HELLO + unit * kUnitBytes).pollUnit();
+      Unit hello = peer == args.rank ? helloUnit(unit)
+                                     : (deskOf(peer, 0) + WEFT_DESK_HELLO + unit * kUnitBytes).pollUnit();
       hello.words[3] = hello.words[3] == flag_;
       (Local(args.report + kReportedHellosAt) + index * kUnitBytes).store(hello);
     }
@@ -163,7 +175,9 @@ class Channel {
   // Counts through the ranks, leaving this one out.
   WEFT_FN u32 peer(u32 i) const { return i + (i >= args.rank); }
 
-  WEFT_FN Unit helloUnit(u32 unit) const { return {args.hello[unit][0], args.hello[unit][1], args.hello[unit][2], flag_}; }
+  WEFT_FN Unit helloUnit(u32 unit) const {
+    return {args.hello[unit][0], args.hello[unit][1], args.hello[unit][2], flag_};
+  }
 
   WEFT_FN u32 desk(u32 sender, u32 channel) const {
     return args.desks + parity() * args.desks_half + (channel * args.ranks + sender) * WEFT_DESK_BYTES;
@@ -175,9 +189,10 @@ class Channel {
   // Once this kernel ends, its caller may overwrite a buffer that a slow peer is still reading. The
   // alarm reaches that peer first. It takes a fresh port, since the failure may have been the port's.
   WEFT_FN void raiseAlarm() const {
-    Port fresh(Shared::base() + args.ports, watch());
+    Port fresh(Shared::base() + WEFT_PORTS_AT, watch());
     fresh.scatterPackets(
-        args.ranks - 1, [&](u32 i) { return at(peer(i), args.alarm); }, [&](u32) { return Unit{args.rank, 0, 0, 1}; });
+        args.ranks - 1, [&](u32 i) { return at(peer(i), args.alarm); },
+        [&](u32) { return Unit{args.rank, 0, 0, 1}; });
     if (fresh.close()) releaseTransfers();
   }
 

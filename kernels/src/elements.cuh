@@ -51,14 +51,16 @@ struct Narrow {
   WEFT_FN static Values unpack(const Unit& unit) {
     Values values;
     WEFT_UNROLL
-    for (u32 word = 0; word < 4; ++word) Format::widen(unit.words[word], values.at[2 * word], values.at[2 * word + 1]);
+    for (u32 word = 0; word < 4; ++word)
+      Format::widen(unit.words[word], values.at[2 * word], values.at[2 * word + 1]);
     return values;
   }
 
   WEFT_FN static Unit pack(const Values& values) {
     Unit unit;
     WEFT_UNROLL
-    for (u32 word = 0; word < 4; ++word) unit.words[word] = Format::narrow(values.at[2 * word], values.at[2 * word + 1]);
+    for (u32 word = 0; word < 4; ++word)
+      unit.words[word] = Format::narrow(values.at[2 * word], values.at[2 * word + 1]);
     return unit;
   }
 };

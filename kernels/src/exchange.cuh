@@ -18,122 +18,118 @@ enum class Shape {
   kGather,   // the whole input to all; each keeps them side by side
 };
 
-template <Shape kShape, class Reducer>
-class Exchange {
+// For up to kRanks ranks. Every loop over them is unrolled and free of branches: an absent rank, or
+// this one, only switches instructions off.
+template <Shape kShape, class Reducer, u32 kRanks>
+class ExchangeAmong {
  public:
-  WEFT_FN explicit Exchange(const weft_args& args)
+  using Lanes = Block<1>;
+  static constexpr bool kScatters = kShape == Shape::kTwoShot || kShape == Shape::kScatter;
+  // The input that a warp sends first.
+  using Outgoing = Lanes[kScatters ? WEFT_EXCHANGE_RANKS : 1];
+
+  WEFT_FN explicit ExchangeAmong(const weft_args& args)
       : args_(args),
         start_(Cta::index() * args.piece_bytes),
         length_(lesser(args.piece_bytes, static_cast<u32>(args.slice_bytes) - start_)) {}
 
-  // Reads the first block while the gate is being passed.
-  WEFT_FN void begin() { loadFirst(firstBlock()); }
-
-  WEFT_FN bool run(Channel& channel) {
-    WEFT_NO_UNROLL
-    for (u32 block = firstBlock(); holds(block); block += Warp::count()) {
-      if (block != firstBlock()) loadFirst(block);
-      sendFirst(channel, block);
+  WEFT_FN void load(Outgoing& outgoing, u32 block) const {
+    if constexpr (kScatters) {
+      eachRank([&](u32 owner) {
+        loadBlock(outgoing[owner], owner, block, isPeer(owner) ? bytesFrom(owner, block) : 0);
+      });
+    } else {
+      loadBlock(outgoing[0], 0, block, bytesFrom(0, block));
     }
+  }
+
+  // outgoing holds the warp's first block.
+  WEFT_FN bool run(Channel& channel, Outgoing& outgoing) const {
+    eachBlock([&](u32 block) {
+      if (block != Warp::index()) load(outgoing, block);
+      sendFirst(channel, outgoing, block);
+      return true;
+    });
     if (!channel.port.flush()) return false;
     if (channel.greets() && !Warp::all(channel.checkHellos())) return false;
-    if constexpr (kShape != Shape::kGather) {
-      WEFT_NO_UNROLL
-      for (u32 block = firstBlock(); holds(block); block += Warp::count()) {
-        if (!reduce(channel, block)) return false;
-      }
-    }
-    if constexpr (kShape == Shape::kTwoShot || kShape == Shape::kGather) {
-      if (!channel.port.flush()) return false;
-      WEFT_NO_UNROLL
-      for (u32 block = firstBlock(); holds(block); block += Warp::count()) {
-        if (!collect(channel, block)) return false;
-      }
+    if (kShape != Shape::kGather && !eachBlock([&](u32 block) { return reduce(channel, block); }))
+      return false;
+    if (kShape == Shape::kOneShot || kShape == Shape::kScatter) return true;
+    return channel.port.flush() && eachBlock([&](u32 block) { return collect(channel, block); });
+  }
+
+ private:
+  static constexpr u32 kPayload = 12;
+  static constexpr u32 kBlockPayload = Lanes::kUnits * kPayload;
+
+  WEFT_FN bool isPeer(u32 rank) const { return (rank != args_.rank) & (rank < args_.ranks); }
+  WEFT_FN static u32 packetsIn(i32 bytes) {
+    return (static_cast<u32>(bytes > 0 ? bytes : 0) + kPayload - 1) / kPayload;
+  }
+  WEFT_FN static bool reaches(i32 bytes, u32 unit, u32 word) {
+    return static_cast<i32>(unit * kPayload + 4 * word) < bytes;
+  }
+
+  template <class Visit>
+  WEFT_FN static void eachRank(Visit visit) {
+    WEFT_UNROLL
+    for (u32 rank = 0; rank < kRanks; ++rank) visit(rank);
+  }
+
+  template <class Visit>
+  WEFT_FN bool eachBlock(Visit visit) const {
+    WEFT_NO_UNROLL
+    for (u32 block = Warp::index(); block * kBlockPayload < length_; block += Warp::count()) {
+      if (!visit(block)) return false;
     }
     return true;
   }
 
- private:
-  using Lanes = Block<1>;
-  static constexpr u32 kRanks = WEFT_EXCHANGE_RANKS;
-  static constexpr u32 kPayload = 12;
-  static constexpr u32 kBlockPayload = Lanes::kUnits * kPayload;
-  static constexpr bool kScatters = kShape == Shape::kTwoShot || kShape == Shape::kScatter;
-
-  WEFT_FN static u32 firstBlock() { return Warp::index(); }
-  WEFT_FN bool holds(u32 block) const { return block * kBlockPayload < length_; }
-  WEFT_FN static u32 packetsIn(i32 bytes) { return bytes > 0 ? (bytes + kPayload - 1u) / kPayload : 0; }
-
-  // Calls visit(rank) in rank order.
-  template <class Visit>
-  WEFT_FN void eachRank(Visit visit) const {
-    WEFT_UNROLL
-    for (u32 rank = 0; rank < kRanks; ++rank) {
-      if (rank == args_.ranks) break;
-      visit(rank);
-    }
-  }
-
-  // The bytes of a slice from the start of a block to the end of this channel's piece; negative past it.
-  // Only an AllReduce's slices differ in length.
+  // The bytes that a slice has in a block; not positive past its end. Only an AllReduce's slices differ.
   WEFT_FN i32 bytesFrom(u32 slice, u32 block) const {
-    i32 length = length_;
-    if constexpr (kShape == Shape::kOneShot || kShape == Shape::kTwoShot) {
-      length = lesser<i32>(length, static_cast<u32>(args_.message_bytes) - offsetOf(slice, 0));
-    }
-    return lesser<i32>(length - block * kBlockPayload, kBlockPayload);
+    const i32 bytes = lesser<i32>(length_ - block * kBlockPayload, kBlockPayload);
+    if constexpr (kShape == Shape::kScatter || kShape == Shape::kGather) return bytes;
+    return lesser<i32>(bytes, static_cast<u32>(args_.message_bytes) - offsetOf(slice, block));
   }
 
   WEFT_FN u32 offsetOf(u32 slice, u32 block) const {
-    return slice * static_cast<u32>(args_.slice_bytes) + start_ + block * kBlockPayload;
+    return slice * static_cast<u32>(args_.slice_bytes) + (start_ + block * kBlockPayload);
   }
 
-  WEFT_FN static Unit load(Local block, i32 bytes, u32 unit) {
-    Unit packet{};
+  WEFT_FN void loadBlock(Lanes& into, u32 slice, u32 block, i32 bytes) const {
+    Lanes::eachUnit(Lanes::kUnits, [&](u32 slot, u32 unit) {
+      const Local from = Local(args_.input) + (offsetOf(slice, block) + unit * kPayload);
+      into.slots[slot] = {};
+      WEFT_UNROLL
+      for (u32 word = 0; word < 3; ++word) {
+        if (reaches(bytes, unit, word)) into.slots[slot].words[word] = (from + 4 * word).load<u32>();
+      }
+    });
+  }
+
+  WEFT_FN void store(const Unit& packet, u32 slice, u32 block, u32 unit, i32 bytes) const {
+    const Local to = Local(args_.output) + (offsetOf(slice, block) + unit * kPayload);
     WEFT_UNROLL
-    for (i32 word = 0; word < 3; ++word) {
-      if (static_cast<i32>(unit * kPayload) + 4 * word < bytes) packet.words[word] = (block + unit * kPayload + 4 * word).load<u32>();
+    for (u32 word = 0; word < 3; ++word) {
+      if (reaches(bytes, unit, word)) (to + 4 * word).store(packet.words[word]);
     }
-    return packet;
-  }
-
-  WEFT_FN static void store(Local block, i32 bytes, u32 unit, const Unit& packet) {
-    WEFT_UNROLL
-    for (i32 word = 0; word < 3; ++word) {
-      if (static_cast<i32>(unit * kPayload) + 4 * word < bytes) (block + unit * kPayload + 4 * word).store(packet.words[word]);
-    }
-  }
-
-  WEFT_FN void loadBlock(Lanes& into, u32 slice, u32 block) const {
-    const Local from = Local(args_.input) + offsetOf(slice, block);
-    const i32 bytes = bytesFrom(slice, block);
-    Lanes::eachUnit(Lanes::kUnits, [&](u32 slot, u32 unit) { into.slots[slot] = load(from, bytes, unit); });
   }
 
   WEFT_FN void storeBlock(const Lanes& from, u32 slice, u32 block, i32 bytes) const {
-    const Local to = Local(args_.output) + offsetOf(slice, block);
-    Lanes::eachUnit(Lanes::kUnits, [&](u32 slot, u32 unit) { store(to, bytes, unit, from.slots[slot]); });
+    Lanes::eachUnit(Lanes::kUnits,
+                    [&](u32 slot, u32 unit) { store(from.slots[slot], slice, block, unit, bytes); });
   }
 
-  WEFT_FN void loadFirst(u32 block) {
-    if constexpr (kScatters) {
-      eachRank([&](u32 owner) { loadBlock(first_[owner], owner, block); });
-    } else {
-      loadBlock(first_[0], 0, block);
-    }
-  }
-
-  WEFT_FN void sendFirst(Channel& channel, u32 block) {
+  WEFT_FN void sendFirst(Channel& channel, Outgoing& outgoing, u32 block) const {
     if constexpr (kScatters) {
       eachRank([&](u32 owner) {
-        if (owner == args_.rank) return;
-        const u32 packets = packetsIn(bytesFrom(owner, block));
-        stage(channel, first_[owner], packets);
-        send(channel, first_[owner], packets, 0, owner, block);
+        const u32 packets = isPeer(owner) ? packetsIn(bytesFrom(owner, block)) : 0;
+        stage(channel, outgoing[owner], packets);
+        send(channel, outgoing[owner], packets, 0, owner, block);
       });
     } else {
-      sendToAll(channel, first_[0], packetsIn(bytesFrom(0, block)), 0, block);
-      if constexpr (kShape == Shape::kGather) storeBlock(first_[0], args_.rank, block, bytesFrom(0, block));
+      sendToAll(channel, outgoing[0], packetsIn(bytesFrom(0, block)), 0, block);
+      if constexpr (kShape == Shape::kGather) storeBlock(outgoing[0], args_.rank, block, bytesFrom(0, block));
     }
   }
 
@@ -142,43 +138,43 @@ class Exchange {
     const i32 bytes = bytesFrom(slice, block);
     const Reducer reducer(args_);
     Lanes result;
-    loadBlock(result, slice, block);
+    loadBlock(result, slice, block, bytes);
     bool arrived = true;
     Lanes::eachUnit(packetsIn(bytes), [&](u32 slot, u32 unit) {
       Unit packets[kRanks];
-      arrived = arrived && receive(channel, packets, 0, block, unit, [](u32) { return true; });
+      arrived =
+          arrived && receive(channel, packets, 0, block, unit, [&](u32 sender) { return isPeer(sender); });
+      eachRank(
+          [&](u32 sender) { packets[sender] = sender == args_.rank ? result.slots[slot] : packets[sender]; });
       auto state = reducer.start();
-      eachRank([&](u32 sender) {
-        const Unit next[1] = {sender == args_.rank ? result.slots[slot] : packets[sender]};
-        reducer.fold(state, next, 1, 0);
-      });
+      reducer.fold(state, packets, args_.ranks, 0);
       result.slots[slot] = reducer.result(state);
     });
     if (!Warp::all(arrived)) return false;
-    if constexpr (kShape == Shape::kTwoShot) sendToAll(channel, result, packetsIn(bytes), args_.ranks - 1, block);
+    if constexpr (kShape == Shape::kTwoShot)
+      sendToAll(channel, result, packetsIn(bytes), args_.ranks - 1, block);
     storeBlock(result, kShape == Shape::kTwoShot ? slice : 0, block, bytes);
     return true;
   }
 
   WEFT_FN bool collect(Channel& channel, u32 block) const {
     const u32 firstSlot = kShape == Shape::kTwoShot ? args_.ranks - 1 : 0;
+    const auto bytesOf = [&](u32 owner) { return isPeer(owner) ? bytesFrom(owner, block) : 0; };
     bool arrived = true;
-    Lanes::eachUnit(packetsIn(bytesFrom(0, block)), [&](u32, u32 unit) {
-      const auto sends = [&](u32 owner) { return static_cast<i32>(unit * kPayload) < bytesFrom(owner, block); };
+    Lanes::eachUnit(Lanes::kUnits, [&](u32, u32 unit) {
       Unit packets[kRanks];
-      arrived = arrived && receive(channel, packets, firstSlot, block, unit, sends);
-      if (!arrived) return;
-      eachRank([&](u32 owner) {
-        if (owner != args_.rank) store(Local(args_.output) + offsetOf(owner, block), bytesFrom(owner, block), unit, packets[owner]);
-      });
+      arrived = arrived && receive(channel, packets, firstSlot, block, unit,
+                                   [&](u32 owner) { return reaches(bytesOf(owner), unit, 0); });
+      if (arrived) eachRank([&](u32 owner) { store(packets[owner], owner, block, unit, bytesOf(owner)); });
     });
     return Warp::all(arrived);
   }
 
   // A receiver's slots for one exchange are in the senders' order, from firstSlot on.
   WEFT_FN u32 mailbox(const Channel& channel, u32 firstSlot, u32 sender, u32 receiver, u32 block) const {
-    const u32 slot = Cta::index() * args_.slots + firstSlot + sender - (sender > receiver);
-    return args_.mail + channel.parity() * args_.mail_half + slot * args_.slot_bytes + block * Lanes::kBytes;
+    const u32 first = args_.mail + channel.parity() * args_.mail_half +
+                      (Cta::index() * args_.slots + firstSlot) * args_.slot_bytes + block * Lanes::kBytes;
+    return first + (sender - (sender > receiver)) * args_.slot_bytes;
   }
 
   WEFT_FN static void stage(Channel& channel, Lanes& block, u32 packets) {
@@ -186,30 +182,30 @@ class Exchange {
     channel.port.stagePackets(block, packets);
   }
 
-  WEFT_FN void send(Channel& channel, const Lanes& staged, u32 packets, u32 firstSlot, u32 receiver, u32 block) const {
-    channel.port.sendPackets(channel.at(receiver, mailbox(channel, firstSlot, args_.rank, receiver, block)), staged, packets);
+  WEFT_FN void send(Channel& channel, const Lanes& staged, u32 packets, u32 firstSlot, u32 receiver,
+                    u32 block) const {
+    channel.port.sendPackets(channel.at(receiver, mailbox(channel, firstSlot, args_.rank, receiver, block)),
+                             staged, packets);
   }
 
   WEFT_FN void sendToAll(Channel& channel, Lanes& data, u32 packets, u32 firstSlot, u32 block) const {
     stage(channel, data, packets);
     eachRank([&](u32 receiver) {
-      if (receiver != args_.rank) send(channel, data, packets, firstSlot, receiver, block);
+      send(channel, data, isPeer(receiver) ? packets : 0, firstSlot, receiver, block);
     });
   }
 
-  // Polls for a packet from every peer that sends(peer) one, all at once.
+  // Polls for a packet from every rank that sends(rank) one, all at once.
   template <class Sends>
-  WEFT_FN bool receive(const Channel& channel, Unit (&packets)[kRanks], u32 firstSlot, u32 block, u32 unit, Sends sends) const {
+  WEFT_FN bool receive(const Channel& channel, Unit (&packets)[kRanks], u32 firstSlot, u32 block, u32 unit,
+                       Sends sends) const {
     const u32 flag = channel.packetFlag(0);
-    WEFT_UNROLL
-    for (u32 sender = 0; sender < kRanks; ++sender) packets[sender] = {0, 0, 0, flag};
-    eachRank([&](u32 sender) {
-      if (sender != args_.rank && sends(sender)) packets[sender].words[3] = 0;
-    });
+    eachRank([&](u32 sender) { packets[sender] = {0, 0, 0, sends(sender) ? 0 : flag}; });
     const auto allArrived = [&] {
       eachRank([&](u32 sender) {
-        const Local at = Local(args_.home) + (mailbox(channel, firstSlot, sender, args_.rank, block) + unit * kUnitBytes);
-        if (packets[sender].words[3] != flag) packets[sender] = at.pollUnit();
+        const Local at =
+            Local(args_.home) + (mailbox(channel, firstSlot, sender, args_.rank, block) + unit * kUnitBytes);
+        at.pollUnitIf(packets[sender].words[3] != flag, packets[sender]);
       });
       return allCarry(packets, flag);
     };
@@ -219,7 +215,28 @@ class Exchange {
   const weft_args& args_;
   // This channel's piece of a full slice.
   u32 start_, length_;
-  Lanes first_[kScatters ? kRanks : 1];
+};
+
+template <Shape kShape, class Reducer>
+class Exchange {
+ public:
+  WEFT_FN explicit Exchange(const weft_args& args) : args_(args) {}
+
+  // Reads the first block while the gate is being passed.
+  WEFT_FN void begin() { Among<WEFT_EXCHANGE_RANKS>(args_).load(outgoing_, Warp::index()); }
+
+  WEFT_FN bool run(Channel& channel) {
+    if (args_.ranks <= 2) return Among<2>(args_).run(channel, outgoing_);
+    if (args_.ranks <= 4) return Among<4>(args_).run(channel, outgoing_);
+    return Among<WEFT_EXCHANGE_RANKS>(args_).run(channel, outgoing_);
+  }
+
+ private:
+  template <u32 kRanks>
+  using Among = ExchangeAmong<kShape, Reducer, kRanks>;
+
+  const weft_args& args_;
+  typename Among<WEFT_EXCHANGE_RANKS>::Outgoing outgoing_;
 };
 
 }  // namespace weft::kernels

@@ -27,7 +27,8 @@ class Interpreter {
       Step step = program.firstStep();
       WEFT_NO_UNROLL
       for (u32 index = 0; index < program.stepCount(); ++index, step = step.next()) {
-        if (!Protocol::run(channel, step, round, index, round == 0 && index == program.checkStep())) return false;
+        if (!Protocol::run(channel, step, round, index, round == 0 && index == program.checkStep()))
+          return false;
       }
       if (++round == args.rounds) return true;
       // A round refills the slots of the last but one.
@@ -49,9 +50,8 @@ WEFT_FN void execute(const weft_args& args) {
   const Shared frame = Shared::base();
   Body body(args);
   Grid::awaitEarlier();
-  if (args.flags & WEFT_EARLY) Grid::admitLater();
-  body.begin();
   if (keepsGate) frame.store(Gate::enter(args));
+  body.begin();
   Cta::sync();
 
   const auto [call, status] = frame.load<Gate::Ticket>();
@@ -75,8 +75,8 @@ WEFT_FN void execute(const weft_args& args) {
 
 }  // namespace weft::kernels
 
-#define WEFT_COLLECTIVE(name, ...)                        \
-  WEFT_KERNEL(name, weft_args, WEFT_MAX_THREADS, 2) {     \
-    using namespace weft::kernels;                        \
-    execute<__VA_ARGS__>(args);                           \
+#define WEFT_COLLECTIVE(name, ...)                    \
+  WEFT_KERNEL(name, weft_args, WEFT_MAX_THREADS, 2) { \
+    using namespace weft::kernels;                    \
+    execute<__VA_ARGS__>(args);                       \
   }

@@ -48,7 +48,8 @@ class Gate {
     if (verdict | stopped) return {call, Ticket::kFailedBefore};
     const i64 inside = static_cast<i64>(gate << (64 - WEFT_GATE_SHIFT)) >> (64 - WEFT_GATE_SHIFT);
     const u64 magnitude = inside < 0 ? -inside : inside;
-    return {call, magnitude == magnitude % kMultiples * share(args) ? Ticket::kAdmitted : Ticket::kOverlapped};
+    return {call,
+            magnitude == magnitude % kMultiples * share(args) ? Ticket::kAdmitted : Ticket::kOverlapped};
   }
 
   WEFT_FN static void leave(const weft_args& args, u64 call) {

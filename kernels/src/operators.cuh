@@ -125,7 +125,9 @@ struct IntegerMean {
   WEFT_FN static Wide start() { return 0; }
   WEFT_FN static void add(Wide& sum, T value, u32 weight) { sum += Wide{value} * Wide{weight}; }
   WEFT_FN static T result(Wide sum, u32 ranks) { return static_cast<T>(sum / Wide{ranks}); }
-  WEFT_FN static T remainder(Wide sum, T stored, u32 ranks) { return static_cast<T>(sum - Wide{stored} * Wide{ranks}); }
+  WEFT_FN static T remainder(Wide sum, T stored, u32 ranks) {
+    return static_cast<T>(sum - Wide{stored} * Wide{ranks});
+  }
 };
 
 // The same for 64-bit values, whose upper and lower halves are summed apart.
@@ -154,7 +156,8 @@ struct LongMean {
   }
 
   WEFT_FN static i64 remainder(const State& sum, i64 stored, u32 ranks) {
-    return static_cast<i64>((static_cast<u64>(sum.upper) << 32) + sum.lower - static_cast<u64>(stored) * ranks);
+    return static_cast<i64>((static_cast<u64>(sum.upper) << 32) + sum.lower -
+                            static_cast<u64>(stored) * ranks);
   }
 };
 

@@ -12,7 +12,9 @@ class Packets {
   WEFT_FN static bool run(Channel& channel, const Step& step, u32 round, u32, bool checksHellos) {
     bool ok = !checksHellos || !channel.greets() || Warp::all(channel.checkHellos());
     const Packets packets(channel, step, round);
-    const auto carry = [&](const Move& move, u32 block, u32 bytes) { return packets.carry(move, block, bytes); };
+    const auto carry = [&](const Move& move, u32 block, u32 bytes) {
+      return packets.carry(move, block, bytes);
+    };
     ok = ok && step.eachBlock(channel.program().longestPiece(), Lanes::kUnits * packets.payload_, carry);
     return Cta::all(channel.port.flush() && ok);
   }
@@ -33,7 +35,9 @@ class Packets {
   WEFT_FN bool carry(const Move& move, u32 block, u32 bytes) const {
     const u32 count = payload_ == 8 ? (bytes + 7) / 8 : (bytes + 11) / 12;
     const u32 first = block * Lanes::kUnits;
-    const auto own = [&](Cursor place, u32 unit) { return place.place().local() + (first + unit) * payload_; };
+    const auto own = [&](Cursor place, u32 unit) {
+      return place.place().local() + (first + unit) * payload_;
+    };
     const auto ownBytes = [&](u32 unit) { return lesser(bytes - unit * payload_, payload_); };
     const u32 ownSource = step_.ownSource();
     const bool hasRemainders = Reducer::kHasRemainder && step_.remainderCount() != 0;
@@ -59,7 +63,8 @@ class Packets {
     if (!Warp::all(arrived)) return false;
 
     const u32 ownDestinations = step_.hasOwnDestination();
-    send(results, move.destinations() + ownDestinations, move.destinationCount - ownDestinations, first, count);
+    send(results, move.destinations() + ownDestinations, move.destinationCount - ownDestinations, first,
+         count);
     if (hasRemainders) send(remainders, move.remainders(), step_.remainderCount(), first, count);
     if (ownDestinations != 0) {
       Lanes::eachUnit(count, [&](u32 slot, u32 unit) {
@@ -83,7 +88,8 @@ class Packets {
 
   // Polls all the mailboxes among the sources together. The source that is no mailbox gives `mine`.
   template <u32 kCount>
-  WEFT_FN bool receive(Unit (&packets)[kCount], Cursor sources, u32 count, u32 offset, const Unit& mine) const {
+  WEFT_FN bool receive(Unit (&packets)[kCount], Cursor sources, u32 count, u32 offset,
+                       const Unit& mine) const {
     WEFT_UNROLL
     for (u32 i = 0; i < kCount; ++i) {
       packets[i] = mine;
@@ -92,7 +98,8 @@ class Packets {
     const auto allArrived = [&] {
       WEFT_UNROLL
       for (u32 i = 0; i < kCount; ++i) {
-        if (packets[i].words[3] != flag_) packets[i] = ((sources + i).place().local() + offset).pollUnit();
+        ((sources + lesser(i, count - 1)).place().local() + offset)
+            .pollUnitIf(packets[i].words[3] != flag_, packets[i]);
       }
       return allCarry(packets, flag_);
     };

@@ -143,7 +143,8 @@ class Program {
     for (u32 index = Cta::rank(); index < args.program_words; index += Cta::size()) {
       const u64 even = resolveWord(args, round, (Local(args.program) + index * sizeof(u32)).load<u32>());
       const u64 odd = even + (Place(even).isMailbox() ? args.mail_half : 0);
-      (Shared::base() + WEFT_FRAME_BYTES + index * WEFT_BYTES_PER_WORD).store(bitCast<Unit>(Entries{even, odd}));
+      (Shared::base() + WEFT_FRAME_BYTES + index * WEFT_BYTES_PER_WORD)
+          .store(bitCast<Unit>(Entries{even, odd}));
     }
   }
 
@@ -160,7 +161,8 @@ class Program {
 
     const u64 inSlice = (u64{round} * Cta::count() + Cta::index()) * args.piece_bytes;
     const u64 sliceStart = a * args.slice_bytes;
-    const i64 left = lesser<i64>(args.message_bytes - sliceStart, args.slice_bytes) - static_cast<i64>(inSlice);
+    const i64 left =
+        lesser<i64>(args.message_bytes - sliceStart, args.slice_bytes) - static_cast<i64>(inSlice);
     const u32 piece = left > 0 ? lesser<i64>(left, args.piece_bytes) : 0;
     if (kind < WEFT_INPUT) {
       return (kind == WEFT_PAIR ? a : weighted ? 2 * roundToUnits(piece) : piece) | u64{b} << 32;
@@ -174,7 +176,8 @@ class Program {
     const u64 input = remote ? peer + args.input_offset : args.input;
     const u64 output = remote ? peer + args.output_offset : args.output;
     const u64 mailbox = (remote ? peer : args.home) + (args.mail + slot * args.slot_bytes) + Place::kMailbox;
-    const u64 place = area == WEFT_MAILBOX ? mailbox : (area == WEFT_INPUT ? input : output) + sliceStart + inSlice;
+    const u64 place =
+        area == WEFT_MAILBOX ? mailbox : (area == WEFT_INPUT ? input : output) + sliceStart + inSlice;
     return weighted ? place | Place::kWeighted : place;
   }
 

@@ -1,8 +1,8 @@
 // Reducers fold units together: one with the type and operator built in, one that picks them at run time.
 //
 //   start()                              an empty State
-//   fold(state, units, count, weighted)  adds the first `count` units; bit i of `weighted` marks a partial mean
-//   result(state), remainder(state)
+//   fold(state, units, count, weighted)  adds the first `count` units; bit i of `weighted` marks a partial
+//   mean result(state), remainder(state)
 #pragma once
 
 #include "src/args.h"
@@ -52,7 +52,8 @@ class Fixed {
     auto values = Element::unpack(result);
     if constexpr (kHasRemainder) {
       WEFT_UNROLL
-      for (u32 i = 0; i < Element::kCount; ++i) values.at[i] = Operator::remainder(state.at[i], values.at[i], ranks_);
+      for (u32 i = 0; i < Element::kCount; ++i)
+        values.at[i] = Operator::remainder(state.at[i], values.at[i], ranks_);
     }
     return Element::pack(values);
   }

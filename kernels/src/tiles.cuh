@@ -23,7 +23,8 @@ class Tiles {
  private:
   using State = typename Reducer::State;
 
-  WEFT_FN Tiles(Channel& channel, const Step& step) : channel_(channel), step_(step), reducer_(channel.args) {}
+  WEFT_FN Tiles(Channel& channel, const Step& step)
+      : channel_(channel), step_(step), reducer_(channel.args) {}
 
   WEFT_FN bool isCounted() const { return channel_.args.flags & WEFT_COUNTED; }
 
@@ -47,9 +48,11 @@ class Tiles {
     if (Warp::index() == 0) releaseTransfers();
     // What was read from a peer that has failed may be its caller's next data. Another warp looks
     // for the alarm while the fence is under way.
-    if (channel_.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel_.watch().peersAlive())) return false;
+    if (channel_.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel_.watch().peersAlive()))
+      return false;
     // A mark that fails has recorded its fault, which the next wait or the end of the kernel finds.
-    if (Warp::index() == 0) channel_.mark(WEFT_DESK_SIGNAL, step_.signals(), step_.signalCount(), round, index);
+    if (Warp::index() == 0)
+      channel_.mark(WEFT_DESK_SIGNAL, step_.signals(), step_.signalCount(), round, index);
     return true;
   }
 
@@ -124,7 +127,8 @@ class Tiles {
       Lanes::eachSlot(units, [&](u32 slot) { out.slots[slot] = reducer_.result(states[slot]); });
       write<kRagged>(out, move.destinations(), move.destinationCount, offset, bytes);
       if (Reducer::kHasRemainder && step_.remainderCount() != 0) {
-        Lanes::eachSlot(units, [&](u32 slot) { out.slots[slot] = reducer_.remainder(states[slot], out.slots[slot]); });
+        Lanes::eachSlot(
+            units, [&](u32 slot) { out.slots[slot] = reducer_.remainder(states[slot], out.slots[slot]); });
         write<kRagged>(out, move.remainders(), step_.remainderCount(), offset, bytes);
       }
     }
@@ -132,7 +136,8 @@ class Tiles {
   }
 
   template <u32 kDepth, u32 kBatch>
-  WEFT_FN void fold(State& state, const Block<kDepth> (&in)[kBatch], u32 slot, u32 count, u32 weighted) const {
+  WEFT_FN void fold(State& state, const Block<kDepth> (&in)[kBatch], u32 slot, u32 count,
+                    u32 weighted) const {
     Unit units[kBatch];
     WEFT_UNROLL
     for (u32 i = 0; i < kBatch; ++i) units[i] = in[i].slots[slot];

@@ -60,7 +60,6 @@ struct Warp {
 struct Grid {
   static u64 id() { return cpu::machine->grid; }
   static void awaitEarlier() {}
-  static void admitLater() {}
 };
 
 #else
@@ -98,13 +97,6 @@ struct Grid {
   WEFT_FN static void awaitEarlier() {
 #if WEFT_SM90
     asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-  }
-
-  // Lets an overlapped launch of the stream's next kernel begin.
-  WEFT_FN static void admitLater() {
-#if WEFT_SM90
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
   }
 };

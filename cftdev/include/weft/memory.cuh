@@ -84,7 +84,13 @@ class Local {
 
   // Relaxed system-scope accesses: whole, and in time visible to every other rank and the host.
   WEFT_FN u64 poll(Site = {}) const;
-  WEFT_FN Unit pollUnit(Site = {}) const;
+  WEFT_FN Unit pollUnit(Site site = {}) const {
+    Unit unit{};
+    pollUnitIf(true, unit, site);
+    return unit;
+  }
+  // Takes no branch, so that several polls can be in flight together.
+  WEFT_FN void pollUnitIf(bool wanted, Unit& unit, Site = {}) const;
   WEFT_FN void post(u64 value, Site = {}) const;
 
   // Relaxed atomics among this device's threads. Both return the earlier value.
@@ -133,7 +139,9 @@ struct Endpoints {
 #if WEFT_CPU
 
 inline u64 Local::poll(Site) const { return __atomic_load_n(pointer<u64>(), __ATOMIC_RELAXED); }
-inline Unit Local::pollUnit(Site) const { return cpu::loadUnit(pointer<u8>()); }
+inline void Local::pollUnitIf(bool wanted, Unit& unit, Site) const {
+  if (wanted) unit = cpu::loadUnit(pointer<u8>());
+}
 inline void Local::post(u64 value, Site) const { __atomic_store_n(pointer<u64>(), value, __ATOMIC_RELAXED); }
 
 inline u64 Local::fetchAdd(u64 amount, Site) const {
@@ -153,16 +161,15 @@ WEFT_FN u64 Local::poll(Site) const {
   return value;
 }
 
-WEFT_FN Unit Local::pollUnit(Site) const {
-  Unit unit;
+WEFT_FN void Local::pollUnitIf(bool wanted, Unit& unit, Site) const {
   asm volatile(
-      "{ .reg .b128 whole; .reg .b64 low, high;\n"
-      "ld.relaxed.sys.global.b128 whole, [%4];\n"
+      "{ .reg .pred wanted; .reg .b128 whole; .reg .b64 low, high; setp.ne.u32 wanted, %5, 0;\n"
+      "mov.b64 low, {%0, %1}; mov.b64 high, {%2, %3}; mov.b128 whole, {low, high};\n"
+      "@wanted ld.relaxed.sys.global.b128 whole, [%4];\n"
       "mov.b128 {low, high}, whole; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
-      : "=r"(unit.words[0]), "=r"(unit.words[1]), "=r"(unit.words[2]), "=r"(unit.words[3])
-      : "l"(address_)
+      : "+r"(unit.words[0]), "+r"(unit.words[1]), "+r"(unit.words[2]), "+r"(unit.words[3])
+      : "l"(address_), "r"(u32{wanted})
       : "memory");
-  return unit;
 }
 
 WEFT_FN void Local::post(u64 value, Site) const {
@@ -172,7 +179,10 @@ WEFT_FN void Local::post(u64 value, Site) const {
 // Spelt out because NVRTC 13.0 can loop for ever on atomicAdd through __cvta_global_to_generic.
 WEFT_FN u64 Local::fetchAdd(u64 amount, Site) const {
   u64 earlier;
-  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(earlier) : "l"(address_), "l"(amount) : "memory");
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(earlier)
+               : "l"(address_), "l"(amount)
+               : "memory");
   return earlier;
 }
 

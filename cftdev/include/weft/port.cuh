@@ -156,14 +156,13 @@ class Port : public BasicPort {
   WEFT_FN void stagePackets(const Block<1>&, u32) {}
 
   WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units) {
-    block.eachUnit(units,
-                   [&](u32 slot, u32 unit) { isa::storeWhole(to + unit * kUnitBytes, block.slots[slot]); });
+    isa::storeWholeIf(Warp::rank() < units, to + Warp::rank() * kUnitBytes, block.slots[0]);
   }
 
   template <class To, class Packet>
   WEFT_FN void scatterPackets(u32 count, To to, Packet packet) {
     WEFT_NO_UNROLL
-    for (u32 i = Warp::rank(); i < count; i += kWarpThreads) isa::storeWhole(to(i), packet(i));
+    for (u32 i = Warp::rank(); i < count; i += kWarpThreads) isa::storeWholeIf(true, to(i), packet(i));
   }
 #else
   template <u32 kDepth>
@@ -184,7 +183,8 @@ class Port : public BasicPort {
       Block<1> block;
       block.eachUnit(units, [&](u32 slot, u32 unit) { block.slots[slot] = packet(first + unit); });
       stage(block, units);
-      for (u32 unit = 0; unit < units; ++unit) queue_.put(to(first + unit), staging_ + unit * kUnitBytes, kUnitBytes);
+      for (u32 unit = 0; unit < units; ++unit)
+        queue_.put(to(first + unit), staging_ + unit * kUnitBytes, kUnitBytes);
     }
   }
 #endif

@@ -2,12 +2,15 @@ package engine
 
 import "github.com/weft-gpu/weft/collectives/plan"
 
-// The size rule, in bytes that one rank sends. Packets save a fence and a signal, and cost a third
-// more traffic and a load that is polled, so they win while latency dominates.
-var (
-	oneShotLimit      int64 = 256 << 10
-	packetLimitDirect int64 = 1 << 20
-	packetLimitMail   int64 = 4 << 20
+// The size rule, in bytes that one CTA sends. Packets save a fence and a signal, and cost a third more
+// traffic, so they win while latency dominates. The limits are the crossovers measured with 2, 4 and 8
+// ranks sharing a Hopper GPU.
+const (
+	oneShotLimit      = 32 << 10
+	packetLimitDirect = 56 << 10
+	packetLimitMail   = 80 << 10
+	// Past this many bytes from all CTAs together, packets take more than one round.
+	packetLimitRank = 4 << 20
 )
 
 // canReach reports whether the buffers that a direct plan would touch at the peers are symmetric,
@@ -26,10 +29,17 @@ func (d *Descriptor) canReach() bool {
 // choose fills in what the caller left open, and reports whether the plan is to be direct.
 // It uses nothing that ranks do not compare, so ranks that agree choose alike.
 func (d *Descriptor) choose(ranks int) (direct bool) {
+	channels := int64(d.Channels)
 	sent := d.countBytes() * int64(ranks-1)
+	packetLimit := min(channels*packetLimitMail, packetLimitRank)
+	if d.canReach() && (d.Algorithm == 0 || plan.CanBeDirect(d.Collective, d.Algorithm)) {
+		packetLimit = min(channels*packetLimitDirect, packetLimitRank)
+	}
 	if d.Algorithm == 0 {
 		d.Algorithm = plan.OneShot
-		if d.Collective == plan.AllReduce && (sent > oneShotLimit || d.Protocol == Bulk && d.canReach()) {
+		// Two ranks send as much in one shot as in two, so only going direct is a reason for the second.
+		goesDirect := d.canReach() && (d.Protocol == Bulk || d.Protocol == 0 && sent > packetLimit)
+		if d.Collective == plan.AllReduce && (goesDirect || ranks > 2 && sent > channels*oneShotLimit) {
 			d.Algorithm = plan.TwoShot
 		}
 	}
@@ -39,12 +49,12 @@ func (d *Descriptor) choose(ranks int) (direct bool) {
 	direct = d.canReach() && plan.CanBeDirect(d.Collective, d.Algorithm)
 	switch {
 	case d.Protocol != 0:
-	case ranks == 1 || direct && sent > packetLimitDirect:
-		d.Protocol = Bulk
-	case sent > packetLimitMail:
-		d.Protocol = Counted
-	default:
+	case ranks > 1 && sent <= packetLimit:
 		d.Protocol = Packet
+	case direct:
+		d.Protocol = Bulk
+	default:
+		d.Protocol = Counted
 	}
 	return direct && d.Protocol == Bulk
 }

@@ -39,21 +39,24 @@ type Kernels struct {
 	oneShot, twoShot, scatter family
 	gather                    *device.Kernel
 
-	portBytes int
+	// sharedBytes is what every launch asks for, needed or not. On Hopper a CTA was seen not to join a
+	// multiprocessor whose CTA had asked for less, which would deadlock two communicators.
+	sharedBytes int
 	// ResidentCTAs is how many CTAs of any of them the device can run at once.
 	ResidentCTAs int
 }
 
 // Load compiles and loads the kernels, unless the device has them already.
 func Load(ctx context.Context, d *device.Device) (*Kernels, error) {
-	k := &Kernels{ResidentCTAs: math.MaxInt}
+	portBytes := 0
 	switch {
 	case !d.Info().GPU:
-		k.portBytes = C.WEFT_CPU_PORT_BYTES
+		portBytes = C.WEFT_CPU_PORT_BYTES
 	case d.Staged():
-		k.portBytes = C.WEFT_GPU_PORT_BYTES
+		portBytes = C.WEFT_GPU_PORT_BYTES
 	}
-	sources := kernels.Sources(portsOffset(C.WEFT_MAX_PROGRAM_WORDS) + k.portsBytes(C.WEFT_MAX_THREADS))
+	k := &Kernels{ResidentCTAs: math.MaxInt, sharedBytes: C.WEFT_PORTS_AT + C.WEFT_MAX_THREADS/warpThreads*portBytes}
+	sources := kernels.Sources(k.sharedBytes)
 	loaded, err := d.Load(ctx, "collectives", func() []device.KernelSource { return sources })
 	if err != nil {
 		return nil, err
@@ -95,15 +98,6 @@ func (k *Kernels) exchange(call *Call, ranks int, g *geometry) *device.Kernel {
 	default:
 		return k.twoShot.kernel(&call.Descriptor)
 	}
-}
-
-// portsOffset is where in shared memory the ports follow a program.
-func portsOffset(programWords int) int {
-	return int(roundUp(C.WEFT_FRAME_BYTES+int64(programWords)*C.WEFT_BYTES_PER_WORD, 128))
-}
-
-func (k *Kernels) portsBytes(threads int) int {
-	return int(ceilDiv(int64(threads), warpThreads)) * k.portBytes
 }
 
 func kernelType(t device.DType) C.ushort {

@@ -10,19 +10,19 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
 // Rank is one rank's device state. The caller serialises Enqueue.
 type Rank struct {
-	team     *Team
-	index    int
-	device   *device.Device
-	gpu      bool
-	kernels  *Kernels
-	programs map[variant]program
-	order    *device.Order
+	team       *Team
+	index      int
+	device     *device.Device
+	gpu        bool
+	interprets bool
+	kernels    *Kernels
+	programs   map[variant]program
+	order      *device.Order
 
 	control device.Buffer
 	library device.Ptr
@@ -36,11 +36,6 @@ type Rank struct {
 	args   C.struct_weft_args
 	launch device.Launch
 }
-
-var Knobs = struct {
-	Overlap, Early, Interpret           bool
-	PacketBlocks, TileBlocks, TileLimit int64
-}{true, false, false, 4, 16, 1 << 40}
 
 // Enqueue launches one kernel for a call whose arguments have been checked.
 func (r *Rank) Enqueue(s *device.Stream, call Call, dst, src device.Buffer) error {
@@ -56,72 +51,6 @@ func (r *Rank) Enqueue(s *device.Stream, call Call, dst, src device.Buffer) erro
 		s.Uses(dst, src)
 	}
 	return r.order.Launch(s, &r.launch, captured)
-}
-
-func (r *Rank) prepare(call *Call) {
-	ranks := len(r.team.Ranks)
-	direct := call.choose(ranks)
-	request := plan.Request{Collective: call.Collective, Algorithm: call.Algorithm, Ranks: ranks, Direct: direct}
-	p := r.programs[variant{request, call.Protocol, call.Op == Avg}]
-
-	kernels, mail := &r.kernels.tiles, r.team.layout.tiles
-	pack := packing{payload: unitBytes, capacity: min(mail.bytes, Knobs.TileLimit), blocksPerChannel: Knobs.TileBlocks}
-	if call.Protocol == Packet {
-		kernels, mail = &r.kernels.packets, r.team.layout.packets
-		pack = packing{payload: 12, capacity: mail.bytes, blocksPerChannel: Knobs.PacketBlocks}
-		if call.Op != 0 && call.DType.Size() == 8 {
-			pack.payload = 8
-		}
-	}
-	messageBytes, sliceBytes := call.countBytes()*p.slices, call.countBytes()
-	if call.Collective == plan.AllReduce {
-		messageBytes, sliceBytes = call.countBytes(), roundUp(ceilDiv(call.countBytes(), p.slices), 128)
-	}
-	g := newGeometry(messageBytes, sliceBytes, p.shape, pack, int64(call.Channels))
-
-	a := &r.args
-	a.program, a.program_words = C.ulonglong(r.library)+C.ulonglong(4*p.first), C.uint(p.words)
-	a.input, a.output = C.ulonglong(call.Input), C.ulonglong(call.Output)
-	a.input_offset, a.output_offset = C.ulonglong(call.Src.Offset), C.ulonglong(call.Dst.Offset)
-	a.message_bytes, a.slice_bytes = C.ulonglong(g.messageBytes), C.ulonglong(g.sliceBytes)
-	a.piece_bytes, a.rounds = C.uint(g.pieceBytes), C.uint(g.rounds)
-	a.slots, a.slot_bytes = C.uint(p.slots), C.uint(g.slotBytes)
-	a.mail, a.mail_half = C.uint(mail.offset), C.uint(mail.half)
-	a._type, a.op = kernelType(call.DType), C.ushort(max(call.Op, Sum)-1)
-	a.ports = C.uint(portsOffset(p.words))
-	a.hello = call.hello()
-	a.flags = 0
-	if call.Protocol == Counted {
-		a.flags |= C.WEFT_COUNTED
-	}
-	if direct {
-		a.flags |= C.WEFT_DIRECT
-	}
-	if (a.input|a.output|a.slice_bytes)%unitBytes != 0 {
-		a.flags |= C.WEFT_MISALIGNED
-	}
-
-	if Knobs.Early {
-		a.flags |= C.WEFT_EARLY
-	}
-
-	kernel, warps := r.kernels.exchange(call, ranks, &g), g.blocks
-	if kernel == nil || Knobs.Interpret {
-		kernel, warps = kernels.kernel(&call.Descriptor), max(g.blocks*p.moves, ceilDiv(int64(p.words), warpThreads))
-	}
-	threads := r.team.config.HostThreads
-	if r.gpu {
-		// One more warp keeps the gate and exchanges hellos.
-		threads = int(min((warps+1)*warpThreads, C.WEFT_MAX_THREADS))
-	}
-	r.launch = device.Launch{
-		Kernel:      kernel,
-		CTAs:        int(g.channels),
-		Threads:     threads,
-		SharedBytes: int(a.ports) + r.kernels.portsBytes(threads),
-		Args:        bytesOf(a),
-		Overlap:     Knobs.Overlap,
-	}
 }
 
 // Idle reports whether the rank's eager calls have all ended.

@@ -24,6 +24,8 @@ type Config struct {
 	HostThreads int
 	// FirstCall is the first call's number, and FirstCount is where the byte counters start.
 	FirstCall, FirstCount uint64
+	// Interpreters are ranks that read their program even where a kernel is written out for the plan.
+	Interpreters []int
 }
 
 // Team is the memory that the ranks of one communicator in this process share.
@@ -57,7 +59,10 @@ func NewTeam(devices []*device.Device, loaded []*Kernels, config Config) (_ *Tea
 		return nil, err
 	}
 	for index, d := range devices {
-		r := &Rank{team: t, index: index, device: d, gpu: d.Info().GPU, kernels: loaded[index], programs: libraries[index].programs}
+		r := &Rank{
+			team: t, index: index, device: d, gpu: d.Info().GPU, kernels: loaded[index],
+			programs: libraries[index].programs, interprets: slices.Contains(config.Interpreters, index),
+		}
 		t.Ranks = append(t.Ranks, r)
 		if err := r.setUp(libraries[index].words); err != nil {
 			return nil, err

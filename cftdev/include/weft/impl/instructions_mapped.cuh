@@ -9,12 +9,12 @@ namespace weft::isa {
 WEFT_FN Local mapped(Remote remote) { return Local(remote.handle()); }
 
 // Unlike a plain or bulk store, this one cannot tear on the link.
-WEFT_FN void storeWhole(Remote to, const Unit& unit) {
+WEFT_FN void storeWholeIf(bool wanted, Remote to, const Unit& unit) {
   asm volatile(
-      "{ .reg .b128 whole; .reg .b64 low, high;\n"
+      "{ .reg .pred wanted; .reg .b128 whole; .reg .b64 low, high; setp.ne.u32 wanted, %5, 0;\n"
       "mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4}; mov.b128 whole, {low, high};\n"
-      "st.relaxed.sys.global.b128 [%0], whole; }" ::"l"(to.handle()),
-      "r"(unit.words[0]), "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3])
+      "@wanted st.relaxed.sys.global.b128 [%0], whole; }" ::"l"(to.handle()),
+      "r"(unit.words[0]), "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3]), "r"(u32{wanted})
       : "memory");
 }
 
