@@ -42,14 +42,14 @@ func (s *sweep) openFloor(ctx context.Context, arenaBytes int) (err error) {
 	var devices []*device.Device
 	var kernels []*device.Kernel
 	for _, dev := range s.machine.ranks {
-		loaded, err := (*device.Device)(dev).Load(ctx, fmt.Sprintf("floor of %s on %d ranks", c, s.Ranks),
+		loaded, err := (*device.Device)(dev).Load(ctx, device.Mapped, fmt.Sprintf("floor of %s on %d ranks", c, s.Ranks),
 			func() []device.KernelSource { return []device.KernelSource{floorSource(c, s.Ranks)} })
 		if err != nil {
 			return fmt.Errorf("loading the floor kernel: %w", err)
 		}
 		devices, kernels = append(devices, (*device.Device)(dev)), append(kernels, loaded[0])
 	}
-	if s.floorHeap, err = device.NewHeap(devices); err != nil {
+	if s.floorHeap, err = device.NewHeap(ctx, devices, device.Mode{Transport: device.Mapped}); err != nil {
 		return err
 	}
 	var buffers [2][]device.Buffer

@@ -20,6 +20,9 @@ typedef struct {
 
 #define WEFT_SYMBOL_NAME(name, ...) #name " "
 static inline const char* weft_symbol_names(void) { return WEFT_DRIVER_SYMBOLS(WEFT_SYMBOL_NAME); }
+static inline const char* weft_multicast_names(void) { return WEFT_MULTICAST_SYMBOLS(WEFT_SYMBOL_NAME); }
+static inline const char* weft_endpoint_names(void) { return WEFT_ENDPOINT_SYMBOLS(WEFT_SYMBOL_NAME); }
+static inline const char* weft_clique_names(void) { return WEFT_CLIQUE_SYMBOLS(WEFT_SYMBOL_NAME); }
 
 static inline void weft_set_symbol(cu_driver* driver, int index, void* symbol) {
   memcpy((char*)driver + index * sizeof symbol, &symbol, sizeof symbol);
@@ -70,6 +73,9 @@ static inline int weft_leave(weft_scope scope, int pushed, int status) {
 // clang-format off
 WEFT_PLAIN(init, int, cuInit(0))
 WEFT_PLAIN(version, int, cuDriverGetVersion(&out))
+WEFT_PLAIN(entry_point, void*, cuGetProcAddress_v2(name, &out, version, 0, &(int){0}), const char* name, int version)
+WEFT_PLAIN(clique_count, size_t, cuDeviceGetCliqueCount(&out, device), int device)
+WEFT_PLAIN(cliques, int, cuDeviceGetCliqueInfo(cliques, count, device), int device, cu_clique* cliques, size_t* count)
 WEFT_PLAIN(device_count, int, cuDeviceGetCount(&out))
 WEFT_PLAIN(device, int, cuDeviceGet(&out, ordinal), int ordinal)
 WEFT_PLAIN(device_name, int, cuDeviceGetName(name, size, device), int device, char* name, int size)
@@ -97,6 +103,8 @@ WEFT_SCOPED(granularity, size_t,
 WEFT_SCOPED(memory_create, uint64_t, cuMemCreate(&out, bytes, WEFT_DEVICE_MEMORY(device, types), 0),
             int device, int types, size_t bytes)
 WEFT_SCOPED(memory_release, int, cuMemRelease(memory), uint64_t memory)
+WEFT_SCOPED(memory_retain, uint64_t, cuMemRetainAllocationHandle(&out, address), cu_address address)
+WEFT_SCOPED(mapping, cu_address, cuMemGetAddressRange_v2(&out, bytes, address), cu_address address, size_t* bytes)
 WEFT_SCOPED(reserve, cu_address, cuMemAddressReserve(&out, bytes, align, 0, 0), size_t bytes, size_t align)
 WEFT_SCOPED(unreserve, int, cuMemAddressFree(address, bytes), cu_address address, size_t bytes)
 WEFT_SCOPED(map, int, cuMemMap(address, bytes, 0, memory, 0), cu_address address, size_t bytes, uint64_t memory)
@@ -107,6 +115,27 @@ WEFT_SCOPED(pointer_attribute, int, cuPointerGetAttributes(1, &attribute, &(void
             cu_address address, int attribute)
 WEFT_SCOPED(copy, int, cuMemcpyAsync(dst, src, bytes, stream),
             cu_handle stream, cu_address dst, cu_address src, size_t bytes)
+
+WEFT_SCOPED(multicast_granularity, size_t, cuMulticastGetGranularity(&out, &prop, kGranularityMinimum),
+            cu_multicast_prop prop)
+WEFT_SCOPED(multicast_create, uint64_t, cuMulticastCreate(&out, &prop), cu_multicast_prop prop)
+WEFT_SCOPED(multicast_add, int, cuMulticastAddDevice(object, device), uint64_t object, int device)
+WEFT_SCOPED(multicast_bind, int, cuMulticastBindMem(object, 0, memory, 0, bytes, 0),
+            uint64_t object, uint64_t memory, size_t bytes)
+WEFT_SCOPED(multicast_unbind, int, cuMulticastUnbind(object, device, 0, bytes), uint64_t object, int device, size_t bytes)
+
+WEFT_SCOPED(endpoint_limits, uint64_t, cuLogicalEndpointGetLimits(&out, largest, &prop),
+            cu_endpoint_prop prop, uint64_t* largest)
+WEFT_SCOPED(endpoint_reserve, uint32_t, cuLogicalEndpointIdReserve(&out, count), uint32_t count)
+WEFT_SCOPED(endpoint_release, int, cuLogicalEndpointIdRelease(first, count), uint32_t first, uint32_t count)
+WEFT_SCOPED(endpoint_create, int, cuLogicalEndpointCreate(id, &prop), uint32_t id, cu_endpoint_prop prop)
+WEFT_SCOPED(endpoint_add, int, cuLogicalEndpointAddDevice(id, device), uint32_t id, int device)
+WEFT_SCOPED(endpoint_query, int, cuLogicalEndpointQuery(id, 1, &out), uint32_t id)
+WEFT_SCOPED(endpoint_bind, int, cuLogicalEndpointBindMem(id, device, offset, memory, 0, bytes, 0),
+            uint32_t id, int device, uint64_t offset, uint64_t memory, uint64_t bytes)
+WEFT_SCOPED(endpoint_unbind, int, cuLogicalEndpointUnbind(id, device, offset, bytes),
+            uint32_t id, int device, uint64_t offset, uint64_t bytes)
+WEFT_SCOPED(endpoint_destroy, int, cuLogicalEndpointDestroy(id), uint32_t id)
 
 WEFT_SCOPED(stream_create, cu_handle, cuStreamCreate(&out, kStreamNonBlocking))
 WEFT_SCOPED(stream_destroy, int, cuStreamDestroy_v2(stream), cu_handle stream)

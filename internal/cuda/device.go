@@ -31,6 +31,11 @@ const (
 	VirtualMemorySupported  Attribute = 102
 	DescriptorsSupported    Attribute = 103
 	ReservedSharedPerBlock  Attribute = 111
+	MulticastObjects        Attribute = 132
+	UnicastEndpoints        Attribute = 153
+	MulticastEndpoints      Attribute = 154
+	CountedEndpoints        Attribute = 155
+	OwnEndpointAccess       Attribute = 156
 )
 
 // Devices lists the visible GPUs in CUDA's order.

@@ -32,6 +32,7 @@ const (
 type Driver struct {
 	symbols *C.cu_driver
 	queues  int
+	lacks   [features]error
 
 	// raiseQueues is set if the queue count is ours to choose.
 	raiseQueues bool
@@ -56,6 +57,7 @@ var load = sync.OnceValues(func() (*Driver, error) {
 	if _, err := d.check("cuInit", d.withQueues(func() C.weft_result { return C.weft_init(symbols) })); err != nil {
 		return nil, err
 	}
+	d.resolveFeatures()
 	return d, nil
 })
 
@@ -65,7 +67,7 @@ func Load() (*Driver, error) { return load() }
 
 func resolve(library *dl.Library) (*C.cu_driver, error) {
 	// The table is C memory so that passing it to C needs no pointer check.
-	symbols := (*C.cu_driver)(C.malloc(C.sizeof_cu_driver))
+	symbols := (*C.cu_driver)(C.calloc(1, C.sizeof_cu_driver))
 	var missing []string
 	for i, name := range strings.Fields(C.GoString(C.weft_symbol_names())) {
 		symbol, err := library.Lookup(name)
@@ -141,11 +143,15 @@ type Status int
 
 // The statuses that callers act on.
 const (
-	OutOfMemory  Status = 2
-	NoDevice     Status = 100
-	NotReady     Status = 600
-	NotPermitted Status = 800
-	NotSupported Status = 801
+	InvalidValue      Status = 1
+	OutOfMemory       Status = 2
+	DeviceUnavailable Status = 46
+	NoDevice          Status = 100
+	IllegalState      Status = 401
+	NotReady          Status = 600
+	NotPermitted      Status = 800
+	NotSupported      Status = 801
+	SystemNotReady    Status = 802
 )
 
 // Error is a failed driver call.

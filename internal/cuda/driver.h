@@ -40,11 +40,31 @@ typedef struct {
   unsigned attribute_count;
 } cu_launch_config;
 
+typedef struct {
+  uint32_t devices;
+  uint64_t bytes, handle_types, flags;
+} cu_multicast_prop;
+
+typedef struct {
+  uint32_t type;
+  int32_t members;  // a unicast endpoint's device, or a multicast endpoint's number of devices
+  uint64_t bytes;
+  uint32_t handle_types, flags;
+} cu_endpoint_prop;
+
+typedef struct {
+  uint32_t type, id;
+} cu_clique;
+
 enum {
   kAllocationPinned = 1,
   kLocationDevice = 1,
   kAccessReadWrite = 3,
+  kGranularityMinimum = 0,
   kGranularityRecommended = 1,
+  kEndpointUnicast = 1,
+  kEndpointMulticast = 2,
+  kEndpointCounted = 1,
   kHostPortableMapped = 3,
   kStreamNonBlocking = 1,
   kCaptureRelaxed = 2,
@@ -59,6 +79,7 @@ enum {
   X(cuDriverGetVersion, int*)                                                  \
   X(cuGetErrorName, int, const char**)                                         \
   X(cuGetErrorString, int, const char**)                                       \
+  X(cuGetProcAddress_v2, const char*, void**, int, uint64_t, int*)             \
   X(cuDeviceGetCount, int*)                                                    \
   X(cuDeviceGet, int*, int)                                                    \
   X(cuDeviceGetName, char*, int, int)                                          \
@@ -84,6 +105,8 @@ enum {
   X(cuMemFreeHost, cu_handle)                                                  \
   X(cuMemGetAllocationGranularity, size_t*, const cu_allocation_prop*, int)    \
   X(cuMemCreate, uint64_t*, size_t, const cu_allocation_prop*, uint64_t)       \
+  X(cuMemRetainAllocationHandle, uint64_t*, cu_address)                        \
+  X(cuMemGetAddressRange_v2, cu_address*, size_t*, cu_address)                 \
   X(cuMemRelease, uint64_t)                                                    \
   X(cuMemAddressReserve, cu_address*, size_t, size_t, cu_address, uint64_t)    \
   X(cuMemAddressFree, cu_address, size_t)                                      \
@@ -120,7 +143,33 @@ enum {
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, cu_handle, int, size_t) \
   X(cuLaunchKernelEx, const cu_launch_config*, cu_handle, void**, void**)
 
+// A driver may lack each of these groups.
+#define WEFT_MULTICAST_SYMBOLS(X)                                             \
+  X(cuMulticastGetGranularity, size_t*, const cu_multicast_prop*, int)        \
+  X(cuMulticastCreate, uint64_t*, const cu_multicast_prop*)                   \
+  X(cuMulticastAddDevice, uint64_t, int)                                      \
+  X(cuMulticastBindMem, uint64_t, size_t, uint64_t, size_t, size_t, uint64_t) \
+  X(cuMulticastUnbind, uint64_t, int, size_t, size_t)
+
+#define WEFT_ENDPOINT_SYMBOLS(X)                                                               \
+  X(cuLogicalEndpointGetLimits, uint64_t*, uint64_t*, const cu_endpoint_prop*)                 \
+  X(cuLogicalEndpointIdReserve, uint32_t*, uint32_t)                                           \
+  X(cuLogicalEndpointIdRelease, uint32_t, uint32_t)                                            \
+  X(cuLogicalEndpointCreate, uint32_t, const cu_endpoint_prop*)                                \
+  X(cuLogicalEndpointAddDevice, uint32_t, int)                                                 \
+  X(cuLogicalEndpointQuery, uint32_t, uint32_t, int*)                                          \
+  X(cuLogicalEndpointBindMem, uint32_t, int, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t) \
+  X(cuLogicalEndpointUnbind, uint32_t, int, uint64_t, uint64_t)                                \
+  X(cuLogicalEndpointDestroy, uint32_t)
+
+#define WEFT_CLIQUE_SYMBOLS(X)            \
+  X(cuDeviceGetCliqueCount, size_t*, int) \
+  X(cuDeviceGetCliqueInfo, cu_clique*, size_t*, int)
+
 #define WEFT_DRIVER_FIELD(name, ...) int (*name)(__VA_ARGS__);
 typedef struct {
   WEFT_DRIVER_SYMBOLS(WEFT_DRIVER_FIELD)
+  WEFT_MULTICAST_SYMBOLS(WEFT_DRIVER_FIELD)
+  WEFT_ENDPOINT_SYMBOLS(WEFT_DRIVER_FIELD)
+  WEFT_CLIQUE_SYMBOLS(WEFT_DRIVER_FIELD)
 } cu_driver;

@@ -39,6 +39,20 @@ func (c *Context) ReleaseMemory(memory Memory) error {
 	return c.do("cuMemRelease", C.weft_memory_release(c.scope, C.uint64_t(memory)))
 }
 
+// RetainMemory returns a new reference to the Memory that is mapped at address. It fails with
+// InvalidValue for memory that CreateMemory's driver call did not make.
+func (c *Context) RetainMemory(address Address) (Memory, error) {
+	memory, err := c.get("cuMemRetainAllocationHandle", C.weft_memory_retain(c.scope, C.cu_address(address)))
+	return Memory(memory), err
+}
+
+// MappingAt returns the whole of the mapping that holds address.
+func (c *Context) MappingAt(address Address) (start Address, bytes int64, err error) {
+	var size C.size_t
+	base, err := c.get("cuMemGetAddressRange", C.weft_mapping(c.scope, C.cu_address(address), &size))
+	return Address(base), int64(size), err
+}
+
 // Reserve sets aside a range of addresses.
 func (c *Context) Reserve(bytes, alignment int64) (Address, error) {
 	address, err := c.get("cuMemAddressReserve", C.weft_reserve(c.scope, C.size_t(bytes), C.size_t(alignment)))

@@ -65,6 +65,24 @@ func (b *addressBook) add(a *allocation) {
 	b.allocations = slices.Insert(b.allocations, i, a)
 }
 
+// vacant reports whether no allocation overlaps a non-empty range.
+func (b *addressBook) vacant(p Ptr, bytes int64) bool {
+	after, _ := slices.BinarySearchFunc(b.allocations, p+Ptr(bytes), allocationAt)
+	return after == 0 || b.allocations[after-1].ptr+Ptr(b.allocations[after-1].bytes) <= p
+}
+
+// addIfVacant is add for memory that the pools did not hand out.
+func (b *addressBook) addIfVacant(a *allocation) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !b.vacant(a.ptr, a.bytes) {
+		return false
+	}
+	i, _ := slices.BinarySearchFunc(b.allocations, a.ptr, allocationAt)
+	b.allocations = slices.Insert(b.allocations, i, a)
+	return true
+}
+
 func (b *addressBook) remove(a *allocation) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -34,6 +34,16 @@ type (
 	StreamHandle = backend.StreamHandle
 	Info         = backend.Info
 	KernelSource = backend.KernelSource
+	Transport    = backend.Transport
+	Mode         = backend.Mode
+	Endpoints    = backend.Endpoints
+)
+
+// The transports.
+const (
+	CPU    = backend.CPU
+	Mapped = backend.Mapped
+	Fabric = backend.Fabric
 )
 
 // Device is an open device. It is safe for concurrent use.
@@ -74,7 +84,7 @@ func newDevice(b backend.Device, reason string) (*Device, error) {
 		pinned:  pinnedPool{backend: b},
 		events:  eventPool{backend: b},
 		staging: staging{limit: maxStagedBytes},
-		kernels: kernelSets{turn: make(chan struct{}, 1), sets: map[string][]*Kernel{}},
+		kernels: kernelSets{turn: make(chan struct{}, 1), sets: map[setKey][]*Kernel{}},
 		queues:  map[*queue]struct{}{},
 		exposed: map[StreamHandle]*queue{},
 		wrapped: map[StreamHandle]*Stream{},
@@ -131,8 +141,29 @@ func (d *Device) Same(other *Device) bool {
 	return d.valid() && other.valid() && d.info.ID == other.info.ID
 }
 
-// Staged reports whether kernels move data through shared memory.
-func (d *Device) Staged() bool { return d.traits.Staged }
+// Plain returns the transport that the device always has: CPU or Mapped.
+func (d *Device) Plain() Transport {
+	if d.info.GPU {
+		return Mapped
+	}
+	return CPU
+}
+
+// checkTransport refuses a transport that no device of d's kind has.
+func (d *Device) checkTransport(t Transport) error {
+	switch {
+	case t < CPU || t > Fabric:
+		return fmt.Errorf("transport is %v: want cpu, mapped or fabric", t)
+	case d.info.GPU && t == CPU:
+		return fmt.Errorf("%w: the cpu transport needs the cpu device, not %s", ErrUnavailable, d.info.ID)
+	case !d.info.GPU && t != CPU:
+		return fmt.Errorf("%w: the %v transport needs a GPU, and the device is cpu", ErrUnavailable, t)
+	}
+	return nil
+}
+
+// Staged reports whether a transport's kernels move data through shared memory.
+func (d *Device) Staged(t Transport) bool { return t != Mapped || d.traits.Staged }
 
 // Queues returns the number of hardware queues that the device's streams share. Kernels that wait for each
 // other can deadlock if their streams share one.

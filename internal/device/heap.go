@@ -1,11 +1,15 @@
 package device
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math"
 	"math/bits"
+	"os"
 	"slices"
+	"time"
 
 	"github.com/weft-gpu/weft/internal/device/backend"
 	"github.com/weft-gpu/weft/internal/device/spans"
@@ -17,23 +21,22 @@ type Heap struct {
 	endpoints Endpoints
 }
 
-// Endpoints tells kernels where the ranks' memory is. On a GPU, rank r's offset o is at the address
-// Base + r<<Shift + o. On cpu, Base is rank 0's endpoint id.
-type Endpoints struct {
-	Base  uint64
-	Shift uint32
+// CheckMode returns an error, which says why, if the devices do not claim to have a mode. It creates nothing.
+func CheckMode(devices []*Device, mode Mode) error {
+	leave, err := enterAll(devices)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	_, err = backendsFor(devices, mode)
+	return err
 }
 
-// NewHeap returns a heap with one rank per entry of devices, which may repeat.
-func NewHeap(devices []*Device) (*Heap, error) {
+// backendsFor checks a mode on devices that have been entered.
+func backendsFor(devices []*Device, mode Mode) ([]backend.Device, error) {
 	if len(devices) == 0 {
 		return nil, errors.New("devices is empty")
 	}
-	leave, err := enterAll(devices)
-	if err != nil {
-		return nil, err
-	}
-	defer leave()
 	backends := make([]backend.Device, len(devices))
 	for rank, d := range devices {
 		if d.info.GPU != devices[0].info.GPU {
@@ -42,13 +45,58 @@ func NewHeap(devices []*Device) (*Heap, error) {
 		}
 		backends[rank] = d.backend
 	}
-	p := newPool(slices.Clone(devices))
-	shift := endpointShift(devices)
-	if p.view, err = backends[0].NewView(backends, shift); err != nil {
+	if err := devices[0].checkTransport(mode.Transport); err != nil {
 		return nil, err
 	}
-	p.offsets = spans.New(1 << shift)
-	return &Heap{pool: p, endpoints: Endpoints{Base: p.view.Base(), Shift: shift}}, nil
+	return backends, backends[0].CheckMode(backends, mode)
+}
+
+// NewHeap returns a heap of exactly that mode, with one rank per entry of devices, which may repeat.
+// It runs no kernel, so it does not show that data arrives.
+func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
+	if ctx == nil {
+		return nil, errNoContext
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	leave, err := enterAll(devices)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	backends, err := backendsFor(devices, mode)
+	if err != nil {
+		return nil, err
+	}
+	p := newPool(slices.Clone(devices))
+	if p.timeout, err = SetupTimeout(); err != nil {
+		return nil, err
+	}
+	spec := backend.ViewSpec{Mode: mode, Shift: endpointShift(devices), Timeout: p.timeout}
+	if p.view, err = backends[0].NewView(ctx, backends, spec); err != nil {
+		return nil, err
+	}
+	h := &Heap{pool: p, endpoints: p.view.Endpoints()}
+	p.granularity = max(p.granularity, p.view.Granularity())
+	p.offsets = spans.New(1 << h.endpoints.Shift)
+	if mode.Transport == Fabric || mode.Transport == Mapped && mode.Multicast {
+		if err := p.rehearse(); err != nil {
+			return nil, errors.Join(err, p.close())
+		}
+	}
+	return h, nil
+}
+
+// SetupTimeout returns the longest that setting up a transport waits for any one thing.
+func SetupTimeout() (time.Duration, error) {
+	const variable, longest = "WEFT_SETUP_TIMEOUT", time.Hour
+	text := cmp.Or(os.Getenv(variable), "10s")
+	timeout, err := time.ParseDuration(text)
+	if err != nil || timeout <= 0 || timeout > longest {
+		return 0, fmt.Errorf("%s is %.80q: want a positive duration such as 30s, up to %v", variable, text, longest)
+	}
+	return timeout, nil
 }
 
 // endpointShift sizes an endpoint at twice the memory that every rank can have, to allow for fragmentation,

@@ -13,7 +13,7 @@ import (
 
 func newHeap(t *testing.T, devices ...*device.Device) *device.Heap {
 	t.Helper()
-	heap := must(device.NewHeap(devices))(t)
+	heap := must(device.NewHeap(t.Context(), devices, device.Mode{Transport: devices[0].Plain()}))(t)
 	t.Cleanup(func() { require.NoError(t, heap.Close()) })
 	return heap
 }
@@ -68,7 +68,7 @@ func TestRanksReachEachOtherThroughEndpoints(t *testing.T) {
 		t.Run(path, func(t *testing.T) {
 			t.Setenv("WEFT_MAPPED_PATH", path)
 			d := open(t)
-			require.Equal(t, path != "sm80" || !d.Info().GPU, d.Staged())
+			require.Equal(t, path != "sm80" || !d.Info().GPU, d.Staged(d.Plain()))
 			passRing(t, d, d)
 		})
 	}
@@ -153,8 +153,10 @@ func TestHeapAllocThatFailsMidwayLeavesNothing(t *testing.T) {
 }
 
 func TestNewHeapRefusals(t *testing.T) {
-	refusal := func(devices ...*device.Device) error { return errorOf(device.NewHeap(devices)) }
 	d, closed := open(t), open(t)
+	refusal := func(devices ...*device.Device) error {
+		return errorOf(device.NewHeap(t.Context(), devices, device.Mode{Transport: d.Plain()}))
+	}
 	require.NoError(t, closed.Close())
 	require.ErrorContains(t, refusal(), "devices is empty")
 	require.ErrorContains(t, refusal(d, nil), "rank 1: device is nil")

@@ -23,13 +23,18 @@ type Kernel struct {
 
 type kernelSets struct {
 	turn chan struct{} // a lock on sets that a context can give up on
-	sets map[string][]*Kernel
+	sets map[setKey][]*Kernel
+}
+
+type setKey struct {
+	transport Transport
+	name      string
 }
 
 // Load compiles and loads a set of kernels, leaving nothing for their first launch to do. Later calls with
-// the same setName return the same kernels without calling build. On a GPU the first call blocks until every
-// running kernel has ended.
-func (d *Device) Load(ctx context.Context, setName string, build func() []KernelSource) ([]*Kernel, error) {
+// the same transport and setName return the same kernels without calling build. On a GPU the first call
+// blocks until every running kernel has ended.
+func (d *Device) Load(ctx context.Context, t Transport, setName string, build func() []KernelSource) ([]*Kernel, error) {
 	if ctx == nil {
 		return nil, errNoContext
 	}
@@ -37,6 +42,9 @@ func (d *Device) Load(ctx context.Context, setName string, build func() []Kernel
 		return nil, err
 	}
 	defer d.leave()
+	if err := d.checkTransport(t); err != nil {
+		return nil, err
+	}
 	select {
 	case d.kernels.turn <- struct{}{}:
 		defer func() { <-d.kernels.turn }()
@@ -45,11 +53,11 @@ func (d *Device) Load(ctx context.Context, setName string, build func() []Kernel
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	if kernels, ok := d.kernels.sets[setName]; ok {
+	if kernels, ok := d.kernels.sets[setKey{t, setName}]; ok {
 		return kernels, nil
 	}
 	sources := build()
-	loaded, err := d.backend.Load(ctx, sources)
+	loaded, err := d.backend.Load(ctx, t, sources)
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +65,7 @@ func (d *Device) Load(ctx context.Context, setName string, build func() []Kernel
 	for i, source := range sources {
 		kernels[i] = &Kernel{device: d, kernel: loaded[i], name: source.Name, threads: source.Threads, sharedBytes: source.SharedBytes}
 	}
-	d.kernels.sets[setName] = kernels
+	d.kernels.sets[setKey{t, setName}] = kernels
 	return kernels, nil
 }
 

@@ -22,10 +22,10 @@ func TestLoadBuildsASetOnce(t *testing.T) {
 	}
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	require.ErrorIs(t, errorOf(d.Load(cancelled, "set", build)), context.Canceled)
+	require.ErrorIs(t, errorOf(d.Load(cancelled, d.Plain(), "set", build)), context.Canceled)
 
-	first := must(d.Load(t.Context(), "set", build))(t)
-	require.Same(t, first[0], must(d.Load(t.Context(), "set", build))(t)[0])
+	first := must(d.Load(t.Context(), d.Plain(), "set", build))(t)
+	require.Same(t, first[0], must(d.Load(t.Context(), d.Plain(), "set", build))(t)[0])
 	require.Equal(t, 1, builds)
 	require.GreaterOrEqual(t, first[0].ResidentCTAs(), 2*d.Info().Multiprocessors)
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/weft-gpu/weft/internal/device/backend"
 	"github.com/weft-gpu/weft/internal/device/spans"
@@ -20,6 +21,8 @@ const (
 	minArenaBytes  = 2 << 20
 )
 
+var errHeapClosed = fmt.Errorf("heap is %w", ErrClosed)
+
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
 // padded is never zero, so that every allocation has an address of its own.
@@ -31,6 +34,7 @@ type pool struct {
 	ranks       []*Device
 	granularity int64
 	view        backend.View
+	timeout     time.Duration // of the wait that follows a bind
 	closed      atomic.Bool
 
 	mu      sync.Mutex
@@ -39,14 +43,15 @@ type pool struct {
 	count   uint32 // allocations so far
 }
 
-// arena is one segment of equal size per rank.
+// arena is one segment of equal size per rank, or a window, which has no segments.
 type arena struct {
 	bytes    int64
 	shared   bool
 	spans    *spans.Allocator
 	segments []*segment
-	offset   int64             // in the endpoints
-	inView   []backend.Mapping // the segments' second mappings
+	offset   int64 // in the endpoints
+	inView   *backend.Range
+	settled  atomic.Bool // the devices have taken work since it was bound
 }
 
 // block is a range of an arena, on every rank.
@@ -116,8 +121,16 @@ func (p *pool) alloc(t DType, n int) ([]Buffer, error) {
 	buffers := make([]Buffer, len(p.ranks))
 	for rank, d := range p.ranks {
 		a := &allocation{pool: p, block: b, rank: rank, ptr: b.arena.segments[rank].ptr + Ptr(b.offset), bytes: bytes}
-		d.addresses.add(a)
 		buffers[rank] = Buffer{device: d, allocation: a, ptr: a.ptr, length: n, dtype: t}
+	}
+	if err := p.settle(b.arena); err != nil {
+		for _, buffer := range buffers {
+			buffer.allocation.release()
+		}
+		return nil, fmt.Errorf("cannot allocate %d bytes: %w", bytes, err)
+	}
+	for _, buffer := range buffers {
+		buffer.device.addresses.add(buffer.allocation)
 	}
 	return buffers, nil
 }
@@ -126,7 +139,7 @@ func (p *pool) take(bytes int64) (*block, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed.Load() {
-		return nil, fmt.Errorf("heap is %w", ErrClosed)
+		return nil, errHeapClosed
 	}
 	shared := bytes <= maxSharedBytes
 	for _, a := range p.arenas {
@@ -154,13 +167,27 @@ func (p *pool) carve(a *arena, bytes int64) *block {
 	return &block{arena: a, offset: offset, bytes: bytes, number: p.count, holders: len(p.ranks)}
 }
 
-func (p *pool) newArena(bytes int64, shared bool) (*arena, error) {
+// openArena returns an arena that has its place in the view, and no memory yet.
+func (p *pool) openArena(bytes int64, shared bool) (_ *arena, err error) {
 	a := &arena{bytes: bytes, shared: shared, spans: spans.New(bytes)}
-	if p.view != nil {
-		var ok bool
-		if a.offset, ok = p.offsets.Take(bytes); !ok {
-			return nil, fmt.Errorf("%w: the endpoints have no free range that long", ErrOutOfMemory)
-		}
+	if p.view == nil {
+		return a, nil
+	}
+	var ok bool
+	if a.offset, ok = p.offsets.Take(bytes); !ok {
+		return nil, fmt.Errorf("%w: the endpoints have no free range that long", ErrOutOfMemory)
+	}
+	if a.inView, err = p.view.NewRange(a.offset, bytes); err != nil {
+		p.offsets.Give(a.offset, bytes)
+		return nil, err
+	}
+	return a, nil
+}
+
+func (p *pool) newArena(bytes int64, shared bool) (*arena, error) {
+	a, err := p.openArena(bytes, shared)
+	if err != nil {
+		return nil, err
 	}
 	for rank := range p.ranks {
 		if err := p.addSegment(a, rank); err != nil {
@@ -186,17 +213,12 @@ func (p *pool) addSegment(a *arena, rank int) (err error) {
 	if p.view == nil {
 		return nil
 	}
-	second, err := p.view.Map(rank, a.offset, memory)
-	if err != nil {
-		return err
-	}
-	a.inView = append(a.inView, second)
-	return nil
+	return a.inView.Bind(rank, memory)
 }
 
 func (a *arena) leaveView() (err error) {
-	for _, mapping := range a.inView {
-		err = errors.Join(err, mapping.Unmap())
+	if a.inView != nil {
+		err = a.inView.Close()
 	}
 	a.inView = nil
 	return err
@@ -216,14 +238,19 @@ func (p *pool) destroy(a *arena) error {
 // release is called once per allocation, when no work on its device can use it any more.
 func (a *allocation) release() {
 	a.freed.Store(true)
-	p, b := a.pool, a.block
+	p := a.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.letGo(a.block, a.rank)
+}
+
+// letGo ends one rank's hold on a block.
+func (p *pool) letGo(b *block, rank int) {
 	if b.holders--; b.holders > 0 {
 		return
 	}
 	if b.arena.spans.Give(b.offset, b.bytes); b.arena.spans.Used() == 0 {
-		p.ranks[a.rank].report(p.trim())
+		p.ranks[rank].report(p.trim())
 	}
 }
 

@@ -197,7 +197,7 @@ func TestUploadBlocksOnlyAtTheStagingLimit(t *testing.T) {
 func TestResourcesStayFlatOverCycles(t *testing.T) {
 	d := open(t)
 	cycle := func(d *device.Device) {
-		heap, s := must(device.NewHeap([]*device.Device{d, d}))(t), newStream(t, d)
+		heap, s := must(device.NewHeap(t.Context(), []*device.Device{d, d}, device.Mode{Transport: d.Plain()}))(t), newStream(t, d)
 		buffers := append(must(heap.Alloc(device.Uint8, 3*mebibyte))(t), must(heap.Alloc(device.Uint8, 64))(t)...)
 		event, order := must(d.NewEvent())(t), must(d.NewOrder())(t)
 		graph := must(s.Capture(func() error { return s.Copy(buffers[2], buffers[3]) }))(t)

@@ -38,17 +38,26 @@ func CompilerVersion() (string, error) {
 	return library.Version().String(), nil
 }
 
-// Build returns a cubin for each source, for an architecture such as 90. It
+// FabricTarget returns the target of the fabric transport's kernels on an architecture such as 103.
+// It is a family target, since some reductions exist only there. One build serves sm_100 and sm_103.
+func FabricTarget(arch int) string {
+	if arch == 103 {
+		arch = 100
+	}
+	return fmt.Sprintf("sm_%df", arch)
+}
+
+// Build returns a cubin for each source, for a target such as "sm_90". It
 // compiles the ones that are not cached in parallel.
 //
 // Build returns as soon as ctx ends. Compilations under way then finish in the
 // background, and no more are started.
-func Build(ctx context.Context, arch int, sources []Source) ([][]byte, error) {
+func Build(ctx context.Context, target string, sources []Source) ([][]byte, error) {
 	library, err := nvrtc.Load()
 	if err != nil {
 		return nil, err
 	}
-	return build(ctx, library, defaultStore(), fmt.Sprintf("sm_%d", arch), sources)
+	return build(ctx, library, defaultStore(), target, sources)
 }
 
 // Inspect compiles source as [Build] does, but with the given library, for a

@@ -38,14 +38,14 @@ func TestBuildCompilesAndCaches(t *testing.T) {
 	requireNVRTC(t)
 	dir := t.TempDir()
 	t.Setenv("WEFT_CACHE_DIR", dir)
-	cold, err := kernelcache.Build(t.Context(), 90, []kernelcache.Source{scaleSource()})
+	cold, err := kernelcache.Build(t.Context(), "sm_90", []kernelcache.Source{scaleSource()})
 	require.NoError(t, err)
 	assert.Equal(t, "\x7fELF", string(cold[0][:4]))
 	entries, err := os.ReadDir(dir)
 	require.NoError(t, err)
 	assert.Len(t, entries, 1)
 
-	warm, err := kernelcache.Build(t.Context(), 90, []kernelcache.Source{scaleSource()})
+	warm, err := kernelcache.Build(t.Context(), "sm_90", []kernelcache.Source{scaleSource()})
 	require.NoError(t, err)
 	assert.Equal(t, cold, warm)
 

@@ -69,7 +69,7 @@ type Probe struct {
 // Load loads the kernel on d. Closing d aborts the launches that are waiting.
 func Load(t testing.TB, d *device.Device) *Probe {
 	t.Helper()
-	kernels, err := d.Load(t.Context(), "probe", Sources)
+	kernels, err := d.Load(t.Context(), d.Plain(), "probe", Sources)
 	require.NoError(t, err)
 	watch, err := d.AllocPinned(32)
 	require.NoError(t, err)

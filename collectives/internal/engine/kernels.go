@@ -52,12 +52,12 @@ func Load(ctx context.Context, d *device.Device) (*Kernels, error) {
 	switch {
 	case !d.Info().GPU:
 		portBytes = C.WEFT_CPU_PORT_BYTES
-	case d.Staged():
+	case d.Staged(d.Plain()):
 		portBytes = C.WEFT_GPU_PORT_BYTES
 	}
 	k := &Kernels{ResidentCTAs: math.MaxInt, sharedBytes: C.WEFT_PORTS_AT + C.WEFT_MAX_THREADS/warpThreads*portBytes}
 	sources := kernels.Sources(k.sharedBytes)
-	loaded, err := d.Load(ctx, "collectives", func() []device.KernelSource { return sources })
+	loaded, err := d.Load(ctx, d.Plain(), "collectives", func() []device.KernelSource { return sources })
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,7 @@ package engine
 import "C"
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"slices"
@@ -44,7 +45,7 @@ func NewTeam(devices []*device.Device, loaded []*Kernels, config Config) (_ *Tea
 		return nil, err
 	}
 	t := &Team{config: config, layout: newLayout(len(devices), config.Channels, devices[0].Info().GPU)}
-	if t.Heap, err = device.NewHeap(devices); err != nil {
+	if t.Heap, err = device.NewHeap(context.Background(), devices, device.Mode{Transport: devices[0].Plain()}); err != nil {
 		return nil, err
 	}
 	defer func() {

@@ -35,7 +35,7 @@ type Info struct {
 type Traits struct {
 	Granularity int64 // the unit of Memory sizes and View offsets
 	Queues      int
-	Staged      bool
+	Staged      bool    // whether the device's plain transport stages
 	Budget      *Budget // shared by every Device of the same hardware
 }
 
@@ -47,8 +47,12 @@ type Device interface {
 	NewMemory(bytes int64) (Memory, error)
 	// NewHostMemory returns host memory that kernels and copies can reach.
 	NewHostMemory(bytes int) (HostMapping, error)
-	// NewView returns the endpoints of ranks, which are all of this backend, each 1<<shift bytes long.
-	NewView(ranks []Device, shift uint32) (View, error)
+	// Borrow returns the caller's own memory at p, to fill a Range of rangeBytes. Its first bytes are used.
+	Borrow(p Ptr, bytes, rangeBytes int64) (Bindable, error)
+	// CheckMode says why ranks, which are all of this backend, cannot have a mode. It creates nothing.
+	CheckMode(ranks []Device, mode Mode) error
+	// NewView returns the endpoints of ranks that have passed CheckMode.
+	NewView(ctx context.Context, ranks []Device, spec ViewSpec) (View, error)
 	// CheckForeign refuses a non-empty range that kernels on this device are known not to reach.
 	CheckForeign(p Ptr, bytes int64) error
 
@@ -56,7 +60,7 @@ type Device interface {
 	WrapStream(handle StreamHandle) (Stream, error)
 	NewEvent(timed bool) (Event, error)
 
-	Load(ctx context.Context, sources []KernelSource) ([]Kernel, error)
+	Load(ctx context.Context, t Transport, sources []KernelSource) ([]Kernel, error)
 	// Unload frees all that Load made. On a GPU it waits for every running kernel, whoever launched it.
 	Unload() error
 	Close() error
@@ -64,7 +68,12 @@ type Device interface {
 
 // Memory is device memory that is not yet at any address. It lasts until it is released and unmapped.
 type Memory interface {
+	Bindable
 	Map() (Mapping, error)
+}
+
+// Bindable is memory that a Range can hold. It lasts until it is released and no Range holds it.
+type Bindable interface {
 	Release() error
 }
 
@@ -78,14 +87,6 @@ type Mapping interface {
 type HostMapping interface {
 	Mapping
 	Bytes() []byte
-}
-
-// View lets every rank of a group reach the others' memory. It stays usable after their devices close.
-type View interface {
-	Base() uint64
-	Map(rank int, offset int64, memory Memory) (Mapping, error)
-	// Close comes after every mapping is unmapped.
-	Close() error
 }
 
 // Stream runs work in order. The caller serialises the calls on one Stream.

@@ -68,7 +68,7 @@ type kernel struct {
 
 func (*kernel) ResidentCTAs() int { return residentCTAs }
 
-func (d *device) Load(_ context.Context, sources []backend.KernelSource) ([]backend.Kernel, error) {
+func (d *device) Load(_ context.Context, _ backend.Transport, sources []backend.KernelSource) ([]backend.Kernel, error) {
 	kernels := make([]backend.Kernel, len(sources))
 	for i, source := range sources {
 		kernels[i] = &kernel{name: source.Name, entry: source.Host}

@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device/backend"
 )
 
@@ -89,32 +88,5 @@ func (d *device) CheckForeign(p backend.Ptr, bytes int64) error {
 	if _, _, errno := unix.Syscall(unix.SYS_MSYNC, uintptr(p)-lead, uintptr(bytes)+lead, unix.MS_ASYNC); errno == unix.ENOMEM {
 		return fmt.Errorf("the %d bytes at %#x are not all memory of this process", bytes, p)
 	}
-	return nil
-}
-
-type view struct{ endpoints *cpurt.Endpoints }
-
-func (d *device) NewView(ranks []backend.Device, _ uint32) (backend.View, error) {
-	endpoints, err := cpurt.ReserveEndpoints(len(ranks))
-	if err != nil {
-		return nil, err
-	}
-	return view{endpoints}, nil
-}
-
-func (v view) Base() uint64 { return uint64(v.endpoints.First()) }
-
-func (v view) Map(rank int, offset int64, part backend.Memory) (backend.Mapping, error) {
-	m := part.(*memory)
-	bytes, err := mmap(m.descriptor, int(m.bytes), unix.MAP_SHARED)
-	if err != nil {
-		return nil, err
-	}
-	v.endpoints.Bind(rank, offset, bytes)
-	return &mapping{bytes: bytes, beforeUnmap: func() { v.endpoints.Unbind(rank, offset) }}, nil
-}
-
-func (v view) Close() error {
-	v.endpoints.Release()
 	return nil
 }

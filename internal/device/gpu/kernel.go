@@ -19,6 +19,7 @@ type kernel struct {
 	function     cuda.Function
 	residentCTAs int
 	canOverlap   bool
+	fabric       bool
 }
 
 func (k *kernel) ResidentCTAs() int { return k.residentCTAs }
@@ -34,13 +35,20 @@ func (p Path) defines() []string {
 	return defines
 }
 
-func (d *device) Load(ctx context.Context, sources []backend.KernelSource) ([]backend.Kernel, error) {
+func (d *device) Load(ctx context.Context, t backend.Transport, sources []backend.KernelSource) ([]backend.Kernel, error) {
+	target, defines := fmt.Sprintf("sm_%d", d.info.Arch), d.path.defines()
+	if t == backend.Fabric {
+		if err := d.checkFabricCode(); err != nil {
+			return nil, fmt.Errorf("%w: %w", backend.ErrUnavailable, err)
+		}
+		target, defines = kernelcache.FabricTarget(d.info.Arch), []string{"WEFT_FABRIC=1"}
+	}
 	units := make([]kernelcache.Source, len(sources))
 	for i, source := range sources {
 		headers := append([]fs.FS{include.FS}, source.Headers...)
-		units[i] = kernelcache.Source{Name: source.Name, Text: source.Text, Headers: headers, Defines: d.path.defines()}
+		units[i] = kernelcache.Source{Name: source.Name, Text: source.Text, Headers: headers, Defines: defines}
 	}
-	cubins, err := kernelcache.Build(ctx, d.info.Arch, units)
+	cubins, err := kernelcache.Build(ctx, target, units)
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +66,7 @@ func (d *device) Load(ctx context.Context, sources []backend.KernelSource) ([]ba
 	}
 	kernels := make([]backend.Kernel, len(sources))
 	for i, source := range sources {
-		if kernels[i], err = d.prepare(functions[i], source, largestShared); err != nil {
+		if kernels[i], err = d.prepare(functions[i], source, largestShared, t == backend.Fabric); err != nil {
 			return nil, fmt.Errorf("kernel %s with %d threads and %d bytes of shared memory: %w",
 				source.Name, source.Threads, source.SharedBytes, err)
 		}
@@ -83,7 +91,7 @@ func (d *device) loadFunction(cubin []byte, name string) (function cuda.Function
 
 // prepare gives every kernel of a set the same split of shared memory and L1. A multiprocessor changes its
 // split only when it is empty, so kernels that differ could not be resident together.
-func (d *device) prepare(function cuda.Function, source backend.KernelSource, largestShared int) (backend.Kernel, error) {
+func (d *device) prepare(function cuda.Function, source backend.KernelSource, largestShared int, fabric bool) (backend.Kernel, error) {
 	if largestShared > 0 {
 		twoCTAs := 2 * (largestShared + d.reservedShared)
 		percent := min(100, (100*twoCTAs+d.sharedPerSM-1)/d.sharedPerSM)
@@ -106,7 +114,8 @@ func (d *device) prepare(function cuda.Function, source backend.KernelSource, la
 	return &kernel{
 		function:     function,
 		residentCTAs: perSM * d.info.Multiprocessors,
-		canOverlap:   d.info.Arch >= firstOverlapArch && !d.path.SM80,
+		canOverlap:   d.info.Arch >= firstOverlapArch && (fabric || !d.path.SM80),
+		fabric:       fabric,
 	}, nil
 }
 

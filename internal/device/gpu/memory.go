@@ -3,8 +3,7 @@ package gpu
 import (
 	"errors"
 	"fmt"
-	"os"
-	"slices"
+	"sync/atomic"
 
 	"github.com/weft-gpu/weft/internal/cuda"
 	"github.com/weft-gpu/weft/internal/device/backend"
@@ -22,6 +21,8 @@ type memory struct {
 	device *device
 	handle cuda.Memory
 	bytes  int64
+	// holds counts the bindings that need the handle, which is released with the last of them.
+	holds atomic.Int32
 }
 
 func (d *device) NewMemory(bytes int64) (backend.Memory, error) {
@@ -36,7 +37,47 @@ func (d *device) NewMemory(bytes int64) (backend.Memory, error) {
 	return &memory{device: d, handle: handle, bytes: bytes}, nil
 }
 
-func (m *memory) Release() error { return m.device.context.ReleaseMemory(m.handle) }
+// Borrow takes only a whole allocation, because the driver maps no less.
+func (d *device) Borrow(p backend.Ptr, _, rangeBytes int64) (backend.Bindable, error) {
+	address := cuda.Address(p)
+	kind, _, err := d.context.Locate(address)
+	if err != nil {
+		return nil, err
+	}
+	if kind != cuda.DeviceMemory {
+		return nil, fmt.Errorf("the memory at %#x is not on %v: a window needs device memory from cuMemCreate", p, d.hardware)
+	}
+	handle, err := d.context.RetainMemory(address)
+	if cuda.HasStatus(err, cuda.InvalidValue) {
+		return nil, fmt.Errorf("the memory at %#x does not come from cuMemCreate; "+
+			"memory from cuMemAlloc or cudaMalloc cannot be a window: %w", p, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	start, mapped, err := d.context.MappingAt(address)
+	switch {
+	case err != nil:
+	case start != address:
+		err = fmt.Errorf("pointer %#x is %d bytes into its cuMemCreate allocation: a window is aligned to the start", p, address-start)
+	case mapped != rangeBytes:
+		err = fmt.Errorf("the cuMemCreate allocation at %#x has %d bytes: the window needs one of exactly %d", p, mapped, rangeBytes)
+	}
+	if err != nil {
+		return nil, errors.Join(err, d.context.ReleaseMemory(handle))
+	}
+	return &memory{device: d, handle: handle, bytes: mapped}, nil
+}
+
+func (m *memory) Release() error { return m.releaseIn(m.device.context) }
+
+// releaseIn takes a context because a binding may outlive the device that made the memory.
+func (m *memory) releaseIn(context *cuda.Context) error {
+	if m.holds.Add(-1) >= 0 {
+		return nil
+	}
+	return context.ReleaseMemory(m.handle)
+}
 
 func (m *memory) Map() (backend.Mapping, error) {
 	d := m.device
@@ -47,20 +88,19 @@ func (m *memory) Map() (backend.Mapping, error) {
 	if err := d.context.Map(address, m.bytes, m.handle, []*cuda.Device{d.hardware.Device}); err != nil {
 		return nil, errors.Join(classify(err), d.context.Unreserve(address, m.bytes))
 	}
-	return &mapping{context: d.context, address: address, bytes: m.bytes, ownsAddresses: true}, nil
+	return &mapping{context: d.context, address: address, bytes: m.bytes}, nil
 }
 
 type mapping struct {
-	context       *cuda.Context
-	address       cuda.Address
-	bytes         int64
-	ownsAddresses bool
+	context *cuda.Context
+	address cuda.Address
+	bytes   int64
 }
 
 func (m *mapping) Ptr() backend.Ptr { return backend.Ptr(m.address) }
 
 func (m *mapping) Unmap() error {
-	if err := m.context.Unmap(m.address, m.bytes); err != nil || !m.ownsAddresses {
+	if err := m.context.Unmap(m.address, m.bytes); err != nil {
 		return err
 	}
 	return m.context.Unreserve(m.address, m.bytes)
@@ -97,85 +137,4 @@ func (d *device) CheckForeign(p backend.Ptr, bytes int64) error {
 		}
 	}
 	return nil
-}
-
-// view is one address reservation that holds every rank's endpoint.
-type view struct {
-	gpus     []*cuda.Device
-	contexts []*cuda.Context // the view's own references, one per GPU, since it may outlive the devices
-	base     cuda.Address
-	bytes    int64
-	shift    uint32
-}
-
-func (d *device) NewView(ranks []backend.Device, shift uint32) (backend.View, error) {
-	if value := os.Getenv("CUDA_LAUNCH_BLOCKING"); len(ranks) > 1 && value != "" && value != "0" {
-		return nil, fmt.Errorf("CUDA_LAUNCH_BLOCKING=%s makes each launch wait for its kernel, "+
-			"which waits for ranks that are not launched yet; unset it", value)
-	}
-	v := &view{bytes: int64(len(ranks)) << shift, shift: shift}
-	var alignment int64
-	for _, rank := range ranks {
-		if gpu := rank.(*device).hardware.Device; !slices.Contains(v.gpus, gpu) {
-			v.gpus = append(v.gpus, gpu)
-		}
-		alignment = max(alignment, rank.Traits().Granularity)
-	}
-	if err := checkPeerAccess(v.gpus); err != nil {
-		return nil, err
-	}
-	for _, gpu := range v.gpus {
-		context, err := gpu.Retain()
-		if err != nil {
-			return nil, errors.Join(err, v.Close())
-		}
-		v.contexts = append(v.contexts, context)
-	}
-	var err error
-	if v.base, err = v.contexts[0].Reserve(v.bytes, alignment); err != nil {
-		return nil, errors.Join(classify(err), v.Close())
-	}
-	return v, nil
-}
-
-func checkPeerAccess(gpus []*cuda.Device) error {
-	for _, from := range gpus {
-		for _, to := range gpus {
-			if from == to {
-				continue
-			}
-			ok, err := from.CanAccess(to)
-			if err != nil {
-				return err
-			}
-			if !ok {
-				return fmt.Errorf("%w: cuda:%d (%s) has no peer access to cuda:%d (%s); "+
-					"nvidia-smi topo -p2p r shows which pairs do",
-					backend.ErrUnavailable, from.Ordinal, from.UUID, to.Ordinal, to.UUID)
-			}
-		}
-	}
-	return nil
-}
-
-func (v *view) Base() uint64 { return uint64(v.base) }
-
-func (v *view) Map(rank int, offset int64, part backend.Memory) (backend.Mapping, error) {
-	m := part.(*memory)
-	context := v.contexts[slices.Index(v.gpus, m.device.hardware.Device)]
-	address := v.base + cuda.Address(int64(rank)<<v.shift+offset)
-	if err := context.Map(address, m.bytes, m.handle, v.gpus); err != nil {
-		return nil, classify(err)
-	}
-	return &mapping{context: context, address: address, bytes: m.bytes}, nil
-}
-
-func (v *view) Close() (err error) {
-	if v.base != 0 {
-		err = v.contexts[0].Unreserve(v.base, v.bytes)
-	}
-	for _, context := range v.contexts {
-		err = errors.Join(err, context.Release())
-	}
-	return err
 }

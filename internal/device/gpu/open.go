@@ -89,7 +89,10 @@ func List() (ids []string, absent string, err error) {
 
 func (h *hardware) id() string { return "cuda:" + h.UUID }
 
+func (h *hardware) String() string { return fmt.Sprintf("cuda:%d (%s)", h.Ordinal, h.UUID) }
+
 type device struct {
+	driver   *cuda.Driver
 	hardware *hardware
 	context  *cuda.Context
 	info     backend.Info
@@ -113,7 +116,7 @@ func Open(selector string, path Path) (backend.Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", backend.ErrUnavailable, err)
 	}
-	d := &device{hardware: gpu, path: path}
+	d := &device{driver: found.driver, hardware: gpu, path: path}
 	d.traits = backend.Traits{Queues: found.driver.Queues(), Staged: path.Staged, Budget: &gpu.budget}
 	if err := d.describe(found.driver); err != nil {
 		return nil, fmt.Errorf("%w: %w; %s", backend.ErrUnavailable, err, useCPU)

@@ -59,6 +59,19 @@ func (s *stream) Copy(dst, src backend.Ptr, bytes int64) error {
 
 func (s *stream) Launch(l *backend.Launch) error {
 	k := l.Kernel.(*kernel)
+	if k.fabric {
+		return retry(launchRefused, func() error { return s.launch(k, l) })
+	}
+	return s.launch(k, l)
+}
+
+// launchRefused reports whether a kernel was not queued because a bind's routes are still being set up.
+func launchRefused(err error) bool {
+	failure, ok := errors.AsType[*cuda.Error](err)
+	return ok && failure.Status == cuda.DeviceUnavailable && failure.Call == "cuLaunchKernelEx"
+}
+
+func (s *stream) launch(k *kernel, l *backend.Launch) error {
 	return s.context.Launch(&cuda.Launch{
 		Function:    k.function,
 		Stream:      s.handle,

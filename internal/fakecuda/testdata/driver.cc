@@ -87,3 +87,7 @@ API cuCtxDestroy_v2(Context* context) {
 }
 
 API cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, threadCaptureMode), kOk; }
+
+API cuGetProcAddress_v2(const char*, void** function, int, uint64_t, int*) {
+  return *function = nullptr, kOk;
+}

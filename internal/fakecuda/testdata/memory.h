@@ -197,3 +197,18 @@ API cuPointerGetAttributes(unsigned count, const int* attributes, int** values, 
   }
   return kOk;
 }
+
+API cuMemRetainAllocationHandle(MemoryHandle** handle, Address at) {
+  UnsafeCall call;
+  const Range* range = rangeHolding(at, 1);
+  if (range == nullptr || range->physical == nullptr) return kInvalidValue;
+  *handle = track(new MemoryHandle(range->physical));
+  return kOk;
+}
+
+API cuMemGetAddressRange_v2(Address* start, size_t* bytes, Address at) {
+  Call call;
+  if (rangeHolding(at, 1) == nullptr) return kNotFound;
+  const auto& [first, range] = *--ranges.upper_bound(at);
+  return *start = first, *bytes = range.bytes, kOk;
+}

@@ -1,0 +1,40 @@
+package cuda
+
+/*
+#include "calls.h"
+*/
+import "C"
+
+// A multicast object is a Memory: Map maps it, and ReleaseMemory frees it. Those made here cannot be
+// exported, so they take any memory. The calls in this file need MulticastCalls.
+
+func multicastProp(gpus int, bytes int64) C.cu_multicast_prop {
+	return C.cu_multicast_prop{devices: C.uint32_t(gpus), bytes: C.uint64_t(bytes)}
+}
+
+// MulticastGranularity returns the unit of the sizes and addresses of objects like the one described.
+func (c *Context) MulticastGranularity(gpus int, bytes int64) (int64, error) {
+	unit, err := c.get("cuMulticastGetGranularity", C.weft_multicast_granularity(c.scope, multicastProp(gpus, bytes)))
+	return int64(unit), err
+}
+
+// CreateMulticast creates a multicast object. Binding or mapping it blocks until all its GPUs have joined.
+func (c *Context) CreateMulticast(gpus int, bytes int64) (Memory, error) {
+	object, err := c.get("cuMulticastCreate", C.weft_multicast_create(c.scope, multicastProp(gpus, bytes)))
+	return Memory(object), err
+}
+
+// JoinMulticast adds the context's GPU to a multicast object, for good.
+func (c *Context) JoinMulticast(object Memory) error {
+	return c.do("cuMulticastAddDevice", C.weft_multicast_add(c.scope, C.uint64_t(object), c.device.handle))
+}
+
+// BindMulticast makes memory, which is on the context's GPU, that GPU's replica of a multicast object.
+func (c *Context) BindMulticast(object, memory Memory, bytes int64) error {
+	return c.do("cuMulticastBindMem", C.weft_multicast_bind(c.scope, C.uint64_t(object), C.uint64_t(memory), C.size_t(bytes)))
+}
+
+// UnbindMulticast undoes BindMulticast.
+func (c *Context) UnbindMulticast(object Memory, bytes int64) error {
+	return c.do("cuMulticastUnbind", C.weft_multicast_unbind(c.scope, C.uint64_t(object), c.device.handle, C.size_t(bytes)))
+}

@@ -1,0 +1,78 @@
+package cpu
+
+import (
+	"context"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/device/backend"
+)
+
+// unitBytes is the alignment of every transfer.
+const unitBytes = 16
+
+type view struct {
+	endpoints *cpurt.Endpoints
+	public    backend.Endpoints
+}
+
+// CheckMode has nothing to refuse: the runtime carries out every instruction.
+func (d *device) CheckMode([]backend.Device, backend.Mode) error { return nil }
+
+func (d *device) NewView(_ context.Context, ranks []backend.Device, spec backend.ViewSpec) (backend.View, error) {
+	endpoints, err := cpurt.ReserveEndpoints(len(ranks))
+	if err != nil {
+		return nil, err
+	}
+	public := backend.Endpoints{Base: uint64(endpoints.First()), Shift: spec.Shift, Mode: spec.Mode, OwnAccess: true}
+	if spec.Mode.Multicast {
+		multicast, ok := any(endpoints).(interface{ Multicast() uint32 })
+		if !ok {
+			endpoints.Release()
+			return nil, fmt.Errorf("%w: the cpu runtime has no multicast endpoints", backend.ErrUnavailable)
+		}
+		public.Multicast = uint64(multicast.Multicast())
+	}
+	return &view{endpoints: endpoints, public: public}, nil
+}
+
+func (v *view) Endpoints() backend.Endpoints { return v.public }
+func (v *view) Granularity() int64           { return granularity }
+
+func (v *view) Close() error {
+	v.endpoints.Release()
+	return nil
+}
+
+func (v *view) NewRange(offset, _ int64) (*backend.Range, error) {
+	return &backend.Range{BindPart: func(rank int, part backend.Bindable, undo *backend.Undo) (err error) {
+		bytes, _ := part.(borrowed)
+		if m, own := part.(*memory); own {
+			// A mapping of its own keeps the memory there for peers after its device has closed.
+			if bytes, err = mmap(m.descriptor, int(m.bytes), unix.MAP_SHARED); err != nil {
+				return err
+			}
+			undo.Add((&mapping{bytes: bytes}).Unmap)
+		}
+		v.endpoints.Bind(rank, offset, bytes)
+		undo.Add(func() error {
+			v.endpoints.Unbind(rank, offset)
+			return nil
+		})
+		return nil
+	}}, nil
+}
+
+// borrowed is memory that its owner keeps mapped.
+type borrowed []byte
+
+func (borrowed) Release() error { return nil }
+
+func (d *device) Borrow(p backend.Ptr, bytes, _ int64) (backend.Bindable, error) {
+	if p%unitBytes != 0 {
+		return nil, fmt.Errorf("pointer %#x is not aligned to %d bytes, as a window must be", p, unitBytes)
+	}
+	return borrowed(bytesAt(p, bytes)), d.CheckForeign(p, bytes)
+}

@@ -1,0 +1,110 @@
+package gpu
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/weft-gpu/weft/internal/cuda"
+	"github.com/weft-gpu/weft/internal/device/backend"
+)
+
+// group is the GPUs of some ranks.
+type group struct {
+	gpus  []*device // one per GPU, in the order of their first ranks
+	ranks []int     // each rank's index in gpus
+}
+
+func groupOf(ranks []backend.Device) (g group) {
+	for _, rank := range ranks {
+		d := rank.(*device)
+		index := slices.IndexFunc(g.gpus, func(other *device) bool { return other.hardware == d.hardware })
+		if index < 0 {
+			index, g.gpus = len(g.gpus), append(g.gpus, d)
+		}
+		g.ranks = append(g.ranks, index)
+	}
+	return g
+}
+
+// view is what the views of both transports have.
+type view struct {
+	backend.Undo
+	group
+	contexts    []*cuda.Context // the view's own references, one per GPU, since it may outlive the devices
+	endpoints   backend.Endpoints
+	granularity int64
+}
+
+func (d *device) NewView(ctx context.Context, ranks []backend.Device, spec backend.ViewSpec) (_ backend.View, err error) {
+	v := &view{group: groupOf(ranks), endpoints: backend.Endpoints{Shift: spec.Shift, Mode: spec.Mode}}
+	defer v.CloseIfFailed(&err)
+	for _, gpu := range v.gpus {
+		context, err := gpu.hardware.Retain()
+		if err != nil {
+			return nil, err
+		}
+		v.Add(context.Release)
+		v.contexts, v.granularity = append(v.contexts, context), max(v.granularity, gpu.traits.Granularity)
+	}
+	if spec.Mode.Transport == backend.Fabric {
+		return newFabricView(ctx, v, spec.Timeout)
+	}
+	return newMappedView(v)
+}
+
+func (v *view) Endpoints() backend.Endpoints   { return v.endpoints }
+func (v *view) Granularity() int64             { return v.granularity }
+func (v *view) context(rank int) *cuda.Context { return v.contexts[v.ranks[rank]] }
+
+// alignTo raises the granularity to a unit that the driver has named.
+func (v *view) alignTo(unit int64) error {
+	if unit <= 0 || unit&(unit-1) != 0 {
+		return fmt.Errorf("the driver binds memory in units of %d bytes, which is not a power of two", unit)
+	}
+	v.granularity = max(v.granularity, unit)
+	return nil
+}
+
+// binder returns a Range's BindPart, given the transport's own steps.
+func (v *view) binder(bind func(rank int, handle cuda.Memory, undo *backend.Undo) error) func(int, backend.Bindable, *backend.Undo) error {
+	return func(rank int, part backend.Bindable, undo *backend.Undo) error {
+		m := part.(*memory)
+		// A mapping is known to keep its memory alive, and a binding is not.
+		if mode := v.endpoints.Mode; mode.Transport == backend.Fabric || mode.Multicast {
+			m.holds.Add(1)
+			undo.Add(func() error { return m.releaseIn(v.context(rank)) })
+		}
+		if err := bind(rank, m.handle, undo); err != nil {
+			return fmt.Errorf("on %v: %w", m.device.hardware, classify(err))
+		}
+		return nil
+	}
+}
+
+// retry repeats a call, for about 0.6 s in all, while it fails in a way that may pass.
+func retry(passing func(error) bool, call func() error) error {
+	const firstPause, lastPause = 10 * time.Millisecond, 320 * time.Millisecond
+	err := call()
+	for pause := firstPause; err != nil && pause <= lastPause && passing(err); pause *= 2 {
+		time.Sleep(pause)
+		err = call()
+	}
+	return err
+}
+
+// patiently makes a call that needs the fabric manager, which may be starting or busy.
+func patiently(call func() error) error {
+	stalled := func(err error) bool {
+		return cuda.HasStatus(err, cuda.IllegalState) || cuda.HasStatus(err, cuda.SystemNotReady)
+	}
+	err := retry(stalled, call)
+	if stalled(err) {
+		return fmt.Errorf("%w, also when retried; check that nvidia-fabricmanager is running", err)
+	}
+	return err
+}
+
+// Rerouting reports whether work failed only because the routes of a recent bind are still being set up.
+func Rerouting(err error) bool { return cuda.HasStatus(err, cuda.DeviceUnavailable) }
