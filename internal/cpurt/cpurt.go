@@ -72,6 +72,9 @@ func ReserveEndpoints(count int) (*Endpoints, error) {
 // First is the id of the first endpoint.
 func (e *Endpoints) First() uint32 { return uint32(e.first) }
 
+// Multicast is the id of an endpoint that reaches the same offset of them all.
+func (e *Endpoints) Multicast() uint32 { return uint32(e.first + e.count) }
+
 // Bind places memory, which is not Go's, at an offset of one endpoint. Later launches see it.
 func (e *Endpoints) Bind(index int, offset int64, memory []byte) {
 	C.weft_cpu_bind(e.first+C.uint32_t(index), C.uint64_t(offset),
@@ -85,6 +88,8 @@ func (e *Endpoints) Unbind(index int, offset int64) {
 
 // Release destroys the endpoints and frees their ids.
 func (e *Endpoints) Release() {
-	C.weft_cpu_release(e.first, e.count)
+	if e.count != 0 {
+		C.weft_cpu_release(e.first, e.count)
+	}
 	e.count = 0
 }

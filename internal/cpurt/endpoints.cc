@@ -34,9 +34,9 @@ template <class Edit>
 void editBindings(u32 endpoint, Edit edit) {
   editTable([&](auto& endpoints) {
     if (endpoint >= endpoints.size() || !endpoints[endpoint]) return;
-    auto bindings = std::make_shared<EndpointTable::Bindings>(*endpoints[endpoint]);
-    edit(*bindings);
-    endpoints[endpoint] = std::move(bindings);
+    auto edited = std::make_shared<EndpointTable::Endpoint>(*endpoints[endpoint]);
+    edit(edited->bindings);
+    endpoints[endpoint] = std::move(edited);
   });
 }
 
@@ -49,8 +49,8 @@ std::shared_ptr<const EndpointTable> EndpointTable::snapshot() {
 
 u8* EndpointTable::find(u32 endpoint, u64 offset, u64 bytes) const {
   if (endpoint >= endpoints.size() || !endpoints[endpoint]) return nullptr;
-  auto after = endpoints[endpoint]->upper_bound(offset);
-  if (after == endpoints[endpoint]->begin()) return nullptr;
+  auto after = endpoints[endpoint]->bindings.upper_bound(offset);
+  if (after == endpoints[endpoint]->bindings.begin()) return nullptr;
   const auto& [start, binding] = *--after;
   return offset - start + bytes <= binding.bytes ? binding.memory + (offset - start) : nullptr;
 }
@@ -59,7 +59,8 @@ u8* EndpointTable::find(u32 endpoint, u64 offset, u64 bytes) const {
 
 using namespace weft::cpu;
 
-bool weft_cpu_reserve(uint32_t count, uint32_t* first) {
+bool weft_cpu_reserve(uint32_t members, uint32_t* first) {
+  const size_t count = size_t{members} + 1;
   bool reserved = false;
   editTable([&](auto& endpoints) {
     size_t start = 0;
@@ -68,15 +69,16 @@ bool weft_cpu_reserve(uint32_t count, uint32_t* first) {
     }
     if (start + count > kMaxEndpoints) return;
     endpoints.resize(std::max(endpoints.size(), start + count));
-    std::fill_n(endpoints.begin() + start, count, std::make_shared<EndpointTable::Bindings>());
+    std::fill_n(endpoints.begin() + start, members, std::make_shared<EndpointTable::Endpoint>());
+    endpoints[start + members] = std::make_shared<EndpointTable::Endpoint>(EndpointTable::Endpoint{{}, members});
     *first = start;
     reserved = true;
   });
   return reserved;
 }
 
-void weft_cpu_release(uint32_t first, uint32_t count) {
-  editTable([&](auto& endpoints) { std::fill_n(endpoints.begin() + first, count, nullptr); });
+void weft_cpu_release(uint32_t first, uint32_t members) {
+  editTable([&](auto& endpoints) { std::fill_n(endpoints.begin() + first, members + 1, nullptr); });
 }
 
 void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes) {

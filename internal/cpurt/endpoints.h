@@ -15,7 +15,12 @@ class EndpointTable {
     u8* memory;
     u64 bytes;
   };
-  using Bindings = std::map<u64, Binding>;
+
+  struct Endpoint {
+    std::map<u64, Binding> bindings;
+    // A multicast endpoint has no bindings of its own: it reaches those of this many ids before its own.
+    u32 members = 0;
+  };
 
   // The table as it stands. A grid keeps one for its whole run, so look-ups take no lock.
   static std::shared_ptr<const EndpointTable> snapshot();
@@ -23,8 +28,13 @@ class EndpointTable {
   // The memory behind a range, or null unless one binding holds all of it.
   u8* find(u32 endpoint, u64 offset, u64 bytes) const;
 
+  // 0 unless the endpoint is a multicast one.
+  u32 members(u32 endpoint) const {
+    return endpoint < endpoints.size() && endpoints[endpoint] ? endpoints[endpoint]->members : 0;
+  }
+
   // By id. A free id holds null.
-  std::vector<std::shared_ptr<const Bindings>> endpoints;
+  std::vector<std::shared_ptr<const Endpoint>> endpoints;
 };
 
 }  // namespace weft::cpu

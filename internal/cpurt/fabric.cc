@@ -29,27 +29,64 @@ struct Barrier {
 };
 static_assert(sizeof(Barrier) == 8);
 
+// An operation, at one of the endpoints that it reaches.
 struct Transfer {
   Operation operation;
   u8* memory;
   u64* counter;
+  // Whether this is the operation's first and its last endpoint.
+  bool first, last;
   Site site;
 };
 
-void put(const Transfer& transfer) {
-  const Operation& operation = transfer.operation;
+u64 wordAt(const u8* at) {
+  u64 word;
+  std::memcpy(&word, at, sizeof word);
+  return word;
+}
+
+void put(const Operation& operation, u8* memory) {
   if (operation.mask != Operation::kWholeUnit) {
     for (u32 at = 0; at < operation.bytes; ++at) {
-      if (operation.mask >> at % kUnitBytes & 1) transfer.memory[at] = operation.shared[at];
+      if (operation.mask >> at % kUnitBytes & 1) memory[at] = operation.shared[at];
     }
     return;
   }
   for (u32 at = 0; at < operation.bytes; at += kUnitBytes) {
     Unit unit;
     std::memcpy(&unit, operation.shared + at, sizeof unit);
-    storeUnit(transfer.memory + at, unit);
+    storeUnit(memory + at, unit);
   }
+}
+
+void red(const Operation& operation, u8* memory) {
+  for (u32 at = 0; at < operation.bytes; at += sizeof(u64)) {
+    u64* const word = reinterpret_cast<u64*>(memory + at);
+    u64 seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+    while (!__atomic_compare_exchange_n(word, &seen, operation.combine(seen, wordAt(operation.shared + at)), true,
+                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+  }
+}
+
+// Rounds after every rank, which is as narrowly as the hardware may.
+void pull(const Operation& operation, const u8* memory) {
+  for (u32 at = 0; at < operation.bytes; at += sizeof(u64)) {
+    const u64 word = operation.combine(wordAt(operation.shared + at), wordAt(memory + at));
+    std::memcpy(operation.shared + at, &word, sizeof word);
+  }
+}
+
+// Returns what the operation credits its barrier with.
+u32 carryOut(const Transfer& transfer) {
+  const Operation& operation = transfer.operation;
+  if (operation.kind == Operation::Kind::kGet || operation.kind == Operation::Kind::kPullRed) {
+    transfer.first ? void(std::memcpy(operation.shared, transfer.memory, operation.bytes)) : pull(operation, transfer.memory);
+    return operation.bytes;
+  }
+  operation.kind == Operation::Kind::kPut ? put(operation, transfer.memory) : red(operation, transfer.memory);
   if (transfer.counter) __atomic_fetch_add(transfer.counter, operation.bytes, __ATOMIC_RELEASE);
+  return operation.bytes / kUnitBytes;
 }
 
 class Fabric final : public Scheduler {
@@ -66,32 +103,36 @@ class Fabric final : public Scheduler {
     if (!inShared(operation.shared, operation.bytes))
       fault(site, "a transfer leaves the CTA's shared memory");
     barrierAt(operation.barrier, site);
-    Transfer transfer{operation, bound(operation.endpoint, operation.offset, operation.bytes, site), nullptr,
-                      site};
-    if (operation.counter != Operation::kNoCounter) {
-      if (operation.counter % kCounterAlignment != 0) fault(site, "a counter must be aligned to 256 bytes");
-      transfer.counter =
-          reinterpret_cast<u64*>(bound(operation.endpoint, operation.counter, sizeof(u64), site));
+    const bool counted = operation.counter != Operation::kNoCounter;
+    if (counted && operation.counter % kCounterAlignment != 0) fault(site, "a counter must be aligned to 256 bytes");
+    const u32 members = endpoints_->members(operation.endpoint);
+    if (operation.multimem != (members != 0)) {
+      fault(site, "multimem forms take a multicast endpoint, and the others a unicast one");
     }
-    unsubmitted_[fiberIndex()].push_back(transfer);
+    if (operation.kind == Operation::Kind::kPullRed && thread % kWarpThreads != 0) return;
+
+    const u32 first = operation.endpoint - members, last = operation.endpoint - operation.multimem;
+    for (u32 endpoint = first; endpoint <= last; ++endpoint) {
+      u8* const memory = bound(endpoint, operation.offset, operation.bytes, site);
+      u8* const counter = counted ? bound(endpoint, operation.counter, sizeof(u64), site) : nullptr;
+      unsubmitted_[fiberIndex()].push_back(
+          {operation, memory, reinterpret_cast<u64*>(counter), endpoint == first, endpoint == last, site});
+    }
   }
 
   void submit(Site) override {
     auto& transfers = unsubmitted_[fiberIndex()];
     for (const Transfer& transfer : transfers) {
-      const Operation& operation = transfer.operation;
-      const bool gets = operation.kind == Operation::Kind::kGet;
-      if (gets) {
-        std::memcpy(operation.shared, transfer.memory, operation.bytes);
-      } else {
-        put(transfer);
-      }
-      Barrier& barrier = barrierAt(operation.barrier, transfer.site);
-      count(barrier, -static_cast<i32>(gets ? operation.bytes : operation.bytes / kUnitBytes), transfer.site);
+      const u32 tx = carryOut(transfer);
+      if (!transfer.last) continue;
+      Barrier& barrier = barrierAt(transfer.operation.barrier, transfer.site);
+      count(barrier, -static_cast<i32>(tx), transfer.site);
       barrier.advanceIfDone();
     }
     transfers.clear();
   }
+
+  void fence(Proxy, Proxy, Order, Site) override { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
   // Submitted operations have already run.
   void waitReads(Site) override {}

@@ -12,7 +12,6 @@
 namespace weft::cpu {
 namespace {
 
-constexpr u32 kWarpThreads = 32;
 // A grid whose threads all wait first offers its core to the other ranks, then sleeps.
 constexpr u32 kYieldsBeforeSleep = 2000;
 constexpr timespec kSleep = {0, 20'000};

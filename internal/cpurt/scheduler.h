@@ -29,6 +29,7 @@ class Scheduler : public Machine {
   bool sync(Scope, bool vote, Site) override;
   void pause(bool fruitless) override;
   u64 nanoseconds() override;
+  void reject(const char* rule, Site site) override { fault(site, "%s", rule); }
 
  protected:
   ~Scheduler() = default;

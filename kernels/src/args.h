@@ -102,6 +102,7 @@ struct weft_args {
   unsigned long long home;  // the local address of offset 0 of this rank's endpoint, for scratch space
   unsigned int endpoint_shift, rank, ranks, flags;
   unsigned int slots, slot_bytes;
+  unsigned int capabilities;  // see Endpoints
 
   // Offsets in every rank's endpoint. A call uses the half of each area that its number's parity picks.
   unsigned int mail, mail_half, desks, desks_half, counters, alarm;

@@ -32,7 +32,7 @@ class Channel {
  public:
   WEFT_FN Channel(const weft_args& args, u32 call)
       : args(args),
-        port(Shared::base() + WEFT_PORTS_AT + Warp::index() * kPortBytes, watchOf(args)),
+        port(Shared::base() + WEFT_PORTS_AT + Warp::index() * kPortBytes, endpointsOf(args), watchOf(args)),
         flag_(call << 2 | 1) {}
 
   const weft_args& args;
@@ -63,13 +63,14 @@ class Channel {
   }
 
   WEFT_FN bool sayHello() {
+    if (isDirect()) releaseEarlierKernels();
     port.scatterPackets((args.ranks - 1) * WEFT_HELLO_UNITS,
                         [&](u32 i) {
                           return deskAt(peer(i / WEFT_HELLO_UNITS)) +
                                  (WEFT_DESK_HELLO + i % WEFT_HELLO_UNITS * kUnitBytes);
                         },
                         [&](u32 i) { return helloUnit(i % WEFT_HELLO_UNITS); });
-    return port.flush();
+    return port.healthy();
   }
 
   // Hears everyone before judging, so that a report of a mismatch shows who is in the minority.
@@ -100,7 +101,7 @@ class Channel {
     port.scatterPackets(
         count, [&](u32 i) { return deskAt((peers + i).pair().b) + deskOffset; },
         [&](u32) { return Unit{step, round, 0, flag_}; });
-    return port.flush();
+    return port.healthy();
   }
 
   WEFT_FN bool awaitMark(u32 deskOffset, u32 peer, u32 round, u32 step) const {
@@ -136,7 +137,7 @@ class Channel {
   }
 
   WEFT_FN Remote at(u32 peer, u32 offset) const {
-    return Endpoints{args.endpoint_base, args.endpoint_shift}.at(peer, offset);
+    return endpointsOf(args).at(peer, offset);
   }
 
   // Waits for `bytes` more from a sender. Counters and the totals kept of them only grow, and may wrap.
@@ -189,7 +190,7 @@ class Channel {
   // Once this kernel ends, its caller may overwrite a buffer that a slow peer is still reading. The
   // alarm reaches that peer first. It takes a fresh port, since the failure may have been the port's.
   WEFT_FN void raiseAlarm() const {
-    Port fresh(Shared::base() + WEFT_PORTS_AT, watch());
+    Port fresh(Shared::base() + WEFT_PORTS_AT, endpointsOf(args), watch());
     fresh.scatterPackets(
         args.ranks - 1, [&](u32 i) { return at(peer(i), args.alarm); },
         [&](u32) { return Unit{args.rank, 0, 0, 1}; });

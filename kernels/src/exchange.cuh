@@ -50,12 +50,12 @@ class ExchangeAmong {
       sendFirst(channel, outgoing, block);
       return true;
     });
-    if (!channel.port.flush()) return false;
+    if (!channel.port.healthy()) return false;
     if (channel.greets() && !Warp::all(channel.checkHellos())) return false;
     if (kShape != Shape::kGather && !eachBlock([&](u32 block) { return reduce(channel, block); }))
       return false;
     if (kShape == Shape::kOneShot || kShape == Shape::kScatter) return true;
-    return channel.port.flush() && eachBlock([&](u32 block) { return collect(channel, block); });
+    return channel.port.healthy() && eachBlock([&](u32 block) { return collect(channel, block); });
   }
 
  private:
@@ -102,7 +102,7 @@ class ExchangeAmong {
       into.slots[slot] = {};
       WEFT_UNROLL
       for (u32 word = 0; word < 3; ++word) {
-        if (reaches(bytes, unit, word)) into.slots[slot].words[word] = (from + 4 * word).load<u32>();
+        if (reaches(bytes, unit, word)) into.slots[slot].words[word] = (from + 4 * word).template load<u32>();
       }
     });
   }
@@ -124,8 +124,7 @@ class ExchangeAmong {
     if constexpr (kScatters) {
       eachRank([&](u32 owner) {
         const u32 packets = isPeer(owner) ? packetsIn(bytesFrom(owner, block)) : 0;
-        stage(channel, outgoing[owner], packets);
-        send(channel, outgoing[owner], packets, 0, owner, block);
+        sending(channel, outgoing[owner], packets, [&] { send(channel, outgoing[owner], packets, 0, owner, block); });
       });
     } else {
       sendToAll(channel, outgoing[0], packetsIn(bytesFrom(0, block)), 0, block);
@@ -177,9 +176,10 @@ class ExchangeAmong {
     return first + (sender - (sender > receiver)) * args_.slot_bytes;
   }
 
-  WEFT_FN static void stage(Channel& channel, Lanes& block, u32 packets) {
+  template <class Calls>
+  WEFT_FN static void sending(Channel& channel, Lanes& block, u32 packets, Calls calls) {
     Lanes::eachSlot(packets, [&](u32 slot) { block.slots[slot].words[3] = channel.packetFlag(0); });
-    channel.port.stagePackets(block, packets);
+    channel.port.sendingPackets(block, packets, calls);
   }
 
   WEFT_FN void send(Channel& channel, const Lanes& staged, u32 packets, u32 firstSlot, u32 receiver,
@@ -189,9 +189,8 @@ class ExchangeAmong {
   }
 
   WEFT_FN void sendToAll(Channel& channel, Lanes& data, u32 packets, u32 firstSlot, u32 block) const {
-    stage(channel, data, packets);
-    eachRank([&](u32 receiver) {
-      send(channel, data, isPeer(receiver) ? packets : 0, firstSlot, receiver, block);
+    sending(channel, data, packets, [&] {
+      eachRank([&](u32 receiver) { send(channel, data, isPeer(receiver) ? packets : 0, firstSlot, receiver, block); });
     });
   }
 
@@ -205,7 +204,7 @@ class ExchangeAmong {
       eachRank([&](u32 sender) {
         const Local at =
             Local(args_.home) + (mailbox(channel, firstSlot, sender, args_.rank, block) + unit * kUnitBytes);
-        at.pollUnitIf(packets[sender].words[3] != flag, packets[sender]);
+        at.pollPacketIf(packets[sender].words[3] != flag, packets[sender]);
       });
       return allCarry(packets, flag);
     };

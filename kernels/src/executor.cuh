@@ -2,6 +2,11 @@
 // every slice through all of the plan's steps, in step with the same CTA of the other ranks.
 #pragma once
 
+// Unless they are staged, the collectives make no bulk copies, and their fences can be the lighter for it.
+#ifndef WEFT_STAGED
+#define WEFT_NO_BULK_COPIES
+#endif
+
 #include "src/channel.cuh"
 #include "src/exchange.cuh"
 #include "src/packets.cuh"
@@ -67,6 +72,8 @@ WEFT_FN void execute(const weft_args& args) {
     if (!Cta::all(channel.port.close() && ok)) {
       const u64 verdict = Local(channel.watch().verdict).poll();
       if (Watch::reachedHere(verdict)) channel.announce(verdict, frame.load<Gate::Ticket>().call);
+      // The launch that noticed an overlap may end later than this one, which has left work undone.
+      if (keepsGate && Watch::faultOf(verdict) == Fault::kOverlap) Local(args.report + kReportedVerdictAt).post(verdict);
       Cta::sync();
     }
   }
@@ -75,8 +82,9 @@ WEFT_FN void execute(const weft_args& args) {
 
 }  // namespace weft::kernels
 
+// Staging takes more registers than two CTAs on a multiprocessor would leave.
 #define WEFT_COLLECTIVE(name, ...)                    \
-  WEFT_KERNEL(name, weft_args, WEFT_MAX_THREADS, 2) { \
+  WEFT_KERNEL(name, weft_args, WEFT_MAX_THREADS, WEFT_STAGED ? 1 : 2) { \
     using namespace weft::kernels;                    \
     execute<__VA_ARGS__>(args);                       \
   }

@@ -45,7 +45,10 @@ class Gate {
 
     // CTA 0 may have left already, so the full number is only near; the gate's bits are exact.
     const u64 call = near + static_cast<signed char>((gate >> WEFT_GATE_SHIFT) - near);
-    if (verdict | stopped) return {call, Ticket::kFailedBefore};
+    if (verdict | stopped) {
+      const bool overlapped = stopped == 0 && Watch::faultOf(verdict) == Fault::kOverlap;
+      return {call, overlapped ? Ticket::kOverlapped : Ticket::kFailedBefore};
+    }
     const i64 inside = static_cast<i64>(gate << (64 - WEFT_GATE_SHIFT)) >> (64 - WEFT_GATE_SHIFT);
     const u64 magnitude = inside < 0 ? -inside : inside;
     return {call,

@@ -16,7 +16,7 @@ class Packets {
       return packets.carry(move, block, bytes);
     };
     ok = ok && step.eachBlock(channel.program().longestPiece(), Lanes::kUnits * packets.payload_, carry);
-    return Cta::all(channel.port.flush() && ok);
+    return Cta::all(channel.port.healthy() && ok);
   }
 
  private:
@@ -99,7 +99,7 @@ class Packets {
       WEFT_UNROLL
       for (u32 i = 0; i < kCount; ++i) {
         ((sources + lesser(i, count - 1)).place().local() + offset)
-            .pollUnitIf(packets[i].words[3] != flag_, packets[i]);
+            .pollPacketIf(packets[i].words[3] != flag_, packets[i]);
       }
       return allCarry(packets, flag_);
     };
@@ -110,10 +110,11 @@ class Packets {
   WEFT_FN void send(Lanes& packets, Cursor to, u32 places, u32 first, u32 count) const {
     if (places == 0) return;
     Lanes::eachSlot(count, [&](u32 slot) { packets.slots[slot].words[3] = flag_; });
-    channel_.port.stagePackets(packets, count);
-    for (u32 i = 0; i < places; ++i) {
-      channel_.port.sendPackets((to + i).place().remote() + first * kUnitBytes, packets, count);
-    }
+    channel_.port.sendingPackets(packets, count, [&] {
+      for (u32 i = 0; i < places; ++i) {
+        channel_.port.sendPackets((to + i).place().remote() + first * kUnitBytes, packets, count);
+      }
+    });
   }
 
   Channel& channel_;

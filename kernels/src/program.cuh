@@ -7,6 +7,11 @@
 
 namespace weft::kernels {
 
+// The collectives do not multicast.
+WEFT_FN Endpoints endpointsOf(const weft_args& args) {
+  return {args.endpoint_base, 0, args.endpoint_shift, args.ranks, args.rank, args.capabilities};
+}
+
 struct alignas(8) Pair {
   u32 a, b;
 };
@@ -172,7 +177,7 @@ class Program {
     const u32 slot = (round % 2 * Cta::count() + Cta::index()) * args.slots + a;
     const bool remote = kind >= WEFT_PEER_INPUT;
     const u32 area = remote ? kind - (WEFT_PEER_INPUT - WEFT_INPUT) : kind;
-    const u64 peer = Endpoints{args.endpoint_base, args.endpoint_shift}.at(b, 0).handle() | Place::kRemote;
+    const u64 peer = endpointsOf(args).at(b, 0).handle() | Place::kRemote;
     const u64 input = remote ? peer + args.input_offset : args.input;
     const u64 output = remote ? peer + args.output_offset : args.output;
     const u64 mailbox = (remote ? peer : args.home) + (args.mail + slot * args.slot_bytes) + Place::kMailbox;

@@ -16,7 +16,7 @@ class Tiles {
       if (!Cta::all(agreed && tiles.awaitSignals(round))) return false;
     }
     const bool moved = tiles.moveAll();
-    if (!Cta::all(channel.port.flush() && moved)) return false;
+    if (!Cta::all(channel.port.healthy() && moved)) return false;
     return step.signalCount() == 0 || tiles.signal(round, index);
   }
 
@@ -42,7 +42,7 @@ class Tiles {
 
   WEFT_FN bool signal(u32 round, u32 index) const {
     if (isCounted()) {
-      if (Cta::rank() == 0) settleCounts();
+      if (Warp::index() == 0) settleCounts();
       return true;
     }
     if (Warp::index() == 0) releaseTransfers();
@@ -57,11 +57,10 @@ class Tiles {
   }
 
   WEFT_FN void settleCounts() const {
-    Port::openCounts();
-    for (u32 i = 0; i < step_.signalCount(); ++i) {
-      const auto [bytes, peer] = (step_.signals() + i).pair();
-      Port::settleCount(channel_.at(peer, channel_.counterFrom(channel_.args.rank)), roundToUnits(bytes));
-    }
+    const u32 counter = channel_.counterFrom(channel_.args.rank);
+    channel_.port.settleCounts(
+        step_.signalCount(), [&](u32 i) { return channel_.at((step_.signals() + i).pair().b, counter); },
+        [&](u32 i) { return roundToUnits((step_.signals() + i).pair().a); });
   }
 
   // Each shape keeps about eight units a thread in flight, however many sources there are.
@@ -149,6 +148,7 @@ class Tiles {
   WEFT_FN bool read(Block<kDepth> (&in)[kBatch], Cursor sources, u32 count, u32 offset, u32 bytes) const {
     static_assert(kDepth * kBatch <= kPortDepth);
     const u32 units = unitsIn(bytes);
+    const auto fetch = [&] {
     WEFT_UNROLL
     for (u32 i = 0; i < kBatch; ++i) {
       in[i].clear();
@@ -162,7 +162,8 @@ class Tiles {
         in[i].load(from.local() + offset, units);
       }
     }
-    if (!channel_.port.land()) return false;
+    };
+    if (!channel_.port.fetching(fetch)) return false;
     WEFT_UNROLL
     for (u32 i = 0; i < kBatch; ++i) {
       if (i < count && (sources + i).place().isRemote()) channel_.port.take(in[i], i, units);
@@ -174,7 +175,7 @@ class Tiles {
   template <bool kRagged, u32 kDepth>
   WEFT_FN void write(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes) const {
     const u32 units = unitsIn(bytes);
-    if ((places + (count - 1)).place().isRemote()) channel_.port.stage(out, units);
+    const auto send = [&] {
     WEFT_NO_UNROLL
     for (u32 i = 0; i < count; ++i) {
       const Place to = (places + i).place();
@@ -188,6 +189,9 @@ class Tiles {
         channel_.port.send(to.remote() + offset, out, units);
       }
     }
+    };
+    const bool leaves = (places + (count - 1)).place().isRemote();
+    channel_.port.sending(out, leaves ? units : 0, send);
   }
 
   Channel& channel_;

@@ -1,8 +1,8 @@
 // Types and switches that the rest of the header builds on. No toolkit header is included.
 //
-// The build names the transport: WEFT_MAPPED on a GPU, and nothing for the host build (cpu).
-// On mapped, WEFT_STAGED sends a Port's data through shared memory, and WEFT_FORCE_SM80 keeps
-// to the instructions of sm_80.
+// A GPU build names its transport, WEFT_MAPPED or WEFT_FABRIC; the host build is the cpu transport.
+// On mapped, WEFT_STAGED sends a Port's data through shared memory, WEFT_NO_BULK_COPIES makes a Queue
+// use loads and stores, and WEFT_FORCE_SM80 keeps to the instructions of sm_80.
 #pragma once
 
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
@@ -20,6 +20,9 @@
 #ifndef WEFT_MAPPED
 #define WEFT_MAPPED 0
 #endif
+#ifndef WEFT_FABRIC
+#define WEFT_FABRIC 0
+#endif
 #ifndef WEFT_STAGED
 #define WEFT_STAGED (!WEFT_MAPPED)
 #endif
@@ -29,8 +32,17 @@
 #define WEFT_SM90 0
 #endif
 
-#if WEFT_CPU == WEFT_MAPPED
-#error "a GPU build needs -DWEFT_MAPPED=1, and the host build must not have it"
+#if WEFT_MAPPED && WEFT_SM90 && !defined(WEFT_NO_BULK_COPIES)
+#define WEFT_BULK_COPIES 1
+#else
+#define WEFT_BULK_COPIES 0
+#endif
+
+#if WEFT_CPU + WEFT_MAPPED + WEFT_FABRIC != 1
+#error "a GPU build needs one of -DWEFT_MAPPED=1 and -DWEFT_FABRIC=1, and the host build neither"
+#endif
+#if WEFT_FABRIC && (__CUDA_ARCH__ < 1000 || __CUDA_ARCH__ / 100 == 12)
+#error "the fabric transport needs sm_100 or later, and not sm_12x, where its instructions only trap"
 #endif
 
 namespace weft {
@@ -42,12 +54,27 @@ using u64 = unsigned long long;
 using i32 = int;
 using i64 = long long;
 
+constexpr u32 kWarpThreads = 32;
+
 // CFT moves, aligns and counts in units of 16 bytes.
 constexpr u32 kUnitBytes = 16;
 
 struct alignas(kUnitBytes) Unit {
   u32 words[4];
 };
+
+// An address in a logical endpoint packs the endpoint's id above an offset of this many bits.
+constexpr u32 kEndpointShift = 42;
+
+// The ways in which memory is reached. kGeneric is by pointer; kFabric is the endpoint side of a transfer.
+enum class Proxy { kGeneric, kFabric };
+
+enum class Order { kAcquire, kRelease };
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
 
 // Where in the source a call was made. The cpu transport quotes it in faults; a GPU build drops it.
 struct Site {

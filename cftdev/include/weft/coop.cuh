@@ -26,8 +26,6 @@
 
 namespace weft {
 
-constexpr u32 kWarpThreads = 32;
-
 // Each group has rank() and size() in threads, sync(), and all(): a sync that also tells every
 // member whether all of them passed true.
 struct Thread {

@@ -1,37 +1,37 @@
 // Fences between proxies: the ways in which memory can be reached.
 #pragma once
 
-#include "weft/base.cuh"
+#include "weft/coop.cuh"
+#if !WEFT_CPU
+#include "weft/impl/fences_gpu.cuh"
+#endif
 
 namespace weft {
-
-// kGeneric is an access by pointer; kFabric is the endpoint side of a put or get.
-enum class Proxy { kGeneric, kFabric };
-
-enum class Order { kAcquire, kRelease };
 
 // Orders earlier accesses through kEarlier before later ones through kLater, on any rank. It takes a
 // release before the signal and an acquire after it. A fence does not wait for an operation in flight.
 template <Proxy kEarlier, Proxy kLater, Order kOrder>
-WEFT_FN void fence(Site = {}) {
+WEFT_FN void fence([[maybe_unused]] Site site = {}) {
 #if WEFT_CPU
-  __atomic_thread_fence(kOrder == Order::kAcquire ? __ATOMIC_ACQUIRE : __ATOMIC_RELEASE);
-#elif WEFT_SM90
-  // On mapped, a Queue's operations are bulk copies, which use the async proxy.
-  constexpr bool kCrossesAsync = WEFT_STAGED && (kEarlier == Proxy::kFabric || kLater == Proxy::kFabric);
-  if constexpr (kOrder == Order::kAcquire) asm volatile("fence.acquire.sys;" ::: "memory");
-  if constexpr (kCrossesAsync) asm volatile("fence.proxy.async.global;" ::: "memory");
-  if constexpr (kOrder == Order::kRelease) asm volatile("fence.release.sys;" ::: "memory");
+  cpu::machine->fence(kEarlier, kLater, kOrder, site);
 #else
-  asm volatile("fence.acq_rel.sys;" ::: "memory");
+  constexpr bool kPointersOnly = kEarlier == Proxy::kGeneric && kLater == Proxy::kGeneric;
+  if constexpr (WEFT_FABRIC && !kPointersOnly) {
+    isa::fenceProxies<kEarlier, kLater, kOrder>();
+  } else {
+    // On mapped, a Queue's bulk copies use the async proxy.
+    isa::fenceSystem<kOrder, WEFT_BULK_COPIES && !kPointersOnly>();
+  }
 #endif
 }
 
 // Orders threads' accesses to shared memory against a Queue's, both ways. The issuing thread runs it
 // after a sync with those threads.
-WEFT_FN void fenceShared(Site = {}) {
-#if WEFT_SM90
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+WEFT_FN void fenceShared([[maybe_unused]] Site site = {}) {
+#if WEFT_CPU
+  cpu::machine->fenceShared(site);
+#elif WEFT_FABRIC || WEFT_BULK_COPIES
+  isa::fenceAsyncShared();
 #endif
 }
 
@@ -47,6 +47,12 @@ WEFT_FN void acquireTransfers(Site site = {}) {
 
 // After using memory by pointer, before the flag that lets a peer put over it or get from it.
 WEFT_FN void releaseToPeers(Site site = {}) { fence<Proxy::kGeneric, Proxy::kFabric, Order::kRelease>(site); }
+
+// The same, for memory that only the stream's earlier kernels have used. Over mapped memory their end
+// is release enough; CFT does not promise that.
+WEFT_FN void releaseEarlierKernels(Site site = {}) {
+  if constexpr (!WEFT_MAPPED) releaseToPeers(site);
+}
 
 // After such a flag was seen, before the put or get.
 WEFT_FN void acquireFromPeers(Site site = {}) {

@@ -23,8 +23,9 @@ class Shared {
   WEFT_FN Shared operator+(u32 bytes) const { return Shared(at_ + bytes); }
 
   template <class T>
-  WEFT_FN T load(Site = {}) const {
+  WEFT_FN T load([[maybe_unused]] Site site = {}) const {
 #if WEFT_CPU
+    cpu::observe(cpu::Access::kLoad, at_, sizeof(T), site);
     T value;
     __builtin_memcpy(&value, at_, sizeof value);
     return value;
@@ -34,8 +35,9 @@ class Shared {
   }
 
   template <class T>
-  WEFT_FN void store(const T& value, Site = {}) const {
+  WEFT_FN void store(const T& value, [[maybe_unused]] Site site = {}) const {
 #if WEFT_CPU
+    cpu::observe(cpu::Access::kStore, at_, sizeof(T), site);
     __builtin_memcpy(at_, &value, sizeof value);
 #else
     *reinterpret_cast<T*>(at_) = value;
@@ -63,8 +65,9 @@ class Local {
   WEFT_FN u64 address() const { return address_; }
 
   template <class T>
-  WEFT_FN T load(Site = {}) const {
+  WEFT_FN T load([[maybe_unused]] Site site = {}) const {
 #if WEFT_CPU
+    cpu::observe(cpu::Access::kLoad, pointer<u8>(), sizeof(T), site);
     T value;
     __builtin_memcpy(&value, pointer<u8>(), sizeof value);
     return value;
@@ -74,8 +77,9 @@ class Local {
   }
 
   template <class T>
-  WEFT_FN void store(const T& value, Site = {}) const {
+  WEFT_FN void store(const T& value, [[maybe_unused]] Site site = {}) const {
 #if WEFT_CPU
+    cpu::observe(cpu::Access::kStore, pointer<u8>(), sizeof(T), site);
     __builtin_memcpy(pointer<u8>(), &value, sizeof value);
 #else
     *pointer<T>() = value;
@@ -84,13 +88,10 @@ class Local {
 
   // Relaxed system-scope accesses: whole, and in time visible to every other rank and the host.
   WEFT_FN u64 poll(Site = {}) const;
-  WEFT_FN Unit pollUnit(Site site = {}) const {
-    Unit unit{};
-    pollUnitIf(true, unit, site);
-    return unit;
-  }
-  // Takes no branch, so that several polls can be in flight together.
-  WEFT_FN void pollUnitIf(bool wanted, Unit& unit, Site = {}) const;
+  WEFT_FN Unit pollUnit(Site = {}) const;
+  // For a unit that holds data beside its flag, and so must not be overwritten until it has been read.
+  // It takes no branch, so that several polls can be in flight together.
+  WEFT_FN void pollPacketIf(bool wanted, Unit& unit, Site = {}) const;
   WEFT_FN void post(u64 value, Site = {}) const;
 
   // Relaxed atomics among this device's threads. Both return the earlier value.
@@ -122,33 +123,36 @@ class Remote {
   u64 handle_;
 };
 
-// The endpoints of a communicator's ranks, as the host describes them.
-struct Endpoints {
-  u64 base;
-  u32 shift;
-
-  WEFT_FN Remote at(u32 rank, u64 offset) const {
-#if WEFT_MAPPED
-    return Remote(base + (u64{rank} << shift) + offset);
-#else
-    return Remote(((base + rank) << cpu::kEndpointShift) + offset);
-#endif
-  }
-};
-
 #if WEFT_CPU
 
-inline u64 Local::poll(Site) const { return __atomic_load_n(pointer<u64>(), __ATOMIC_RELAXED); }
-inline void Local::pollUnitIf(bool wanted, Unit& unit, Site) const {
-  if (wanted) unit = cpu::loadUnit(pointer<u8>());
+inline u64 Local::poll(Site site) const {
+  cpu::observe(cpu::Access::kPoll, pointer<u8>(), sizeof(u64), site);
+  return __atomic_load_n(pointer<u64>(), __ATOMIC_RELAXED);
 }
-inline void Local::post(u64 value, Site) const { __atomic_store_n(pointer<u64>(), value, __ATOMIC_RELAXED); }
 
-inline u64 Local::fetchAdd(u64 amount, Site) const {
+inline Unit Local::pollUnit(Site site) const {
+  cpu::observe(cpu::Access::kPoll, pointer<u8>(), kUnitBytes, site);
+  return cpu::loadUnit(pointer<u8>());
+}
+
+inline void Local::pollPacketIf(bool wanted, Unit& unit, Site site) const {
+  if (!wanted) return;
+  cpu::observe(cpu::Access::kPollPacket, pointer<u8>(), kUnitBytes, site);
+  unit = cpu::loadUnit(pointer<u8>());
+}
+
+inline void Local::post(u64 value, Site site) const {
+  cpu::observe(cpu::Access::kPost, pointer<u8>(), sizeof(u64), site);
+  __atomic_store_n(pointer<u64>(), value, __ATOMIC_RELAXED);
+}
+
+inline u64 Local::fetchAdd(u64 amount, Site site) const {
+  cpu::observe(cpu::Access::kAtomic, pointer<u8>(), sizeof(u64), site);
   return __atomic_fetch_add(pointer<u64>(), amount, __ATOMIC_ACQ_REL);
 }
 
-inline u64 Local::compareSwap(u64 expected, u64 desired, Site) const {
+inline u64 Local::compareSwap(u64 expected, u64 desired, Site site) const {
+  cpu::observe(cpu::Access::kAtomic, pointer<u8>(), sizeof(u64), site);
   __atomic_compare_exchange_n(pointer<u64>(), &expected, desired, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
   return expected;
 }
@@ -161,7 +165,7 @@ WEFT_FN u64 Local::poll(Site) const {
   return value;
 }
 
-WEFT_FN void Local::pollUnitIf(bool wanted, Unit& unit, Site) const {
+WEFT_FN void Local::pollPacketIf(bool wanted, Unit& unit, Site) const {
   asm volatile(
       "{ .reg .pred wanted; .reg .b128 whole; .reg .b64 low, high; setp.ne.u32 wanted, %5, 0;\n"
       "mov.b64 low, {%0, %1}; mov.b64 high, {%2, %3}; mov.b128 whole, {low, high};\n"
@@ -170,6 +174,12 @@ WEFT_FN void Local::pollUnitIf(bool wanted, Unit& unit, Site) const {
       : "+r"(unit.words[0]), "+r"(unit.words[1]), "+r"(unit.words[2]), "+r"(unit.words[3])
       : "l"(address_), "r"(u32{wanted})
       : "memory");
+}
+
+WEFT_FN Unit Local::pollUnit(Site) const {
+  Unit unit{};
+  pollPacketIf(true, unit);
+  return unit;
 }
 
 WEFT_FN void Local::post(u64 value, Site) const {

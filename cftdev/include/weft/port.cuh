@@ -1,25 +1,26 @@
 // Transfers between a warp's registers and endpoints.
 //
-// CFT reaches only shared memory, so a Port stages blocks there and drives a Queue. One per warp
-// keeps a CTA busy although a submit blocks. On mapped it can skip the staging; callers cannot tell.
-// Every lane makes every call.
+// CFT reaches only shared memory, so a Port stages blocks there and drives a Queue. One per warp keeps a
+// CTA busy although a submit blocks. On mapped it can skip the staging; callers cannot tell. Every lane
+// makes every call.
 //
-//   Port(memory, watch)                 memory: kPortBytes of shared memory, the port's until close()
-//   fetch(block, bay, from, units)      starts a read; blocks fetched together take different bays
-//   land()                              waits for the reads
-//   take(block, bay, units)             after land(): the block now holds the data
-//   stage(block, units)                 before a block is sent, to any number of places
-//   send(to, block, units)
-//   sendBytes(to, block, bytes)         writes nothing past `bytes`
-//   sendCounted(to, counter, block, units)
-//   stagePackets, sendPackets           as stage and send, but each unit arrives whole
-//   scatterPackets(count, to, packet)   sends packet(i) to to(i) for each i below count; any lane may ask
-//   flush()                             waits for the sends
+//   Port(memory, endpoints, watch)     memory: kPortBytes of shared memory, the port's until close()
+//   fetching(calls)                    runs calls(), which fetches blocks, and waits for them
+//     fetch(block, bay, from, units)   blocks fetched together take different bays
+//   take(block, bay, units)            afterwards: the block now holds the data
+//   sending(block, units, calls)       runs calls(), which sends the block to any number of places
+//     send(to, block, units)
+//     sendBytes(to, block, bytes)      writes nothing past `bytes`
+//     sendCounted(to, counter, block, units)
+//   sendingPackets, sendPackets        as sending and send, but each unit arrives whole
+//   scatterPackets(count, to, packet)  sends packet(i) to to(i) for each i below count; any lane may ask
+//   settleCounts(count, counter, bytes)
+//   healthy()                          false once a transfer has failed; later ones then do nothing
 //   close()
 //
-// Counted sends from all of a CTA's warps are flushed and, after a CTA sync, settled by one thread:
-// openCounts(), then settleCount(counter, bytes) with the total for each counter. Where the hardware
-// counts, these do nothing.
+// calls() is run again if its transfers fail and may be repeated. Sends are complete on return, as after
+// a Queue's flush. Counted sends need one more thing: after a CTA sync, one warp settles them, giving each
+// counter(i) and the total bytes(i) sent to it. Where the hardware counts, that does nothing.
 #pragma once
 
 #include "weft/block.cuh"
@@ -36,23 +37,18 @@ constexpr u32 kPortBytes = WEFT_STAGED ? Block<kPortDepth>::kBytes + 128 : 0;
 
 class BasicPort {
  public:
-  WEFT_FN BasicPort(Shared memory, const Watch& watch)
-      : staging_(memory), queue_(memory + Block<kPortDepth>::kBytes, watch) {}
+  WEFT_FN BasicPort(Shared memory, const Endpoints& endpoints, const Watch& watch)
+      : staging_(memory), queue_(memory + Block<kPortDepth>::kBytes, endpoints, watch) {}
+
+  template <class Calls>
+  [[nodiscard]] WEFT_FN bool fetching(Calls calls) {
+    queue_.handOver();
+    return static_cast<bool>(queue_.retrying(calls));
+  }
 
   template <u32 kDepth>
   WEFT_FN void fetch(Block<kDepth>&, u32 bay, Remote from, u32 units) {
-    if (!fetching_) {
-      reclaim();
-      queue_.handOver();
-      fetching_ = true;
-    }
     queue_.get(staging_ + bay * Block<kDepth>::kBytes, from, units * kUnitBytes);
-  }
-
-  [[nodiscard]] WEFT_FN bool land() {
-    if (!fetching_) return true;
-    fetching_ = false;
-    return flush();
   }
 
   template <u32 kDepth>
@@ -61,12 +57,14 @@ class BasicPort {
   }
 
   // A lane overwrites only units that it has itself taken, so no sync is due after take().
-  template <u32 kDepth>
-  WEFT_FN void stage(const Block<kDepth>& block, u32 units) {
-    reclaim();
-    block.store(staging_, units);
-    queue_.handOver();
-    sending_ = true;
+  template <u32 kDepth, class Calls>
+  WEFT_FN void sending(const Block<kDepth>& block, u32 units, Calls calls) {
+    if (!healthy()) return;
+    if (units != 0) {
+      block.store(staging_, units);
+      queue_.handOver();
+    }
+    (void)queue_.retrying(calls);
   }
 
   template <u32 kDepth>
@@ -82,45 +80,40 @@ class BasicPort {
     if (tail != 0) queue_.putMasked(to + whole, staging_ + whole, static_cast<u16>((1u << tail) - 1));
   }
 
-  [[nodiscard]] WEFT_FN bool flush() {
-    sending_ = false;
-    return queue_.flush();
-  }
-
-  [[nodiscard]] WEFT_FN bool close() { return queue_.close(); }
+  [[nodiscard]] WEFT_FN bool healthy() const { return static_cast<bool>(queue_.status()); }
+  [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }
 
  protected:
   Shared staging_;
-  Queue<Warp> queue_;
-
- private:
-  WEFT_FN void reclaim() {
-    if (sending_) queue_.flushShared();
-    sending_ = false;
-  }
-
-  bool fetching_ = false;
-  bool sending_ = false;
+  // A phase holds one block for each rank at most.
+  Queue<Warp, false> queue_;
 };
 
 #else
 
 class BasicPort {
  public:
-  WEFT_FN BasicPort(Shared, const Watch&) {}
+  WEFT_FN BasicPort(Shared, const Endpoints&, const Watch&) {}
+
+  template <class Calls>
+  [[nodiscard]] WEFT_FN bool fetching(Calls calls) {
+    calls();
+    return true;
+  }
 
   template <u32 kDepth>
   WEFT_FN void fetch(Block<kDepth>& block, u32, Remote from, u32 units) {
     block.load(isa::mapped(from), units);
   }
 
-  [[nodiscard]] WEFT_FN bool land() { return true; }
-
   template <u32 kDepth>
   WEFT_FN void take(Block<kDepth>&, u32, u32) {}
 
-  template <u32 kDepth>
-  WEFT_FN void stage(const Block<kDepth>&, u32) {}
+  // The release fence that must follow is what waits for plain stores.
+  template <u32 kDepth, class Calls>
+  WEFT_FN void sending(const Block<kDepth>&, u32, Calls calls) {
+    calls();
+  }
 
   template <u32 kDepth>
   WEFT_FN void send(Remote to, const Block<kDepth>& block, u32 units) {
@@ -132,28 +125,35 @@ class BasicPort {
     block.storeBytes(isa::mapped(to), bytes);
   }
 
-  // The release fence that must follow a flush is what waits for plain stores.
-  [[nodiscard]] WEFT_FN bool flush() { return true; }
+  [[nodiscard]] WEFT_FN bool healthy() const { return true; }
   [[nodiscard]] WEFT_FN bool close() { return true; }
 };
 
 #endif
 
+#if WEFT_MAPPED
+
 class Port : public BasicPort {
  public:
   using BasicPort::BasicPort;
 
-#if WEFT_MAPPED
   template <u32 kDepth>
   WEFT_FN void sendCounted(Remote to, u64, const Block<kDepth>& block, u32 units) {
     send(to, block, units);
   }
 
-  WEFT_FN static void openCounts() { releaseTransfers(); }
-  WEFT_FN static void settleCount(Remote counter, u32 bytes) { isa::addToCounter(counter, bytes); }
+  template <class Counter, class Bytes>
+  WEFT_FN void settleCounts(u32 count, Counter counter, Bytes bytes) {
+    releaseTransfers();
+    WEFT_NO_UNROLL
+    for (u32 i = Warp::rank(); i < count; i += kWarpThreads) isa::red<Reduction<Op::kSum, u64>>(counter(i), u64{bytes(i)});
+  }
 
   // A bulk copy may tear a unit, so packets always leave from registers.
-  WEFT_FN void stagePackets(const Block<1>&, u32) {}
+  template <class Calls>
+  WEFT_FN void sendingPackets(const Block<1>&, u32, Calls calls) {
+    calls();
+  }
 
   WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units) {
     isa::storeWholeIf(Warp::rank() < units, to + Warp::rank() * kUnitBytes, block.slots[0]);
@@ -164,30 +164,59 @@ class Port : public BasicPort {
     WEFT_NO_UNROLL
     for (u32 i = Warp::rank(); i < count; i += kWarpThreads) isa::storeWholeIf(true, to(i), packet(i));
   }
+};
+
 #else
+
+class Port : public BasicPort {
+ public:
+  using BasicPort::BasicPort;
+
   template <u32 kDepth>
-  WEFT_FN void sendCounted(Remote to, u64 counter, const Block<kDepth>&, u32 units) {
-    queue_.putCounted(to, counter, staging_, units * kUnitBytes);
+  WEFT_FN void sendCounted(Remote to, u64 counter, const Block<kDepth>& block, u32 units) {
+    counts() ? queue_.putCounted(to, counter, staging_, units * kUnitBytes) : send(to, block, units);
   }
 
-  WEFT_FN static void openCounts() {}
-  WEFT_FN static void settleCount(Remote, u32) {}
+  template <class Counter, class Bytes>
+  WEFT_FN void settleCounts(u32 count, Counter counter, Bytes bytes) {
+    if (counts()) return;
+    releaseTransfers();
+    scatter(
+        count, [&](u32 i) { return Unit{bytes(i), 0, 0, 0}; },
+        [&](u32 i, Shared unit) { queue_.red<Op::kSum, u64>(counter(i), unit, kUnitBytes); });
+  }
 
-  WEFT_FN void stagePackets(const Block<1>& block, u32 units) { stage(block, units); }
+  template <class Calls>
+  WEFT_FN void sendingPackets(const Block<1>& block, u32 units, Calls calls) {
+    sending(block, units, calls);
+  }
+
   WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units) { send(to, block, units); }
 
   template <class To, class Packet>
   WEFT_FN void scatterPackets(u32 count, To to, Packet packet) {
+    scatter(count, packet, [&](u32 i, Shared unit) { queue_.put(to(i), unit, kUnitBytes); });
+  }
+
+ private:
+  WEFT_FN bool counts() const { return queue_.endpoints().has(kHardwareCounting); }
+
+  // Stages make(i), and calls issue(i, where it is staged), for each i below count.
+  template <class Make, class Issue>
+  WEFT_FN void scatter(u32 count, Make make, Issue issue) {
+    WEFT_NO_UNROLL
     for (u32 first = 0; first < count; first += Block<1>::kUnits) {
       const u32 units = lesser(count - first, Block<1>::kUnits);
       Block<1> block;
-      block.eachUnit(units, [&](u32 slot, u32 unit) { block.slots[slot] = packet(first + unit); });
-      stage(block, units);
-      for (u32 unit = 0; unit < units; ++unit)
-        queue_.put(to(first + unit), staging_ + unit * kUnitBytes, kUnitBytes);
+      block.eachUnit(units, [&](u32 slot, u32 unit) { block.slots[slot] = make(first + unit); });
+      sending(block, units, [&] {
+        WEFT_NO_UNROLL
+        for (u32 unit = 0; unit < units; ++unit) issue(first + unit, staging_ + unit * kUnitBytes);
+      });
     }
   }
-#endif
 };
+
+#endif
 
 }  // namespace weft

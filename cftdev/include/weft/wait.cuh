@@ -17,7 +17,8 @@ enum class Fault : u32 {
   kPeerFailed,  // a peer's kernel said so
   kMismatch,
   kOverlap,
-  kFabric,  // a transfer failed
+  kFabric,  // a transfer failed; the detail is the hardware's report
+  kMisuse,  // a barrier or counter that was not reserved, or a barrier used with two teams
 };
 
 // A Watch bounds waits. The host fills it in.
@@ -29,6 +30,7 @@ struct Watch {
   u64 orders;   // pinned u64: the timeout in ticks, and above it a non-zero word to abort
   u64 verdict;  // device u64: zero, or the rank's first Fault, above it the CTA, and above that a detail
   u64 alarm;  // a Unit in the rank's endpoint: its last word is set by a peer that failed, named in its first
+  u64 notice = 0;  // pinned u64 that gets a copy of the verdict, or 0 if the kernel tells the host itself
 
   // Spins until ready() holds. If it gives up, awaited() names the rank it was waiting for.
   template <class Ready, class Awaited>
@@ -57,9 +59,12 @@ struct Watch {
 
   // Records the fault unless the rank has one, which ends all of the rank's waits. Returns false.
   WEFT_FN bool fail(Fault fault, u32 detail) const {
-    Local(verdict).compareSwap(0, static_cast<u32>(fault) | Cta::index() << 8 | u64{detail} << 32);
+    const u64 reached = static_cast<u32>(fault) | Cta::index() << 8 | u64{detail} << 32;
+    if (Local(verdict).compareSwap(0, reached) == 0 && notice != 0) Local(notice).post(reached);
     return false;
   }
+
+  WEFT_FN static Fault faultOf(u64 verdict) { return static_cast<Fault>(verdict & 0xff); }
 
   // Whether a verdict was reached in this CTA.
   WEFT_FN static bool reachedHere(u64 verdict) {

@@ -4,8 +4,8 @@ const (
 	warpThreads = 32
 	// blockBytes is a unit for each lane of a warp.
 	blockBytes = warpThreads * unitBytes
-	// Offsets inside a piece are 32-bit.
-	maxPieceBytes = 1 << 30
+	// A kernel multiplies a piece's length by up to its number of warps, in 32 bits.
+	maxPieceBytes = 1 << 26
 )
 
 // geometry is how a call's slices are dealt out: in each round, each channel takes one piece of every slice.

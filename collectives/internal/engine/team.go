@@ -134,6 +134,7 @@ func (r *Rank) setUp(words []uint32) (err error) {
 		home:           C.ulonglong(scratch.Ptr()),
 		endpoint_base:  C.ulonglong(t.Heap.Endpoints().Base),
 		endpoint_shift: C.uint(t.Heap.Endpoints().Shift),
+		capabilities:   7,
 		rank:           C.uint(r.index),
 		ranks:          C.uint(ranks),
 		desks:          C.uint(t.layout.desks.offset),

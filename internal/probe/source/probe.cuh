@@ -17,9 +17,9 @@ WEFT_KERNEL(probe, ProbeArgs, 32, 1) {
 
   Block<1> block;
   block.slots[0] = Unit{{static_cast<u32>(value), static_cast<u32>(value >> 32), 0, 0}};
-  Port port(Shared::base(), watch);
-  port.stage(block, 1);
-  port.send(Endpoints{args.base, static_cast<u32>(args.shift)}.at(args.peer, args.offset), block, 1);
+  const Endpoints endpoints{args.base, 0, static_cast<u32>(args.shift)};
+  Port port(Shared::base(), endpoints, watch);
+  port.sending(block, 1, [&] { port.send(endpoints.at(args.peer, args.offset), block, 1); });
   // A failure is already in the watch's verdict, and shows as a missing value.
-  static_cast<void>(port.flush() && port.close());
+  static_cast<void>(port.close());
 }

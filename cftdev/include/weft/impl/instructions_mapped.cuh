@@ -2,6 +2,7 @@
 #pragma once
 
 #include "weft/memory.cuh"
+#include "weft/reduction.cuh"
 
 namespace weft::isa {
 
@@ -18,11 +19,71 @@ WEFT_FN void storeWholeIf(bool wanted, Remote to, const Unit& unit) {
       : "memory");
 }
 
-WEFT_FN void addToCounter(Remote counter, u64 amount) {
-  asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(counter.handle()), "l"(amount) : "memory");
+WEFT_FN void storeWord(Remote to, u64 value) { mapped(to).post(value); }
+
+// Word is u32 or u64, and holds whole elements. Bulk reds are not used: before PTX 9.3 they are atomic
+// only among one GPU's threads.
+template <class R, class Word>
+WEFT_FN void red(Remote to, Word value) {
+  if constexpr (sizeof(Word) == 4) {
+    asm volatile("red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "r"(value) : "memory");
+  } else {
+    asm volatile("red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "l"(value) : "memory");
+  }
 }
 
-#if WEFT_SM90
+WEFT_FN u32 compareSwap(Remote at, u32 expected, u32 desired) {
+  u32 earlier;
+  asm volatile("atom.relaxed.sys.global.cas.b32 %0, [%1], %2, %3;"
+               : "=r"(earlier)
+               : "l"(at.handle()), "r"(expected), "r"(desired)
+               : "memory");
+  return earlier;
+}
+
+// The rest need sm_90.
+
+template <class T>
+WEFT_FN void redAddPair(Remote to, u32 pair) {
+  if constexpr (kSame<T, Half>) {
+    asm volatile("red.relaxed.sys.global.add.noftz.f16x2 [%0], %1;" ::"l"(to.handle()), "r"(pair) : "memory");
+  } else {
+    asm volatile("red.relaxed.sys.global.add.noftz.bf16x2 [%0], %1;" ::"l"(to.handle()), "r"(pair) : "memory");
+  }
+}
+
+WEFT_FN void multimemStore(Remote to, const Unit& unit) {
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to.handle()), "r"(unit.words[0]),
+               "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3])
+               : "memory");
+}
+
+WEFT_FN void multimemStoreWord(Remote to, u64 value) {
+  asm volatile("multimem.st.relaxed.sys.global.b64 [%0], %1;" ::"l"(to.handle()), "l"(value) : "memory");
+}
+
+template <class R, class Word>
+WEFT_FN void multimemRed(Remote to, Word value) {
+  if constexpr (sizeof(Word) == 4) {
+    asm volatile("multimem.red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "r"(value) : "memory");
+  } else {
+    asm volatile("multimem.red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "l"(value) : "memory");
+  }
+}
+
+template <class R, class Word>
+WEFT_FN Word multimemLoadReduce(Remote from) {
+  Word value;
+  if constexpr (sizeof(Word) == 4) {
+    asm volatile("multimem.ld_reduce.relaxed.sys.global%1 %0, [%2];" : "=r"(value) : "C"(R::kWordName), "l"(from.handle()) : "memory");
+  } else {
+    asm volatile("multimem.ld_reduce.relaxed.sys.global%1 %0, [%2];" : "=l"(value) : "C"(R::kWordName), "l"(from.handle()) : "memory");
+  }
+  return value;
+}
+
+// Orders accesses through a multicast address against those through a unicast one.
+WEFT_FN void fenceAliases() { asm volatile("fence.proxy.alias;" ::: "memory"); }
 
 WEFT_FN void bulkStore(Remote to, Shared from, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to.handle()),
@@ -67,7 +128,5 @@ WEFT_FN bool barrierTest(Shared barrier, u32 parity) {
 WEFT_FN void barrierRetire(Shared barrier) {
   asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier.operand()) : "memory");
 }
-
-#endif
 
 }  // namespace weft::isa

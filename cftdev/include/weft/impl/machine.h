@@ -5,14 +5,20 @@
 
 namespace weft::cpu {
 
-// An address in an endpoint packs the endpoint's id above a 42-bit offset, as Blackwell does.
-constexpr u32 kEndpointShift = 42;
-
 enum class Scope { kWarp, kCta };
 
-// One fabric.try_* instruction.
+enum class Access {
+  kLoad,
+  kStore,
+  kPoll,        // of a flag or counter, which may be overwritten unread
+  kPollPacket,  // of data that carries its own flag
+  kPost,
+  kAtomic,
+};
+
+// One fabric.try_* instruction. Every lane of a warp issues a kPullRed, and it happens once.
 struct Operation {
-  enum class Kind { kPut, kGet };
+  enum class Kind { kPut, kRed, kGet, kPullRed };
   static constexpr u64 kNoCounter = ~0ull;
   static constexpr u16 kWholeUnit = 0xffff;
 
@@ -24,6 +30,9 @@ struct Operation {
   u8* barrier;
   u64 counter = kNoCounter;
   u16 mask = kWholeUnit;
+  bool multimem = false;
+  // For kRed and kPullRed: reduces the elements of one 64-bit word into another's.
+  u64 (*combine)(u64, u64) = nullptr;
 };
 
 struct Phase {
@@ -41,12 +50,21 @@ class Machine {
   u32 ctas = 0;
   u64 grid = 0;
   u8* shared = nullptr;
+  // Whether observe() wants to hear of every access.
+  bool checking = false;
 
   // Waits for the warp or CTA, and tells whether all of its threads voted true.
   virtual bool sync(Scope, bool vote, Site) = 0;
   // Lets other threads run. fruitless says that the caller has polled in vain since its last pause.
   virtual void pause(bool fruitless) = 0;
   virtual u64 nanoseconds() = 0;
+
+  // Comes just before the access.
+  virtual void observe(Access, const u8*, u32, Site) {}
+  virtual void fence(Proxy earlier, Proxy later, Order, Site) = 0;
+  virtual void fenceShared(Site) {}
+  // Stops the grid for a rule that the header itself can check.
+  virtual void reject(const char* rule, Site) = 0;
 
   virtual void issue(const Operation&, Site) = 0;
   virtual void submit(Site) = 0;
@@ -63,6 +81,10 @@ class Machine {
 
 // Set by each kernel's entry point. All of a grid's fibers stay on the thread that launched it.
 inline thread_local Machine* machine = nullptr;
+
+inline void observe(Access access, const void* at, u32 bytes, Site site) {
+  if (__builtin_expect(machine->checking, false)) machine->observe(access, static_cast<const u8*>(at), bytes, site);
+}
 
 using Entry = void (*)(Machine*, const void* args);
 

@@ -10,7 +10,8 @@ struct Args {
   u64 watch, out, endpoint, n;
 
   Watch watcher() const { return {watch, watch + 8, watch + 16}; }
-  Remote at(u64 offset) const { return Endpoints{endpoint, 0}.at(0, offset); }
+  Endpoints endpoints() const { return {endpoint, endpoint + 1, 0, 1, 0, kHardwareMulticast | kHardwareCounting}; }
+  Remote at(u64 offset) const { return endpoints().at(0, offset); }
 };
 
 inline u32 threadInGrid() { return Cta::index() * Cta::size() + Cta::rank(); }

@@ -11,7 +11,7 @@ inline void misbehave(const Args& args) {
   constexpr u32 kEnd = 1 << 20;
   const Shared barrier = Shared::base(), data = barrier + kQueueBytes;
   const Remote there = args.at(0), nowhere = Endpoints{60000, 0}.at(0, 0);
-  Queue<Thread> queue(barrier, args.watcher());
+  Queue<Thread> queue(barrier, args.endpoints(), args.watcher());
   // clang-format off
   switch (args.n) {
     case 0: queue.put(there + 8, data, 16); break;  // must be multiples of 16
@@ -23,8 +23,8 @@ inline void misbehave(const Args& args) {
     case 6: queue.putCounted(there, 264, data, 16); break;  // a counter must be aligned to 256 bytes
     case 7: queue.putCounted(there, kEnd, data, 16); break;  // 8 bytes at offset 1048576 of endpoint
     case 8: queue.putMasked(there, data, 1); return;  // the thread ended without submitting this transfer
-    case 9: Queue<Thread>(barrier + 4, args.watcher()); break;  // a barrier must be 8 aligned bytes
-    case 10: isa::tryPut(there, data, 16, barrier + kEnd, {}); break;  // a barrier must be 8 aligned bytes
+    case 9: Queue<Thread>(barrier + 4, args.endpoints(), args.watcher()); break;  // a barrier must be 8 aligned bytes
+    case 10: isa::tryPut<false>(there, data, 16, barrier + kEnd, {}); break;  // a barrier must be 8 aligned bytes
     case 11: isa::barrierInit(barrier, 0, {}); break;  // a barrier takes 1 to 511 arrivals, not 0
     case 12: isa::barrierInit(barrier, 512, {}); break;  // a barrier takes 1 to 511 arrivals, not 512
     case 13: isa::barrierArrive(barrier, 1, {}); isa::barrierArrive(barrier, 1, {}); break;  // more arrivals

@@ -12,7 +12,7 @@ struct Lane {
   explicit Lane(const Args& args)
       : offset(threadInGrid() / Coop::size() * kLaneBytes),
         data(Shared::base() + Cta::rank() / Coop::size() * (kLaneBytes + kQueueBytes)),
-        queue(data + kLaneBytes, args.watcher()) {}
+        queue(data + kLaneBytes, args.endpoints(), args.watcher()) {}
 
   // The group copies its lane of `out` to shared memory, or back.
   void load(const Args& args) {
@@ -44,7 +44,7 @@ void put(const Args& args) {
   lane.queue.put(args.at(lane.offset), lane.data, kUnitBytes);
   if (!lane.queue.flush()) return;
   lane.queue.put(args.at(lane.offset + kUnitBytes), lane.data + kUnitBytes, kLaneBytes - kUnitBytes);
-  lane.queue.flushShared();
+  lane.queue.flushSmem();
   (lane.data + kUnitBytes).store(Unit{});
   lane.close();
 }
