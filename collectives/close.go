@@ -1,20 +1,23 @@
 package collectives
 
 import (
+	"context"
 	"errors"
+	"slices"
 	"time"
 )
 
 const (
 	// closeGrace is how long Close lets a call in flight run before it aborts it.
 	closeGrace = 100 * time.Millisecond
-	// replayGrace is how long Close waits for an interrupted replay to return.
-	replayGrace = 2 * time.Second
+	// returnGrace is how long an interrupted kernel gets to return.
+	returnGrace = 2 * time.Second
 )
 
 // Close ends this rank. It needs no peer, and peers can finish every call that this rank has finished.
 // A call of this rank that is still in flight after a tenth of a second is aborted, on every rank.
-// Replays of graphs that hold the rank's calls do nothing from then on.
+// Replays of graphs that hold the rank's calls do nothing from then on, even ones already queued: the
+// peers time out on those.
 //
 // The scratch space is freed once every rank has closed and its kernels have ended. Buffers from
 // [Comm.Alloc] stay valid, as plain memory. Closing the device closes its ranks. Closing a rank again
@@ -38,6 +41,9 @@ func (c *Comm) close() error {
 	c.closing.Store(true)
 	if !waitFor(closeGrace, func() bool { return g.failed() != nil || c.quiet() }) {
 		c.abort(abortedBy(c.rank, "closed with a call in flight", nil))
+	}
+	if g.failed() != nil {
+		g.settle(context.Background())
 	}
 	final := c.Err()
 	c.closedWith.Store(&final)
@@ -68,20 +74,32 @@ func (c *Comm) close() error {
 	}
 }
 
-// quiet reports whether no call is being launched, and all eager ones have ended.
+// quiet reports whether no call is being launched, and none is queued eagerly or being replayed.
 func (c *Comm) quiet() bool {
 	if !c.mu.TryLock() {
 		return false
 	}
 	defer c.mu.Unlock()
-	return c.engine.Idle()
+	return c.engine.Idle() && !(c.engine.Captured() && c.running())
+}
+
+// running reports whether a kernel of the rank is under way. One whose state is gone has none.
+func (c *Comm) running() bool {
+	running, err := c.engine.Running()
+	return err == nil && running
+}
+
+// settle waits for a failed group's kernels to return. Until then a peer that is in the middle of a
+// long transfer may write to a buffer that its owner believes free to reuse.
+func (g *group) settle(ctx context.Context) {
+	waitFor(returnGrace, func() bool { return ctx.Err() != nil || !slices.ContainsFunc(g.comms, (*Comm).running) })
 }
 
 // stopReplays returns when no replay is running and none can start. The device cannot track replays
 // that the caller launches itself.
 func (c *Comm) stopReplays() error {
 	err := c.engine.Stop()
-	stopped := err == nil && waitFor(replayGrace, func() bool {
+	stopped := err == nil && waitFor(returnGrace, func() bool {
 		var running bool
 		running, err = c.engine.Running()
 		return err != nil || !running

@@ -50,6 +50,8 @@ func (c *Comm) MaxCTAs() int { return c.defaults.Channels }
 
 // Wait blocks until the work queued on s has ended, and then returns [Comm.Err]: nil means that the
 // results are valid. If ctx ends first it returns ctx's error, and the work goes on.
+//
+// After a failure it also waits, for up to two seconds, until no peer is still writing to this rank's buffers.
 func (c *Comm) Wait(ctx context.Context, s *cftdev.Stream) error {
 	if !c.valid() {
 		return errNoComm
@@ -62,7 +64,10 @@ func (c *Comm) Wait(ctx context.Context, s *cftdev.Stream) error {
 	if err != nil {
 		return errors.Join(fmt.Errorf("Wait: %w", err), c.Err())
 	}
-	return c.Err()
+	if err = c.Err(); err != nil {
+		c.group.settle(ctx)
+	}
+	return err
 }
 
 // Err returns the communicator's failure as an [*Error], or else [ErrClosed] once this rank has

@@ -32,6 +32,7 @@
 //
 // A call that is refused, for a bad argument say, launches nothing and leaves the communicator usable.
 // A failure at run time is an [*Error]. It is permanent and reaches every rank; waiting kernels return,
-// and the device stays usable. The destination of a failed call is undefined. If a call is known to have
+// and the device stays usable. The destination of a failed call is undefined, and peers may
+// write to it until [Comm.Wait] or [Comm.Close] has returned. If a call is known to have
 // finished, by any means, and [Comm.Err] is then nil, its result is valid.
 package collectives

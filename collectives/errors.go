@@ -18,8 +18,10 @@ var (
 	// ErrMismatch means that ranks disagreed on a call.
 	ErrMismatch = errors.New("ranks disagree")
 	// ErrAborted means that a rank stopped the communicator: by Abort, by Close with a call in
-	// flight, or by running two calls at once.
+	// flight, by running two calls at once, or by misusing the device API.
 	ErrAborted = errors.New("aborted")
+	// ErrFabric means that the fabric reported a failed transfer that could not safely be repeated.
+	ErrFabric = errors.New("fabric error")
 	// ErrClosed means that the communicator, or a device or stream, has been closed. It is [cftdev.ErrClosed].
 	ErrClosed = cftdev.ErrClosed
 )
@@ -30,8 +32,8 @@ var (
 	errNoContext  = errors.New("ctx is nil")
 )
 
-// Error is a failure that involves other ranks. It matches one of [ErrTimeout], [ErrMismatch] and
-// [ErrAborted], and the cause given to [Comm.Abort].
+// Error is a failure that involves other ranks. It matches one of [ErrTimeout], [ErrMismatch],
+// [ErrAborted] and [ErrFabric], and the cause given to [Comm.Abort].
 type Error struct {
 	// Rank is the rank that reports the error.
 	Rank int
@@ -41,6 +43,8 @@ type Error struct {
 	// Call is the number of the collective that failed, counting from 1 as they run, replays included.
 	// It is 0 if the failure was not a collective's.
 	Call uint64
+	// FabricReport is the hardware's own account of an [ErrFabric]. NVIDIA does not document its bits.
+	FabricReport uint8
 
 	kind, cause error
 	detail      string
@@ -88,7 +92,11 @@ func diagnose(rank int, report engine.Report) *Error {
 	case engine.PeerFailed:
 		e = abortedBy(report.Detail, "gave up", nil)
 	case engine.Fabric:
-		e = abortedBy(rank, fmt.Sprintf("had a transfer fail with report %#x", report.Detail), nil)
+		detail := fmt.Sprintf("a transfer of rank %d failed with report %#x", rank, report.Detail)
+		e = &Error{Ranks: []int{rank}, FabricReport: uint8(report.Detail), kind: ErrFabric, detail: detail}
+	case engine.Misuse:
+		why := fmt.Sprintf("used barrier or counter %d, which is not reserved or belongs to another team", report.Detail)
+		e = abortedBy(rank, why, nil)
 	default:
 		e = abortedBy(rank, "was interrupted", nil)
 	}
@@ -128,6 +136,13 @@ func disagreement(hellos []*engine.Descriptor) *Error {
 // stall blames the ranks that never began the call, since the one awaited may only have been waiting too.
 func stall(rank int, report engine.Report) *Error {
 	e := &Error{kind: ErrTimeout}
+	if report.Hellos[rank] == nil { // The kernel was not a collective.
+		e.detail = fmt.Sprintf("a kernel of rank %d gave up waiting", rank)
+		if report.Detail >= 0 {
+			e.Ranks, e.detail = []int{report.Detail}, fmt.Sprintf("%s for rank %d", e.detail, report.Detail)
+		}
+		return e
+	}
 	for peer, hello := range report.Hellos {
 		if hello == nil {
 			e.Ranks = append(e.Ranks, peer)

@@ -1,5 +1,7 @@
 package collectives
 
+import "github.com/weft-gpu/weft/internal/device"
+
 // WithHostThreads sets the width of a CTA on cpu.
 func WithHostThreads(threads int) Option {
 	return optionFunc(func(s *settings) error {
@@ -20,6 +22,14 @@ func WithStart(call, count uint64) Option {
 func WithInterpreters(ranks ...int) Option {
 	return optionFunc(func(s *settings) error {
 		s.Interpreters = ranks
+		return nil
+	})
+}
+
+// WithHardware makes cpu stand for hardware that has, or lacks, multicast and counted transfers.
+func WithHardware(multicast, counted bool) Option {
+	return optionFunc(func(s *settings) error {
+		s.mode = &device.Mode{Transport: device.CPU, Multicast: multicast, Counted: counted}
 		return nil
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/transport"
 )
 
 // watchPeriod is how soon Done learns of a kernel's failure.
@@ -14,6 +15,7 @@ const watchPeriod = 2 * time.Millisecond
 // group is what a communicator's ranks in this process share, their failure above all.
 type group struct {
 	team   *engine.Team
+	choice transport.Choice
 	comms  []*Comm
 	ledger ledger
 
@@ -27,9 +29,9 @@ type group struct {
 	attached []bool
 }
 
-func newGroup(team *engine.Team) *group {
+func newGroup(team *engine.Team, choice transport.Choice) *group {
 	n := len(team.Ranks)
-	g := &group{team: team, comms: make([]*Comm, n), attached: make([]bool, n), ledger: newLedger(team.Heap, n)}
+	g := &group{team: team, choice: choice, comms: make([]*Comm, n), attached: make([]bool, n), ledger: newLedger(team.Heap, n)}
 	for rank := range g.attached {
 		g.attached[rank] = true
 	}
@@ -110,7 +112,7 @@ func (g *group) watch() {
 					case <-c.done:
 						done = true
 					case <-ticker.C:
-						g.failed()
+						_ = g.failed() // Finding a failure closes the channels.
 					}
 				}
 			}

@@ -2,6 +2,7 @@ package collectives
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/bits"
 
@@ -36,30 +37,27 @@ func newLocal(ctx context.Context, public []*cftdev.Device, options []Option) ([
 	if err != nil {
 		return nil, err
 	}
+	if ctx == nil {
+		return nil, errNoContext
+	}
 	devices, err := checkDevices(public)
 	if err != nil {
 		return nil, err
 	}
-	loaded := make([]*engine.Kernels, len(devices))
-	for rank, d := range devices {
-		if loaded[rank], err = engine.Load(ctx, d); err != nil {
-			return nil, err
-		}
-	}
-	if s.defaults.Channels == 0 {
-		s.defaults.Channels = defaultCTAs(devices, loaded)
-	}
-	s.Channels = s.defaults.Channels
-	releases, err := reserveCTAs(devices, loaded, s.Channels)
+	heap, choice, err := s.openHeap(ctx, devices)
 	if err != nil {
 		return nil, err
 	}
-	team, err := engine.NewTeam(devices, loaded, s.Config)
+	loaded, releases, err := s.loadAndReserve(ctx, devices, choice.Mode.Transport)
+	if err != nil {
+		return nil, errors.Join(err, heap.Close())
+	}
+	team, err := engine.NewTeam(heap, devices, loaded, s.Config)
 	if err != nil {
 		callAll(releases)
 		return nil, err
 	}
-	g := newGroup(team)
+	g := newGroup(team, choice)
 	for rank, d := range devices {
 		g.comms[rank] = &Comm{
 			group: g, rank: rank, device: d, engine: team.Ranks[rank], defaults: s.defaults,
@@ -70,6 +68,24 @@ func newLocal(ctx context.Context, public []*cftdev.Device, options []Option) ([
 		c.closeWithDevice()
 	}
 	return append([]*Comm(nil), g.comms...), nil
+}
+
+// loadAndReserve loads each rank's kernels, settles the cap on CTAs, and reserves that many.
+func (s *settings) loadAndReserve(ctx context.Context, devices []*device.Device, transport device.Transport) (
+	loaded []*engine.Kernels, releases []func(), err error,
+) {
+	loaded = make([]*engine.Kernels, len(devices))
+	for rank, d := range devices {
+		if loaded[rank], err = engine.Load(ctx, d, transport); err != nil {
+			return nil, nil, err
+		}
+	}
+	if s.defaults.Channels == 0 {
+		s.defaults.Channels = defaultCTAs(devices, loaded)
+	}
+	s.Channels = s.defaults.Channels
+	releases, err = reserveCTAs(devices, loaded, s.Channels)
+	return loaded, releases, err
 }
 
 func checkDevices(public []*cftdev.Device) ([]*device.Device, error) {

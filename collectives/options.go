@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
 )
 
 const defaultTimeout = time.Minute
@@ -83,7 +84,10 @@ type Option interface{ configure(*settings) error }
 
 type settings struct {
 	engine.Config
-	defaults engine.Choice
+	defaults  engine.Choice
+	transport device.Transport
+	// mode, if set, is used with no choosing or probing.
+	mode *device.Mode
 }
 
 func newSettings(options []Option) (settings, error) {

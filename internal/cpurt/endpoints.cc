@@ -70,7 +70,8 @@ bool weft_cpu_reserve(uint32_t members, uint32_t* first) {
     if (start + count > kMaxEndpoints) return;
     endpoints.resize(std::max(endpoints.size(), start + count));
     std::fill_n(endpoints.begin() + start, members, std::make_shared<EndpointTable::Endpoint>());
-    endpoints[start + members] = std::make_shared<EndpointTable::Endpoint>(EndpointTable::Endpoint{{}, members});
+    endpoints[start + members] =
+        std::make_shared<EndpointTable::Endpoint>(EndpointTable::Endpoint{{}, members});
     *first = start;
     reserved = true;
   });

@@ -63,8 +63,8 @@ void red(const Operation& operation, u8* memory) {
   for (u32 at = 0; at < operation.bytes; at += sizeof(u64)) {
     u64* const word = reinterpret_cast<u64*>(memory + at);
     u64 seen = __atomic_load_n(word, __ATOMIC_RELAXED);
-    while (!__atomic_compare_exchange_n(word, &seen, operation.combine(seen, wordAt(operation.shared + at)), true,
-                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    while (!__atomic_compare_exchange_n(word, &seen, operation.combine(seen, wordAt(operation.shared + at)),
+                                        true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
     }
   }
 }
@@ -81,7 +81,8 @@ void pull(const Operation& operation, const u8* memory) {
 u32 carryOut(const Transfer& transfer) {
   const Operation& operation = transfer.operation;
   if (operation.kind == Operation::Kind::kGet || operation.kind == Operation::Kind::kPullRed) {
-    transfer.first ? void(std::memcpy(operation.shared, transfer.memory, operation.bytes)) : pull(operation, transfer.memory);
+    transfer.first ? void(std::memcpy(operation.shared, transfer.memory, operation.bytes))
+                   : pull(operation, transfer.memory);
     return operation.bytes;
   }
   operation.kind == Operation::Kind::kPut ? put(operation, transfer.memory) : red(operation, transfer.memory);
@@ -104,7 +105,8 @@ class Fabric final : public Scheduler {
       fault(site, "a transfer leaves the CTA's shared memory");
     barrierAt(operation.barrier, site);
     const bool counted = operation.counter != Operation::kNoCounter;
-    if (counted && operation.counter % kCounterAlignment != 0) fault(site, "a counter must be aligned to 256 bytes");
+    if (counted && operation.counter % kCounterAlignment != 0)
+      fault(site, "a counter must be aligned to 256 bytes");
     const u32 members = endpoints_->members(operation.endpoint);
     if (operation.multimem != (members != 0)) {
       fault(site, "multimem forms take a multicast endpoint, and the others a unicast one");

@@ -123,9 +123,10 @@ func TestEndpointIDsAreDistinctAndReused(t *testing.T) {
 		return e
 	}
 	first, second := reserve(4), reserve(2)
-	require.Equal(t, first.First()+4, second.First())
+	require.Equal(t, first.First()+4, first.Multicast())
+	require.Equal(t, first.Multicast()+1, second.First())
 	first.Release()
-	require.Equal(t, second.First()+2, reserve(5).First())
+	require.Equal(t, second.Multicast()+1, reserve(5).First())
 	require.Equal(t, first.First(), reserve(4).First())
 
 	for _, count := range []int{-1, 0, 1<<16 + 1, 1 << 32} {

@@ -136,9 +136,7 @@ class Channel {
     return args.counters + (Cta::index() * args.ranks + sender) * WEFT_COUNTER_BYTES;
   }
 
-  WEFT_FN Remote at(u32 peer, u32 offset) const {
-    return endpointsOf(args).at(peer, offset);
-  }
+  WEFT_FN Remote at(u32 peer, u32 offset) const { return endpointsOf(args).at(peer, offset); }
 
   // Waits for `bytes` more from a sender. Counters and the totals kept of them only grow, and may wrap.
   WEFT_FN bool awaitCount(u32 sender, u32 bytes) const {

@@ -124,7 +124,8 @@ class ExchangeAmong {
     if constexpr (kScatters) {
       eachRank([&](u32 owner) {
         const u32 packets = isPeer(owner) ? packetsIn(bytesFrom(owner, block)) : 0;
-        sending(channel, outgoing[owner], packets, [&] { send(channel, outgoing[owner], packets, 0, owner, block); });
+        sending(channel, outgoing[owner], packets,
+                [&] { send(channel, outgoing[owner], packets, 0, owner, block); });
       });
     } else {
       sendToAll(channel, outgoing[0], packetsIn(bytesFrom(0, block)), 0, block);
@@ -190,7 +191,9 @@ class ExchangeAmong {
 
   WEFT_FN void sendToAll(Channel& channel, Lanes& data, u32 packets, u32 firstSlot, u32 block) const {
     sending(channel, data, packets, [&] {
-      eachRank([&](u32 receiver) { send(channel, data, isPeer(receiver) ? packets : 0, firstSlot, receiver, block); });
+      eachRank([&](u32 receiver) {
+        send(channel, data, isPeer(receiver) ? packets : 0, firstSlot, receiver, block);
+      });
     });
   }
 

@@ -73,7 +73,8 @@ WEFT_FN void execute(const weft_args& args) {
       const u64 verdict = Local(channel.watch().verdict).poll();
       if (Watch::reachedHere(verdict)) channel.announce(verdict, frame.load<Gate::Ticket>().call);
       // The launch that noticed an overlap may end later than this one, which has left work undone.
-      if (keepsGate && Watch::faultOf(verdict) == Fault::kOverlap) Local(args.report + kReportedVerdictAt).post(verdict);
+      if (keepsGate && Watch::faultOf(verdict) == Fault::kOverlap)
+        Local(args.report + kReportedVerdictAt).post(verdict);
       Cta::sync();
     }
   }
@@ -83,8 +84,8 @@ WEFT_FN void execute(const weft_args& args) {
 }  // namespace weft::kernels
 
 // Staging takes more registers than two CTAs on a multiprocessor would leave.
-#define WEFT_COLLECTIVE(name, ...)                    \
+#define WEFT_COLLECTIVE(name, ...)                                      \
   WEFT_KERNEL(name, weft_args, WEFT_MAX_THREADS, WEFT_STAGED ? 1 : 2) { \
-    using namespace weft::kernels;                    \
-    execute<__VA_ARGS__>(args);                       \
+    using namespace weft::kernels;                                      \
+    execute<__VA_ARGS__>(args);                                         \
   }

@@ -149,19 +149,19 @@ class Tiles {
     static_assert(kDepth * kBatch <= kPortDepth);
     const u32 units = unitsIn(bytes);
     const auto fetch = [&] {
-    WEFT_UNROLL
-    for (u32 i = 0; i < kBatch; ++i) {
-      in[i].clear();
-      if (i >= count) continue;
-      const Place from = (sources + i).place();
-      if (from.isRemote()) {
-        channel_.port.fetch(in[i], i, from.remote() + offset, units);
-      } else if (kRagged && !from.isMailbox()) {
-        in[i].loadBytes(from.local() + offset, bytes);
-      } else {
-        in[i].load(from.local() + offset, units);
+      WEFT_UNROLL
+      for (u32 i = 0; i < kBatch; ++i) {
+        in[i].clear();
+        if (i >= count) continue;
+        const Place from = (sources + i).place();
+        if (from.isRemote()) {
+          channel_.port.fetch(in[i], i, from.remote() + offset, units);
+        } else if (kRagged && !from.isMailbox()) {
+          in[i].loadBytes(from.local() + offset, bytes);
+        } else {
+          in[i].load(from.local() + offset, units);
+        }
       }
-    }
     };
     if (!channel_.port.fetching(fetch)) return false;
     WEFT_UNROLL
@@ -176,19 +176,20 @@ class Tiles {
   WEFT_FN void write(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes) const {
     const u32 units = unitsIn(bytes);
     const auto send = [&] {
-    WEFT_NO_UNROLL
-    for (u32 i = 0; i < count; ++i) {
-      const Place to = (places + i).place();
-      if (!to.isRemote()) {
-        kRagged ? out.storeBytes(to.local() + offset, bytes) : out.store(to.local() + offset, units);
-      } else if (isCounted()) {
-        channel_.port.sendCounted(to.remote() + offset, channel_.counterFrom(channel_.args.rank), out, units);
-      } else if (kRagged && !to.isMailbox()) {
-        channel_.port.sendBytes(to.remote() + offset, out, bytes);
-      } else {
-        channel_.port.send(to.remote() + offset, out, units);
+      WEFT_NO_UNROLL
+      for (u32 i = 0; i < count; ++i) {
+        const Place to = (places + i).place();
+        if (!to.isRemote()) {
+          kRagged ? out.storeBytes(to.local() + offset, bytes) : out.store(to.local() + offset, units);
+        } else if (isCounted()) {
+          channel_.port.sendCounted(to.remote() + offset, channel_.counterFrom(channel_.args.rank), out,
+                                    units);
+        } else if (kRagged && !to.isMailbox()) {
+          channel_.port.sendBytes(to.remote() + offset, out, bytes);
+        } else {
+          channel_.port.send(to.remote() + offset, out, units);
+        }
       }
-    }
     };
     const bool leaves = (places + (count - 1)).place().isRemote();
     channel_.port.sending(out, leaves ? units : 0, send);

@@ -25,7 +25,8 @@ class Barrier {
         team_(team),
         start_(context.counters * Context::kCounterBytes + u64{index} * (context.size() + 1) * kUnitBytes) {
     const u64 identity = u64{team.size} << 32 | team.stride;
-    usable_ = index < context.barriers && (kArrival == Arrival::kUnicast || team.size == context.multicastRanks);
+    usable_ =
+        index < context.barriers && (kArrival == Arrival::kUnicast || team.size == context.multicastRanks);
     if (usable_) {
       const State state = local(context.size()).template load<State>(site);
       usable_ = state.team == 0 || state.team == identity;
@@ -49,7 +50,8 @@ class Barrier {
       } else {
         WEFT_NO_UNROLL
         for (u32 member = 0; member < team_.size; ++member) {
-          if (member != team_.rank) queue_.signal(context_.endpoints.at(context_.rankOf(team_, member), slot), state_.round, site);
+          if (member != team_.rank)
+            queue_.signal(context_.endpoints.at(context_.rankOf(team_, member), slot), state_.round, site);
         }
       }
     };
@@ -76,7 +78,9 @@ class Barrier {
   };
 
   // A unit for each rank to mark, and then the state.
-  WEFT_FN Local local(u32 unit) const { return Local(context_.reserved.address + start_ + unit * kUnitBytes); }
+  WEFT_FN Local local(u32 unit) const {
+    return Local(context_.reserved.address + start_ + unit * kUnitBytes);
+  }
 
   template <Order kOrder>
   WEFT_FN static void fenceAll(Site site) {

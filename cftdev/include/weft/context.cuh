@@ -50,7 +50,9 @@ struct Context {
   WEFT_FN Team acrossMulticastGroups() const { return across(multicastRanks); }
   WEFT_FN Team acrossReachableGroups() const { return across(reachableRanks); }
 
-  WEFT_FN u32 rankOf(const Team& team, u32 member) const { return rank() + (member - team.rank) * team.stride; }
+  WEFT_FN u32 rankOf(const Team& team, u32 member) const {
+    return rank() + (member - team.rank) * team.stride;
+  }
 
   // The translations of an offset in a window. The hardware checks no range, but cpu does.
   WEFT_FN Remote at(const Window& window, u64 offset, u32 peer, Site site = {}) const {
@@ -81,7 +83,8 @@ struct Context {
     return offset;
   }
 
-  WEFT_FN static void require([[maybe_unused]] bool holds, [[maybe_unused]] const char* rule, [[maybe_unused]] Site site) {
+  WEFT_FN static void require([[maybe_unused]] bool holds, [[maybe_unused]] const char* rule,
+                              [[maybe_unused]] Site site) {
 #if WEFT_CPU
     if (!holds) cpu::machine->reject(rule, site);
 #endif

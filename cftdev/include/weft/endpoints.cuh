@@ -32,7 +32,9 @@ struct Endpoints {
 
   WEFT_FN bool has(Capability capability) const { return capabilities & capability; }
 
-  WEFT_FN Remote at(u32 peer, u64 offset) const { return Remote(start(base) + (u64{peer} << offsetBits()) + offset); }
+  WEFT_FN Remote at(u32 peer, u64 offset) const {
+    return Remote(start(base) + (u64{peer} << offsetBits()) + offset);
+  }
 
   WEFT_FN static Multicast everyone(u64 offset) { return Multicast(offset); }
 
@@ -46,7 +48,9 @@ struct Endpoints {
 
  private:
   WEFT_FN u32 offsetBits() const { return WEFT_MAPPED ? shift : kEndpointShift; }
-  WEFT_FN static u64 start(u64 addressOrId) { return WEFT_MAPPED ? addressOrId : addressOrId << kEndpointShift; }
+  WEFT_FN static u64 start(u64 addressOrId) {
+    return WEFT_MAPPED ? addressOrId : addressOrId << kEndpointShift;
+  }
 };
 
 }  // namespace weft

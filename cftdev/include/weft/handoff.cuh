@@ -21,16 +21,21 @@ struct Handoff {
 
   // Waits until a flag has reached value, allowing for wraparound. A timeout will blame `peer`.
   template <class Coop>
-  [[nodiscard]] WEFT_FN static bool await(const Context& context, Local flag, u64 value, u32 peer, Site site = {}) {
+  [[nodiscard]] WEFT_FN static bool await(const Context& context, Local flag, u64 value, u32 peer,
+                                          Site site = {}) {
     return Coop::all(Coop::rank() != 0 || reach(context, flag, value, peer, site), site);
   }
 
   // Waits for `bytes` more of counted transfers. Their senders need no notify. Bytes sent for a later
   // wait count toward this one, so hold senders back or alternate between counters.
   template <class Coop>
-  [[nodiscard]] WEFT_FN static bool waitCounted(const Context& context, Counter counter, u64 bytes, u32 peer = kNoRank, Site site = {}) {
-    static_assert(kProducer == Proxy::kFabric, "a counter follows puts and reds: use PutThenLoad or PutThenGet");
-    const auto wait = [&] { return reach(context, counter.local, counter.total().fetchAdd(bytes, site) + bytes, peer, site); };
+  [[nodiscard]] WEFT_FN static bool waitCounted(const Context& context, Counter counter, u64 bytes,
+                                                u32 peer = kNoRank, Site site = {}) {
+    static_assert(kProducer == Proxy::kFabric,
+                  "a counter follows puts and reds: use PutThenLoad or PutThenGet");
+    const auto wait = [&] {
+      return reach(context, counter.local, counter.total().fetchAdd(bytes, site) + bytes, peer, site);
+    };
     return Coop::all(Coop::rank() != 0 || wait(), site);
   }
 

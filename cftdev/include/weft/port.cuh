@@ -146,7 +146,8 @@ class Port : public BasicPort {
   WEFT_FN void settleCounts(u32 count, Counter counter, Bytes bytes) {
     releaseTransfers();
     WEFT_NO_UNROLL
-    for (u32 i = Warp::rank(); i < count; i += kWarpThreads) isa::red<Reduction<Op::kSum, u64>>(counter(i), u64{bytes(i)});
+    for (u32 i = Warp::rank(); i < count; i += kWarpThreads)
+      isa::red<Reduction<Op::kSum, u64>>(counter(i), u64{bytes(i)});
   }
 
   // A bulk copy may tear a unit, so packets always leave from registers.

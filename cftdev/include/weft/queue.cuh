@@ -13,7 +13,8 @@ namespace weft {
 // The shared memory that a queue needs, aligned to 16 bytes.
 constexpr u32 kQueueBytes = 32;
 
-// A barrier phase counts written units and read bytes, up to this many in all: 16 MiB of puts, or 1 MiB of gets.
+// A barrier phase counts written units and read bytes, up to this many in all: 16 MiB of puts, or 1 MiB of
+// gets.
 constexpr u32 kMaxPhaseTx = (1u << 20) - 1;
 
 // How a queue's transfers have gone. A failure is permanent, and the host is told of it.
@@ -96,9 +97,10 @@ class Queue {
   WEFT_FN void pullRed(Shared to, Multicast from, u32 bytes, Site site = {}) {
     using R = Reduction<kOp, T>;
     static_assert(!kSame<Coop, Thread>, "pullRed needs a whole warp: use Queue<Warp> or Queue<Cta>");
-    static_assert(R::kPull,
-                  "pullRed has no such reduction. It has sum, min, max, and, or and xor of 32- and 64-bit integers; "
-                  "sum, min and max of Half, BFloat, E4M3 and E5M2; and sum of float");
+    static_assert(
+        R::kPull,
+        "pullRed has no such reduction. It has sum, min, max, and, or and xor of 32- and 64-bit integers; "
+        "sum, min and max of Half, BFloat, E4M3 and E5M2; and sum of float");
     if constexpr (R::kPull) {
       if constexpr (Engine::template kPulls<R>) {
         if (endpoints_.has(kHardwareMulticast)) {
@@ -176,9 +178,10 @@ class Queue {
 
   template <Op kOp, class T>
   WEFT_FN static constexpr bool checkRed() {
-    static_assert(Reduction<kOp, T>::kRed,
-                  "red has no such reduction. It has sum, min, max, and, or and xor of 32- and 64-bit integers; "
-                  "sum, min and max of Half and BFloat; and sum of float and double");
+    static_assert(
+        Reduction<kOp, T>::kRed,
+        "red has no such reduction. It has sum, min, max, and, or and xor of 32- and 64-bit integers; "
+        "sum, min and max of Half and BFloat; and sum of float and double");
     return Reduction<kOp, T>::kRed;
   }
 
@@ -194,7 +197,8 @@ class Queue {
       if (endpoints_.has(kHardwareMulticast)) return issue(endpoints_.multimem(to), Form<true>{});
     }
     WEFT_NO_UNROLL
-    for (u32 rank = 0; rank < endpoints_.ranks; ++rank) issue(endpoints_.at(rank, to.offset()), Form<false>{});
+    for (u32 rank = 0; rank < endpoints_.ranks; ++rank)
+      issue(endpoints_.at(rank, to.offset()), Form<false>{});
   }
 
   // Makes room for a transfer in this phase, and tells whether to issue it.
@@ -231,7 +235,8 @@ class Queue {
     if constexpr (Engine::kCounts) {
       if (endpoints_.has(kHardwareCounting)) {
         return route<true>(to, [&](Remote place, auto multimem) {
-          if (admit(unitsIn(bytes), site)) engine_.template writeCounted<R, multimem.kIs>(place, counter, from, bytes, site);
+          if (admit(unitsIn(bytes), site))
+            engine_.template writeCounted<R, multimem.kIs>(place, counter, from, bytes, site);
         });
       }
     }
@@ -283,7 +288,8 @@ class Queue {
       return true;
     }
     const Shared told = memory_ + sizeof(u64);
-    if (Coop::rank() == 0) told.store(Status{phase.done ? Status::kFailed : Status::kAbandoned, phase.report}, site);
+    if (Coop::rank() == 0)
+      told.store(Status{phase.done ? Status::kFailed : Status::kAbandoned, phase.report}, site);
     Coop::sync(site);
     status_ = told.load<Status>(site);
     return false;

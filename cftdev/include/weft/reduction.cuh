@@ -42,7 +42,7 @@ struct Spelling {
   WEFT_SPELL_ALIKE(kAnd, T, ".and.b" bits)     \
   WEFT_SPELL_ALIKE(kOr, T, ".or.b" bits)       \
   WEFT_SPELL_ALIKE(kXor, T, ".xor.b" bits)
-#define WEFT_SPELL_NARROW(T, name)                                              \
+#define WEFT_SPELL_NARROW(T, name)                                               \
   WEFT_SPELL(kSum, T, true, true, ".add." name, ".add." name, ".add." name "x2") \
   WEFT_SPELL(kMin, T, true, true, ".min." name, ".min." name, ".min." name "x2") \
   WEFT_SPELL(kMax, T, true, true, ".max." name, ".max." name, ".max." name "x2")
@@ -104,7 +104,8 @@ struct Reduction : Spelling<kOperation, T> {
     if constexpr (sizeof(T) == 8) {
       return bitCast<u64>(apply(bitCast<T>(a), bitCast<T>(b)));
     } else {
-      return combineWords(static_cast<u32>(a), static_cast<u32>(b)) | u64{combineWords(a >> 32, b >> 32)} << 32;
+      return combineWords(static_cast<u32>(a), static_cast<u32>(b)) | u64{combineWords(a >> 32, b >> 32)}
+                                                                          << 32;
     }
   }
 

@@ -13,6 +13,9 @@ const (
 	packetLimitRank = 4 << 20
 )
 
+// LiveCounters is the most counters that hardware which counts bytes prefers a rank to use at once.
+const LiveCounters = 32
+
 // canReach reports whether the buffers that a direct plan would touch at the peers are symmetric,
 // and their slices aligned as transfers require.
 func (d *Descriptor) canReach() bool {
@@ -28,7 +31,7 @@ func (d *Descriptor) canReach() bool {
 
 // choose fills in what the caller left open, and reports whether the plan is to be direct.
 // It uses nothing that ranks do not compare, so ranks that agree choose alike.
-func (d *Descriptor) choose(ranks int) (direct bool) {
+func (d *Descriptor) choose(ranks int, hardwareCounts bool) (direct bool) {
 	channels := int64(d.Channels)
 	sent := d.countBytes() * int64(ranks-1)
 	packetLimit := min(channels*packetLimitMail, packetLimitRank)
@@ -51,7 +54,7 @@ func (d *Descriptor) choose(ranks int) (direct bool) {
 	case d.Protocol != 0:
 	case ranks > 1 && sent <= packetLimit:
 		d.Protocol = Packet
-	case direct:
+	case direct || hardwareCounts && d.Algorithm != plan.Ring && d.Channels*(ranks-1) > LiveCounters:
 		d.Protocol = Bulk
 	default:
 		d.Protocol = Counted

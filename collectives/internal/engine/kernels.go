@@ -47,17 +47,17 @@ type Kernels struct {
 }
 
 // Load compiles and loads the kernels, unless the device has them already.
-func Load(ctx context.Context, d *device.Device) (*Kernels, error) {
+func Load(ctx context.Context, d *device.Device, transport device.Transport) (*Kernels, error) {
 	portBytes := 0
 	switch {
 	case !d.Info().GPU:
 		portBytes = C.WEFT_CPU_PORT_BYTES
-	case d.Staged(d.Plain()):
+	case d.Staged(transport):
 		portBytes = C.WEFT_GPU_PORT_BYTES
 	}
 	k := &Kernels{ResidentCTAs: math.MaxInt, sharedBytes: C.WEFT_PORTS_AT + C.WEFT_MAX_THREADS/warpThreads*portBytes}
 	sources := kernels.Sources(k.sharedBytes)
-	loaded, err := d.Load(ctx, d.Plain(), "collectives", func() []device.KernelSource { return sources })
+	loaded, err := d.Load(ctx, transport, "collectives", func() []device.KernelSource { return sources })
 	if err != nil {
 		return nil, err
 	}

@@ -21,7 +21,8 @@ const (
 // prepare fills in r.args and r.launch for a call.
 func (r *Rank) prepare(call *Call) {
 	ranks := len(r.team.Ranks)
-	direct := call.choose(ranks)
+	counts := r.team.Heap.Endpoints().Mode.Counted
+	direct := call.choose(ranks, counts)
 	request := plan.Request{Collective: call.Collective, Algorithm: call.Algorithm, Ranks: ranks, Direct: direct}
 	p := r.programs[variant{request, call.Protocol, call.Op == Avg}]
 
@@ -39,7 +40,11 @@ func (r *Rank) prepare(call *Call) {
 	if call.Collective == plan.AllReduce {
 		messageBytes, sliceBytes = call.countBytes(), roundUp(ceilDiv(call.countBytes(), p.slices), sliceAlignment)
 	}
-	g := newGeometry(messageBytes, sliceBytes, p.shape, pack, int64(call.Channels))
+	channels := int64(call.Channels)
+	if call.Protocol == Counted && counts {
+		channels = min(channels, max(1, LiveCounters/p.senders))
+	}
+	g := newGeometry(messageBytes, sliceBytes, p.shape, pack, channels)
 	r.setArgs(call, p, &g, mail, direct)
 
 	kernel, warps := r.kernels.exchange(call, ranks, &g), g.blocks

@@ -24,6 +24,7 @@ type variant struct {
 type shape struct {
 	slices, slots int64
 	moves         int64 // in the widest step
+	senders       int64 // the most that one rank hears from
 }
 
 // program is a variant as one rank holds it.
@@ -78,12 +79,15 @@ func newLibraries(ranks int) ([]library, error) {
 }
 
 func addPrograms(libraries []library, p *plan.Plan, v variant) error {
-	s := shape{slices: int64(p.Slices), moves: 1}
+	s := shape{slices: int64(p.Slices), moves: 1, senders: 1}
 	partials := false
 	for _, schedule := range p.Schedules {
 		s.slots = max(s.slots, int64(len(schedule.Slots)))
 		partials = partials || slices.ContainsFunc(schedule.Slots, func(slot plan.Slot) bool { return slot.Partial })
+		var senders []uint32
 		for _, step := range schedule.Steps {
+			senders = addPeers(senders, step.Waits)
+			s.senders = max(s.senders, int64(len(senders)))
 			s.moves = max(s.moves, int64(len(step.Moves)))
 		}
 	}

@@ -28,12 +28,13 @@ const (
 	Mismatch
 	Overlap
 	Fabric
+	Misuse
 )
 
 // Report is what a failed kernel left for the host.
 type Report struct {
 	Fault Fault
-	// Detail is the rank that was awaited or that failed, or for Fabric the hardware's report. It is -1 if there is none.
+	// Detail is the rank that was awaited or that failed, or for Fabric the hardware's report, or for Misuse the index. It is -1 if there is none.
 	Detail int
 	Call   uint64
 	// Hellos holds each rank's version of the call, or nil for a rank that had not been heard from.

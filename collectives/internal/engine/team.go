@@ -6,7 +6,6 @@ package engine
 import "C"
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
 	"slices"
@@ -38,16 +37,10 @@ type Team struct {
 	scratch []device.Buffer
 }
 
-// NewTeam sets up a rank on each device, with the kernels loaded there.
-func NewTeam(devices []*device.Device, loaded []*Kernels, config Config) (_ *Team, err error) {
-	libraries, err := newLibraries(len(devices))
-	if err != nil {
-		return nil, err
-	}
-	t := &Team{config: config, layout: newLayout(len(devices), config.Channels, devices[0].Info().GPU)}
-	if t.Heap, err = device.NewHeap(context.Background(), devices, device.Mode{Transport: devices[0].Plain()}); err != nil {
-		return nil, err
-	}
+// NewTeam sets up a rank on each device, with the kernels loaded there. It takes over the heap, which is
+// fresh, even if it fails.
+func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, config Config) (_ *Team, err error) {
+	t := &Team{Heap: heap, config: config, layout: newLayout(len(devices), config.Channels, devices[0].Info().GPU)}
 	defer func() {
 		if err != nil {
 			for _, r := range t.Ranks {
@@ -56,6 +49,10 @@ func NewTeam(devices []*device.Device, loaded []*Kernels, config Config) (_ *Tea
 			err = errors.Join(err, t.Release())
 		}
 	}()
+	libraries, err := newLibraries(len(devices))
+	if err != nil {
+		return nil, err
+	}
 	if t.scratch, err = t.Heap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
 		return nil, err
 	}
@@ -134,7 +131,7 @@ func (r *Rank) setUp(words []uint32) (err error) {
 		home:           C.ulonglong(scratch.Ptr()),
 		endpoint_base:  C.ulonglong(t.Heap.Endpoints().Base),
 		endpoint_shift: C.uint(t.Heap.Endpoints().Shift),
-		capabilities:   7,
+		capabilities:   C.uint(t.Heap.Endpoints().Capabilities()),
 		rank:           C.uint(r.index),
 		ranks:          C.uint(ranks),
 		desks:          C.uint(t.layout.desks.offset),

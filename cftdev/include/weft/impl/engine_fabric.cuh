@@ -97,7 +97,8 @@ class Engine {
       // Puts credit the barrier before they copy: without the submit it would report completion early.
       isa::submit(site);
       isa::barrierArrive(barrier_, tx, site);
-      watch.await([&] { return (phase = isa::barrierTest(barrier_, parity_, site)).done; }, [] { return kNoRank; });
+      watch.await([&] { return (phase = isa::barrierTest(barrier_, parity_, site)).done; },
+                  [] { return kNoRank; });
     }
     parity_ ^= 1;
     return phase;

@@ -26,9 +26,11 @@ WEFT_FN void storeWord(Remote to, u64 value) { mapped(to).post(value); }
 template <class R, class Word>
 WEFT_FN void red(Remote to, Word value) {
   if constexpr (sizeof(Word) == 4) {
-    asm volatile("red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "r"(value) : "memory");
+    asm volatile("red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "r"(value)
+                 : "memory");
   } else {
-    asm volatile("red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "l"(value) : "memory");
+    asm volatile("red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "l"(value)
+                 : "memory");
   }
 }
 
@@ -48,13 +50,14 @@ WEFT_FN void redAddPair(Remote to, u32 pair) {
   if constexpr (kSame<T, Half>) {
     asm volatile("red.relaxed.sys.global.add.noftz.f16x2 [%0], %1;" ::"l"(to.handle()), "r"(pair) : "memory");
   } else {
-    asm volatile("red.relaxed.sys.global.add.noftz.bf16x2 [%0], %1;" ::"l"(to.handle()), "r"(pair) : "memory");
+    asm volatile("red.relaxed.sys.global.add.noftz.bf16x2 [%0], %1;" ::"l"(to.handle()), "r"(pair)
+                 : "memory");
   }
 }
 
 WEFT_FN void multimemStore(Remote to, const Unit& unit) {
-  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to.handle()), "r"(unit.words[0]),
-               "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3])
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to.handle()),
+               "r"(unit.words[0]), "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3])
                : "memory");
 }
 
@@ -65,9 +68,13 @@ WEFT_FN void multimemStoreWord(Remote to, u64 value) {
 template <class R, class Word>
 WEFT_FN void multimemRed(Remote to, Word value) {
   if constexpr (sizeof(Word) == 4) {
-    asm volatile("multimem.red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "r"(value) : "memory");
+    asm volatile("multimem.red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()),
+                 "r"(value)
+                 : "memory");
   } else {
-    asm volatile("multimem.red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()), "l"(value) : "memory");
+    asm volatile("multimem.red.relaxed.sys.global%0 [%1], %2;" ::"C"(R::kWordName), "l"(to.handle()),
+                 "l"(value)
+                 : "memory");
   }
 }
 
@@ -75,9 +82,15 @@ template <class R, class Word>
 WEFT_FN Word multimemLoadReduce(Remote from) {
   Word value;
   if constexpr (sizeof(Word) == 4) {
-    asm volatile("multimem.ld_reduce.relaxed.sys.global%1 %0, [%2];" : "=r"(value) : "C"(R::kWordName), "l"(from.handle()) : "memory");
+    asm volatile("multimem.ld_reduce.relaxed.sys.global%1 %0, [%2];"
+                 : "=r"(value)
+                 : "C"(R::kWordName), "l"(from.handle())
+                 : "memory");
   } else {
-    asm volatile("multimem.ld_reduce.relaxed.sys.global%1 %0, [%2];" : "=l"(value) : "C"(R::kWordName), "l"(from.handle()) : "memory");
+    asm volatile("multimem.ld_reduce.relaxed.sys.global%1 %0, [%2];"
+                 : "=l"(value)
+                 : "C"(R::kWordName), "l"(from.handle())
+                 : "memory");
   }
   return value;
 }

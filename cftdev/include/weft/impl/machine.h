@@ -83,7 +83,8 @@ class Machine {
 inline thread_local Machine* machine = nullptr;
 
 inline void observe(Access access, const void* at, u32 bytes, Site site) {
-  if (__builtin_expect(machine->checking, false)) machine->observe(access, static_cast<const u8*>(at), bytes, site);
+  if (__builtin_expect(machine->checking, false))
+    machine->observe(access, static_cast<const u8*>(at), bytes, site);
 }
 
 using Entry = void (*)(Machine*, const void* args);

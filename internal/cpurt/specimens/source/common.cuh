@@ -10,7 +10,9 @@ struct Args {
   u64 watch, out, endpoint, n;
 
   Watch watcher() const { return {watch, watch + 8, watch + 16}; }
-  Endpoints endpoints() const { return {endpoint, endpoint + 1, 0, 1, 0, kHardwareMulticast | kHardwareCounting}; }
+  Endpoints endpoints() const {
+    return {endpoint, endpoint + 1, 0, 1, 0, kHardwareMulticast | kHardwareCounting};
+  }
   Remote at(u64 offset) const { return endpoints().at(0, offset); }
 };
 

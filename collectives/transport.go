@@ -1,0 +1,75 @@
+package collectives
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/transport"
+)
+
+// Transport is how a communicator's kernels reach their peers.
+type Transport device.Transport
+
+// The transports.
+const (
+	// AutoTransport takes the best that passes a probe on every rank: Fabric, then Mapped.
+	AutoTransport Transport = 0
+	// CPU carries out CFT's instructions in software. It is the only transport of the cpu device.
+	CPU = Transport(device.CPU)
+	// Mapped uses peer-mapped memory, on sm_80 and later.
+	Mapped = Transport(device.Mapped)
+	// Fabric uses CFT's logical endpoints and instructions, on Blackwell and later. A link fault there
+	// may kill the CUDA context.
+	Fabric = Transport(device.Fabric)
+)
+
+// String returns "auto", "cpu", "mapped" or "fabric".
+func (t Transport) String() string {
+	if t == AutoTransport {
+		return "auto"
+	}
+	return device.Transport(t).String()
+}
+
+// ParseTransport is the inverse of [Transport.String]. It ignores case.
+func ParseTransport(name string) (Transport, error) { return parse("transport", name, Fabric) }
+
+// WithTransport forces a transport. If it is unavailable, making the communicator fails and says why.
+func WithTransport(t Transport) Option {
+	return optionFunc(func(s *settings) error {
+		if t > Fabric {
+			return fmt.Errorf("unknown transport %v", t)
+		}
+		s.transport = device.Transport(t)
+		return nil
+	})
+}
+
+// TransportInfo tells how a communicator's ranks reach each other, and why not in some better way.
+type TransportInfo struct {
+	Transport Transport
+	// Multicast and Counted are true where the transport does those operations itself. Otherwise the
+	// device header emulates them, with the same results.
+	Multicast, Counted bool
+	// Skipped has a line for each better transport or capability that is not in use, with the reason.
+	Skipped []string
+}
+
+// Transport returns what all of the communicator's ranks use. It never blocks.
+func (c *Comm) Transport() TransportInfo {
+	mode := c.group.choice.Mode
+	info := TransportInfo{Transport: Transport(mode.Transport), Multicast: mode.Multicast, Counted: mode.Counted}
+	for _, skip := range c.group.choice.Skipped {
+		info.Skipped = append(info.Skipped, skip.String())
+	}
+	return info
+}
+
+func (s *settings) openHeap(ctx context.Context, devices []*device.Device) (*device.Heap, transport.Choice, error) {
+	if s.mode == nil {
+		return transport.Open(ctx, devices, s.transport)
+	}
+	heap, err := device.NewHeap(ctx, devices, *s.mode)
+	return heap, transport.Choice{Mode: *s.mode}, err
+}
