@@ -143,7 +143,7 @@ func (d *Device) Same(other *Device) bool {
 
 // Plain returns the transport that the device always has: CPU or Mapped.
 func (d *Device) Plain() Transport {
-	if d.info.GPU {
+	if d.Info().GPU {
 		return Mapped
 	}
 	return CPU

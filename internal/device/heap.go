@@ -21,34 +21,37 @@ type Heap struct {
 	endpoints Endpoints
 }
 
-// CheckMode returns an error, which says why, if the devices do not claim to have a mode. It creates nothing.
-func CheckMode(devices []*Device, mode Mode) error {
-	leave, err := enterAll(devices)
-	if err != nil {
-		return err
-	}
-	defer leave()
-	_, err = backendsFor(devices, mode)
-	return err
-}
-
-// backendsFor checks a mode on devices that have been entered.
-func backendsFor(devices []*Device, mode Mode) ([]backend.Device, error) {
+// CheckRanks returns an error unless devices are open, of one kind, and of a kind that can have a transport.
+func CheckRanks(devices []*Device, t Transport) error {
 	if len(devices) == 0 {
-		return nil, errors.New("devices is empty")
+		return errors.New("devices is empty")
 	}
-	backends := make([]backend.Device, len(devices))
 	for rank, d := range devices {
+		if err := d.Check(); err != nil {
+			return fmt.Errorf("rank %d: %w", rank, err)
+		}
 		if d.info.GPU != devices[0].info.GPU {
-			return nil, fmt.Errorf("devices mixes cpu with GPUs: rank 0 is on %s and rank %d on %s",
+			return fmt.Errorf("devices mixes cpu with GPUs: rank 0 is on %s and rank %d on %s",
 				devices[0].info.ID, rank, d.info.ID)
 		}
+	}
+	return devices[0].checkTransport(t)
+}
+
+// CheckMode returns an error, which says why, if the devices do not claim to have a mode. It creates nothing.
+func CheckMode(devices []*Device, mode Mode) error {
+	if err := CheckRanks(devices, mode.Transport); err != nil {
+		return err
+	}
+	return devices[0].backend.CheckMode(backendsOf(devices), mode)
+}
+
+func backendsOf(devices []*Device) []backend.Device {
+	backends := make([]backend.Device, len(devices))
+	for rank, d := range devices {
 		backends[rank] = d.backend
 	}
-	if err := devices[0].checkTransport(mode.Transport); err != nil {
-		return nil, err
-	}
-	return backends, backends[0].CheckMode(backends, mode)
+	return backends
 }
 
 // NewHeap returns a heap of exactly that mode, with one rank per entry of devices, which may repeat.
@@ -65,8 +68,7 @@ func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
 		return nil, err
 	}
 	defer leave()
-	backends, err := backendsFor(devices, mode)
-	if err != nil {
+	if err := CheckMode(devices, mode); err != nil {
 		return nil, err
 	}
 	p := newPool(slices.Clone(devices))
@@ -74,7 +76,7 @@ func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
 		return nil, err
 	}
 	spec := backend.ViewSpec{Mode: mode, Shift: endpointShift(devices), Timeout: p.timeout}
-	if p.view, err = backends[0].NewView(ctx, backends, spec); err != nil {
+	if p.view, err = devices[0].backend.NewView(ctx, backendsOf(devices), spec); err != nil {
 		return nil, err
 	}
 	h := &Heap{pool: p, endpoints: p.view.Endpoints()}

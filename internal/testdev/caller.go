@@ -3,8 +3,10 @@ package testdev
 import (
 	"runtime"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/cuda"
@@ -58,6 +60,35 @@ func (c *Caller) Memory(bytes int64) cftdev.Ptr {
 	require.NoError(c.t, err)
 	c.t.Cleanup(func() { require.NoError(c.t, c.Free(address)) })
 	return cftdev.Ptr(address)
+}
+
+// VirtualMemory returns one whole cuMemCreate allocation. Its size is a multiple of the GPU's granularity.
+func (c *Caller) VirtualMemory(bytes int64) cftdev.Ptr {
+	c.t.Helper()
+	memory, err := c.CreateMemory(bytes, cuda.NoExport)
+	require.NoError(c.t, err)
+	c.t.Cleanup(func() { require.NoError(c.t, c.ReleaseMemory(memory)) })
+	granularity, err := c.Granularity(cuda.NoExport)
+	require.NoError(c.t, err)
+	address, err := c.Reserve(bytes, granularity)
+	require.NoError(c.t, err)
+	c.t.Cleanup(func() { require.NoError(c.t, c.Unreserve(address, bytes)) })
+	require.NoError(c.t, c.Map(address, bytes, memory, []*cuda.Device{c.GPU}))
+	c.t.Cleanup(func() { require.NoError(c.t, c.Unmap(address, bytes)) })
+	return cftdev.Ptr(address)
+}
+
+// WindowMemory returns memory that Weft did not allocate and that can be a window on d, be it a GPU or cpu.
+// Its size is a multiple of 2 MiB. It is freed when the test ends.
+func WindowMemory(t testing.TB, d *cftdev.Device, bytes int64) cftdev.Ptr {
+	t.Helper()
+	if d.Info().GPU {
+		return NewCaller(t, d).VirtualMemory(bytes)
+	}
+	memory, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, unix.Munmap(memory)) })
+	return cftdev.Ptr(unsafe.Pointer(&memory[0]))
 }
 
 // Capture captures what record queues on a stream, in CUDA's strictest mode. It returns the number of nodes

@@ -1,45 +1,184 @@
-// Package transport chooses how a group of ranks reach each other.
+// Package transport chooses how a group of ranks reach each other. It believes no attribute: a mode is
+// used only after data has crossed every link in it.
+//
+// A fabric fault can kill the CUDA context, so that transport is tried in a child process, which is this
+// program started again with WEFT_FABRIC_PROBE set. This package's init does the work there and exits.
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/transport/links"
 )
 
 // Choice is the mode that Open chose, and why it is no better.
 type Choice struct {
 	Mode    device.Mode
-	Skipped []Skip // best first
+	Skipped []Skip
 }
 
-// Skip is a mode that the ranks cannot have.
+// Skip is a mode that the ranks cannot have. It stands for every mode that includes it, too.
 type Skip struct {
 	Mode   device.Mode
-	Reason string
+	Reason string // one line
 }
 
 func (s Skip) String() string { return s.Mode.String() + ": " + s.Reason }
 
-// Open returns a fresh heap of the plain mode of the forced transport or, if that is zero, of the devices.
+// Open returns a fresh heap, with a rank per device, of the best mode that works on all of them: fabric with
+// the capabilities that pass, mapped with multicast, or mapped. If forced is not zero, only that transport's
+// modes are tried. The error matches device.ErrUnavailable if none works.
+//
+// On a machine with several GPUs, the first Open with a device waits for the GPU's running kernels to end.
 func Open(ctx context.Context, devices []*device.Device, forced device.Transport) (*device.Heap, Choice, error) {
-	if len(devices) == 0 {
-		return nil, Choice{}, errors.New("devices is empty")
-	}
-	if err := devices[0].Check(); err != nil {
+	return processVerdicts.open(ctx, devices, forced)
+}
+
+// search is one call of Open.
+type search struct {
+	verdicts *verdicts
+	devices  []*device.Device
+	skipped  []Skip
+	failure  error // of the latest mode that was skipped
+}
+
+func (v *verdicts) open(ctx context.Context, devices []*device.Device, forced device.Transport) (*device.Heap, Choice, error) {
+	if err := checkRequest(ctx, devices, forced); err != nil {
 		return nil, Choice{}, err
 	}
-	mode := device.Mode{Transport: forced}
-	if forced == 0 {
-		mode.Transport = devices[0].Plain()
+	if !devices[0].Info().GPU {
+		mode := device.Mode{Transport: cmp.Or(forced, device.CPU), Multicast: true, Counted: true}
+		heap, err := device.NewHeap(ctx, devices, mode)
+		if err != nil {
+			return nil, Choice{}, err
+		}
+		return heap, Choice{Mode: mode}, nil
 	}
-	if mode.Transport == device.CPU {
-		best := device.Mode{Transport: device.CPU, Multicast: true, Counted: true}
-		if heap, err := device.NewHeap(ctx, devices, best); err == nil {
-			return heap, Choice{Mode: best}, nil
+	if err := loadEarly(ctx, devices); err != nil {
+		return nil, Choice{}, err
+	}
+	s := &search{verdicts: v, devices: devices}
+	var heap *device.Heap
+	if forced != device.Mapped {
+		heap = s.fabric(ctx)
+	}
+	if heap == nil && forced != device.Fabric {
+		heap = s.first(ctx, device.Mode{Transport: device.Mapped, Multicast: true}, device.Mode{Transport: device.Mapped})
+	}
+	switch {
+	case heap != nil:
+		return heap, Choice{Mode: heap.Endpoints().Mode, Skipped: s.skipped}, nil
+	case ctx.Err() != nil:
+		return nil, Choice{}, ctx.Err()
+	default:
+		return nil, Choice{Skipped: s.skipped}, s.refusal()
+	}
+}
+
+// checkRequest returns the errors that are no reason to try another mode.
+func checkRequest(ctx context.Context, devices []*device.Device, forced device.Transport) error {
+	switch {
+	case ctx == nil:
+		return errors.New("ctx is nil")
+	case len(devices) == 0:
+		return errors.New("devices is empty")
+	}
+	if err := device.CheckRanks(devices, cmp.Or(forced, devices[0].Plain())); err != nil {
+		return err
+	}
+	_, err := device.SetupTimeout()
+	return err
+}
+
+// loadEarly loads the link check even if these ranks do not need it. Loading waits for running kernels,
+// and by the time another group needs it on one of these devices, this group's may be waiting for the caller.
+func loadEarly(ctx context.Context, devices []*device.Device) error {
+	visible, err := device.GPUs()
+	if err != nil || len(visible) < 2 {
+		return err
+	}
+	for _, d := range devices {
+		if _, err := links.Load(ctx, d, device.Mapped); err != nil {
+			return err
 		}
 	}
-	heap, err := device.NewHeap(ctx, devices, mode)
-	return heap, Choice{Mode: mode}, err
+	return nil
 }
+
+// fabric tries all that the GPUs claim at once, so that a healthy machine needs one child process.
+func (s *search) fabric(ctx context.Context) *device.Heap {
+	plain := device.Mode{Transport: device.Fabric}
+	counted := device.Mode{Transport: device.Fabric, Counted: true}
+	multicast := device.Mode{Transport: device.Fabric, Multicast: true}
+	if !s.claims(plain) {
+		return nil
+	}
+	best := device.Mode{Transport: device.Fabric, Multicast: s.claims(multicast), Counted: s.claims(counted)}
+	if heap := s.first(ctx, best); heap != nil || best == plain {
+		return heap
+	}
+	if err := s.verdicts.check(ctx, s.devices, plain); err != nil {
+		s.skip(plain, err)
+		return nil
+	}
+	if best.Multicast && best.Counted {
+		return s.first(ctx, counted, multicast, plain)
+	}
+	return s.first(ctx, plain)
+}
+
+// first returns a heap of the first of some modes that works, or nil.
+func (s *search) first(ctx context.Context, modes ...device.Mode) *device.Heap {
+	for _, mode := range modes {
+		if !s.claims(mode) {
+			continue
+		}
+		var heap *device.Heap
+		err := s.verdicts.check(ctx, s.devices, mode)
+		if err == nil {
+			heap, err = device.NewHeap(ctx, s.devices, mode)
+		}
+		if err == nil {
+			return heap
+		}
+		s.skip(mode, err)
+	}
+	return nil
+}
+
+func (s *search) claims(mode device.Mode) bool {
+	err := device.CheckMode(s.devices, mode)
+	if err != nil {
+		s.skip(mode, err)
+	}
+	return err == nil
+}
+
+func (s *search) skip(mode device.Mode, err error) {
+	reason := strings.TrimPrefix(err.Error(), device.ErrUnavailable.Error()+": ")
+	s.skipped, s.failure = append(s.skipped, Skip{mode, strings.ReplaceAll(reason, "\n", "; ")}), err
+}
+
+// refusal gives the reason against the plain mode of each transport that was tried.
+func (s *search) refusal() error {
+	var reasons []string
+	for _, skip := range s.skipped {
+		if !skip.Mode.Multicast && !skip.Mode.Counted {
+			reasons = append(reasons, fmt.Sprintf("cannot use the %v transport: %s", skip.Mode, skip.Reason))
+		}
+	}
+	return &unavailableError{text: strings.Join(reasons, "; "), cause: s.failure}
+}
+
+type unavailableError struct {
+	text  string
+	cause error
+}
+
+func (e *unavailableError) Error() string   { return e.text }
+func (e *unavailableError) Unwrap() []error { return []error{device.ErrUnavailable, e.cause} }

@@ -28,12 +28,7 @@ func (d *device) NewView(_ context.Context, ranks []backend.Device, spec backend
 	}
 	public := backend.Endpoints{Base: uint64(endpoints.First()), Shift: spec.Shift, Mode: spec.Mode, OwnAccess: true}
 	if spec.Mode.Multicast {
-		multicast, ok := any(endpoints).(interface{ Multicast() uint32 })
-		if !ok {
-			endpoints.Release()
-			return nil, fmt.Errorf("%w: the cpu runtime has no multicast endpoints", backend.ErrUnavailable)
-		}
-		public.Multicast = uint64(multicast.Multicast())
+		public.Multicast = uint64(endpoints.Multicast())
 	}
 	return &view{endpoints: endpoints, public: public}, nil
 }

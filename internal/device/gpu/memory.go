@@ -100,10 +100,7 @@ type mapping struct {
 func (m *mapping) Ptr() backend.Ptr { return backend.Ptr(m.address) }
 
 func (m *mapping) Unmap() error {
-	if err := m.context.Unmap(m.address, m.bytes); err != nil {
-		return err
-	}
-	return m.context.Unreserve(m.address, m.bytes)
+	return errors.Join(m.context.Unmap(m.address, m.bytes), m.context.Unreserve(m.address, m.bytes))
 }
 
 type hostMapping struct {

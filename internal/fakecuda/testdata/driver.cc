@@ -1,9 +1,8 @@
 // The pretend driver's devices and contexts. Package fakecuda describes it.
 #include "kernels.h"
+#include "multicast.h"
 
 static bool initialised = false;
-
-static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 static void checkQueues() {
   const char* wanted = getenv("FAKE_CUDA_QUEUES");
@@ -18,24 +17,30 @@ API cuInit(unsigned) {
   return status;
 }
 
-API cuDriverGetVersion(int* version) { return *version = 13000, kOk; }
+API cuDriverGetVersion(int* version) { return *version = driverVersion(), kOk; }
 API cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_PRETEND", kOk; }
 API cuGetErrorString(int, const char** text) { return *text = "the pretend driver refused", kOk; }
-API cuDeviceGetCount(int* count) { return *count = kGpus, initialised ? kOk : kNotInitialised; }
+API cuDeviceGetCount(int* count) { return *count = gpuCount(), initialised ? kOk : kNotInitialised; }
 API cuDeviceGet(int* gpu, int ordinal) { return *gpu = ordinal, kOk; }
 API cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "Pretend GPU"), kOk; }
 API cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, 0xa0 + gpu, 16), kOk; }
-API cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = kGpuBytes, kOk; }
+API cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = gpuBytes(), kOk; }
 API cuDeviceCanAccessPeer(int* can, int gpu, int peer) {
+  MAY_FAIL(gpu);
   return *can = gpu != peer && arePeers(gpu, peer), kOk;
 }
 
-API cuDeviceGetAttribute(int* value, int attribute, int) {
+API cuDeviceGetAttribute(int* value, int attribute, int gpu) {
+  MAY_FAIL(gpu);
+  if (attribute == kMulticastAttribute ||
+      (attribute >= 153 && attribute <= 156 && driverVersion() >= 13030)) {
+    return *value = has(gpu, attribute) ? 2 : 0, kOk;  // Any value but zero means yes.
+  }
   const std::map<int, int> attributes = {
-      {16, 132},                            // multiprocessors
-      {38, 50 << 20},                       // L2 bytes
-      {75, setting("FAKE_CUDA_MAJOR", 9)},  // compute capability
-      {76, 0},
+      {16, 132},                  // multiprocessors
+      {38, 50 << 20},             // L2 bytes
+      {75, architecture() / 10},  // compute capability
+      {76, architecture() % 10},
       {81, 228 << 10},  // shared memory per multiprocessor
       {102, 1},         // virtual memory management
       {103, 1},         // file descriptor handles
@@ -49,6 +54,7 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
 API cuDevicePrimaryCtxRetain(Context** context, int gpu) {
   std::lock_guard guard(driverLock);
   checkQueues();
+  MAY_FAIL(gpu);
   *context = &primary[gpu];
   ++primary[gpu].references;
   return kOk;
@@ -58,10 +64,10 @@ API cuDevicePrimaryCtxRelease_v2(int gpu) {
   std::lock_guard guard(driverLock);
   REQUIRE(primary[gpu].references > 0);
   if (--primary[gpu].references == 0) REQUIRE(usedBytes[gpu] == 0);
-  if (std::all_of(primary, primary + kGpus, [](const Context& c) { return c.references == 0; })) {
-    REQUIRE(pump() && live.empty() && ranges.empty() && reservations.empty());
+  if (std::all_of(primary, primary + kMaxGpus, [](const Context& c) { return c.references == 0; })) {
+    REQUIRE(pump() && live.empty() && ranges.empty() && reservations.empty() && reservedIds.empty());
   }
-  return kOk;
+  return injected(__func__, gpu);
 }
 
 API cuCtxGetCurrent(Context** context) {
@@ -88,6 +94,44 @@ API cuCtxDestroy_v2(Context* context) {
 
 API cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, threadCaptureMode), kOk; }
 
-API cuGetProcAddress_v2(const char*, void** function, int, uint64_t, int*) {
-  return *function = nullptr, kOk;
+#define ENTRY(name, since)                          \
+  {                                                 \
+    #name, { reinterpret_cast<void*>(name), since } \
+  }
+
+API cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* found) {
+  const std::map<std::string, std::pair<void*, int>> entries = {
+      ENTRY(cuMulticastGetGranularity, 12010),  ENTRY(cuMulticastCreate, 12010),
+      ENTRY(cuMulticastAddDevice, 12010),       ENTRY(cuMulticastBindMem, 12010),
+      ENTRY(cuMulticastUnbind, 12010),          ENTRY(cuLogicalEndpointGetLimits, 13030),
+      ENTRY(cuLogicalEndpointIdReserve, 13030), ENTRY(cuLogicalEndpointIdRelease, 13030),
+      ENTRY(cuLogicalEndpointCreate, 13030),    ENTRY(cuLogicalEndpointAddDevice, 13030),
+      ENTRY(cuLogicalEndpointQuery, 13030),     ENTRY(cuLogicalEndpointBindMem, 13030),
+      ENTRY(cuLogicalEndpointUnbind, 13030),    ENTRY(cuLogicalEndpointDestroy, 13030),
+      ENTRY(cuDeviceGetCliqueCount, 13040),     ENTRY(cuDeviceGetCliqueInfo, 13040),
+  };
+  REQUIRE(flags == 0 && entries.count(name) == 1);
+  // From this version on, the name stands for a call with other parameters.
+  REQUIRE(strcmp(name, "cuMulticastBindMem") != 0 || version < 13010);
+  if (version > driverVersion()) return kInvalidValue;
+  const auto [address, since] = entries.at(name);
+  *found = version < since || settingIs("FAKE_CUDA_WITHOUT", name);
+  *function = *found == 0 ? address : nullptr;
+  return kOk;
+}
+
+// Counts what has been made and not freed, references to contexts included.
+API fakeCudaResources(char*) {
+  std::lock_guard guard(driverLock);
+  int count = live.size() + ranges.size() + reservations.size() + reservedIds.size() + endpoints.size();
+  for (const Context& context : primary) count += context.references;
+  return count;
+}
+
+// Names the last call that was made to fail, in up to 64 bytes, and starts counting calls afresh.
+API fakeCudaTakeFailure(char* name) {
+  std::lock_guard guard(injection.lock);
+  snprintf(name, 64, "%s", injection.lastFailed.c_str());
+  injection.lastFailed.clear();
+  return injection.seen = 0;
 }

@@ -1,14 +1,15 @@
-// Modules and launches of the probe kernel, and an NVRTC whose every cubin is that kernel.
+// Modules and launches, and an NVRTC whose cubins hold only the options that they were built with.
 #pragma once
 
+#include "links.h"
 #include "probe_args.h"
 #include "streams.h"
-
-constexpr char kCubin[] = "pretend cubin";
 
 // A module is its one function.
 struct Function {
   int gpu;
+  bool fabric;
+  std::string name = {};
   bool loaded = false;
   int maxShared = 0;
 };
@@ -27,9 +28,18 @@ struct LaunchConfig {
 
 API cuModuleLoadData(Function** module, const char* image) {
   UnsafeCall call;
-  REQUIRE(strcmp(image, kCubin) == 0);
+  const auto builtWith = [&](const std::string& option) {
+    return strstr(image, (option + "\n").c_str()) != nullptr;
+  };
+  const bool fabric = builtWith("WEFT_FABRIC=1");
+  const int arch = architecture();
+  REQUIRE(fabric != builtWith("WEFT_MAPPED=1") && (!fabric || (arch >= 100 && arch / 10 != 12)));
+  // A family's cubin also runs on its later members.
+  const std::string own = "=sm_" + std::to_string(arch), eldest = "=sm_" + std::to_string(arch / 10 * 10);
+  REQUIRE(fabric ? builtWith(own + "f") || builtWith(eldest + "f") : builtWith(own));
   awaitKernels();
-  *module = track(new Function{call.gpu});
+  MAY_FAIL(call.gpu);
+  *module = track(new Function{call.gpu, fabric});
   return kOk;
 }
 
@@ -37,7 +47,10 @@ API cuModuleUnload(Function* module) { return UnsafeCall(), awaitKernels(), dest
 
 API cuModuleGetFunction(Function** function, Function* module, const char* name) {
   *function = module;
-  return strcmp(name, "probe") == 0 ? kOk : kNotFound;
+  module->name = name;
+  return module->name == "probe" || module->name == "check_link" || module->name.rfind("weft_", 0) == 0
+             ? kOk
+             : kNotFound;
 }
 
 API cuFuncLoad(Function* function) { return Call(), function->loaded = true, kOk; }
@@ -69,22 +82,35 @@ inline bool runProbe(int gpu, const ProbeArgs& args) {
   return true;
 }
 
-API cuLaunchKernelEx(const LaunchConfig* config, Function* function, ProbeArgs** params, void** extra) {
+API cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** params, void** extra) {
   StreamCall call(config->stream);
   REQUIRE(live.count(function) == 1 && function->gpu == call.gpu && function->loaded && extra == nullptr);
   REQUIRE(config->grid[1] * config->grid[2] * config->block[1] * config->block[2] == 1);
   REQUIRE(static_cast<int>(config->sharedBytes) <= function->maxShared && config->attributeCount <= 1);
   if (config->attributeCount) REQUIRE(config->attributes->id == 6 && config->attributes->value[0] == 1);
-  return enqueue(config->stream, [gpu = call.gpu, args = *params[0]] { return runProbe(gpu, args); });
+  if (refusesWork(call.gpu)) return kDeviceUnavailable;
+  MAY_FAIL(call.gpu);
+  if (function->name == "check_link") {
+    const Link link{call.gpu, function->fabric, *static_cast<weft_link_args*>(params[0])};
+    return enqueue(config->stream, [link] { return link.run(); });
+  }
+  REQUIRE(function->name == "probe" && !function->fabric);
+  const ProbeArgs args = *static_cast<ProbeArgs*>(params[0]);
+  return enqueue(config->stream, [gpu = call.gpu, args] { return runProbe(gpu, args); });
 }
 
-API nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, kOk; }
+API nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = setting("FAKE_NVRTC_MINOR", 0), kOk; }
 extern "C" const char* nvrtcGetErrorString(int) { return "pretend error"; }
-API nvrtcCreateProgram(const void** program) { return *program = kCubin, kOk; }
-API nvrtcDestroyProgram() { return kOk; }
-API nvrtcCompileProgram() { return kOk; }
-API nvrtcGetCUBINSize(void*, size_t* bytes) { return *bytes = sizeof kCubin, kOk; }
-API nvrtcGetCUBIN(void*, char* cubin) { return strcpy(cubin, kCubin), kOk; }
+API nvrtcCreateProgram(std::string** program) { return *program = new std::string, kOk; }
+API nvrtcDestroyProgram(std::string** program) { return delete *program, kOk; }
+
+API nvrtcCompileProgram(std::string* program, int count, const char** options) {
+  for (int i = 0; i < count; ++i) *program += options[i] + std::string("\n");
+  return kOk;
+}
+
+API nvrtcGetCUBINSize(std::string* program, size_t* bytes) { return *bytes = program->size() + 1, kOk; }
+API nvrtcGetCUBIN(std::string* program, char* cubin) { return strcpy(cubin, program->c_str()), kOk; }
 API nvrtcGetPTXSize(void*, size_t* bytes) { return *bytes = 0, kOk; }
 API nvrtcGetPTX() { return kOk; }
 API nvrtcGetProgramLogSize(void*, size_t* bytes) { return *bytes = 0, kOk; }

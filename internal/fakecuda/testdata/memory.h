@@ -1,32 +1,9 @@
 // Virtual memory management over mmap, and the check that a GPU may touch a range.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <map>
-#include <memory>
-
-#include "state.h"
+#include "physical.h"
 
 constexpr int kHost = -1;
-
-inline size_t usedBytes[kGpus];
-
-struct Physical {
-  int gpu;
-  size_t bytes;
-  int descriptor = memfd_create("pretend", MFD_CLOEXEC);
-
-  Physical(int gpu, size_t bytes) : gpu(gpu), bytes(bytes) {
-    REQUIRE(ftruncate(descriptor, bytes) == 0);
-    usedBytes[gpu] += bytes;
-  }
-  ~Physical() {
-    close(descriptor);
-    usedBytes[gpu] -= bytes;
-  }
-};
 
 struct Range {
   size_t bytes;
@@ -63,7 +40,7 @@ inline Range* rangeHolding(Address at, size_t bytes) {
 
 inline void* reach(int gpu, Address at, size_t bytes) {
   const Range* range = rangeHolding(at, bytes);
-  REQUIRE(range != nullptr && range->grants >> gpu & 1);
+  REQUIRE(range != nullptr && range->grants >> gpu & 1 && !(range->physical && range->physical->team));
   return reinterpret_cast<void*>(at);
 }
 
@@ -98,6 +75,7 @@ API cuMemAlloc_v2(Address* at, size_t bytes) {
 API cuMemHostAlloc(Address* at, size_t bytes, unsigned flags) {
   UnsafeCall call;
   REQUIRE(flags == 3);
+  MAY_FAIL(call.gpu);
   *at = allocate(bytes, kHost, ~0u);
   memset(reinterpret_cast<void*>(*at), 0xa5, bytes);
   return kOk;
@@ -109,8 +87,8 @@ API cuMemHostGetDevicePointer_v2(Address* at, Address host, unsigned) { return C
 
 API cuMemGetInfo_v2(size_t* free, size_t* total) {
   Call call;
-  *total = kGpuBytes;
-  *free = kGpuBytes - usedBytes[call.gpu];
+  *total = gpuBytes();
+  *free = gpuBytes() - usedBytes[call.gpu];
   return kOk;
 }
 
@@ -123,19 +101,27 @@ using MemoryHandle = std::shared_ptr<Physical>;
 
 API cuMemCreate(MemoryHandle** handle, size_t bytes, const AllocationProp* prop, uint64_t flags) {
   UnsafeCall call;
-  REQUIRE(prop->type == 1 && prop->handleTypes == 1 && prop->metadata == nullptr && prop->flags == 0);
+  REQUIRE(prop->type == 1 && (prop->handleTypes == 0 || prop->handleTypes == 1) &&
+          prop->metadata == nullptr && prop->flags == 0);
   REQUIRE(prop->location.type == 1 && prop->location.id == call.gpu);
   REQUIRE(bytes > 0 && bytes % kGranularity == 0 && flags == 0);
-  if (usedBytes[call.gpu] + bytes > kGpuBytes) return kOutOfMemory;
+  MAY_FAIL(call.gpu);
+  if (usedBytes[call.gpu] + bytes > gpuBytes()) return kOutOfMemory;
   *handle = track(new MemoryHandle(std::make_shared<Physical>(call.gpu, bytes)));
   return kOk;
 }
 
-API cuMemRelease(MemoryHandle* handle) { return UnsafeCall(), destroy(handle), kOk; }
+API cuMemRelease(MemoryHandle* handle) {
+  UnsafeCall call;
+  destroy(handle);
+  return injected(__func__, call.gpu);
+}
 
 API cuMemAddressReserve(Address* at, size_t bytes, size_t alignment, Address hint, uint64_t flags) {
   UnsafeCall call;
-  REQUIRE(bytes % kGranularity == 0 && alignment == kGranularity && hint == 0 && flags == 0);
+  REQUIRE(bytes % kGranularity == 0 && hint == 0 && flags == 0);
+  REQUIRE(alignment >= kGranularity && (alignment & (alignment - 1)) == 0);
+  MAY_FAIL(call.gpu);
   const Address raw = mapAt(0, bytes + alignment, PROT_NONE, kUnbacked);
   *at = (raw + alignment - 1) / alignment * alignment;
   munmap(reinterpret_cast<void*>(raw), *at - raw);
@@ -153,7 +139,7 @@ API cuMemAddressFree(Address at, size_t bytes) {
   REQUIRE(reservations.count(at) == 1 && reservations[at] == bytes && unmapped(at, bytes));
   reservations.erase(at);
   munmap(reinterpret_cast<void*>(at), bytes);
-  return kOk;
+  return injected(__func__, call.gpu);
 }
 
 API cuMemMap(Address at, size_t bytes, size_t offset, MemoryHandle* handle, uint64_t flags) {
@@ -164,7 +150,11 @@ API cuMemMap(Address at, size_t bytes, size_t offset, MemoryHandle* handle, uint
   --reservation;
   REQUIRE(at % kGranularity == 0 && at + bytes <= reservation->first + reservation->second);
   REQUIRE(unmapped(at, bytes));
-  mapAt(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, (*handle)->descriptor);
+  const Team* team = (*handle)->team.get();
+  REQUIRE(team == nullptr || (team->full() && at % bindAlignment() == 0));
+  MAY_FAIL(call.gpu);
+  if (team == nullptr)
+    mapAt(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, (*handle)->descriptor);
   ranges[at] = {bytes, (*handle)->gpu, 0, *handle};
   return kOk;
 }
@@ -174,14 +164,18 @@ API cuMemUnmap(Address at, size_t bytes) {
   REQUIRE(ranges.count(at) == 1 && ranges[at].bytes == bytes);
   mapAt(at, bytes, PROT_NONE, kUnbacked | MAP_FIXED);
   ranges.erase(at);
-  return kOk;
+  return injected(__func__, call.gpu);
 }
 
 API cuMemSetAccess(Address at, size_t bytes, const AccessDesc* grants, size_t count) {
   UnsafeCall call;
   REQUIRE(ranges.count(at) == 1 && ranges[at].bytes == bytes);
+  MAY_FAIL(call.gpu);
+  const Team* team = ranges[at].physical->team.get();
   for (const AccessDesc* grant = grants; grant != grants + count; ++grant) {
-    REQUIRE(grant->location.type == 1 && grant->flags == 3 && arePeers(grant->location.id, ranges[at].gpu));
+    REQUIRE(grant->location.type == 1 && grant->flags == 3);
+    REQUIRE(team ? team->members.count(grant->location.id) == 1
+                 : arePeers(grant->location.id, ranges[at].gpu));
     ranges[at].grants |= 1u << grant->location.id;
   }
   return kOk;
@@ -202,6 +196,7 @@ API cuMemRetainAllocationHandle(MemoryHandle** handle, Address at) {
   UnsafeCall call;
   const Range* range = rangeHolding(at, 1);
   if (range == nullptr || range->physical == nullptr) return kInvalidValue;
+  MAY_FAIL(call.gpu);
   *handle = track(new MemoryHandle(range->physical));
   return kOk;
 }
@@ -209,6 +204,7 @@ API cuMemRetainAllocationHandle(MemoryHandle** handle, Address at) {
 API cuMemGetAddressRange_v2(Address* start, size_t* bytes, Address at) {
   Call call;
   if (rangeHolding(at, 1) == nullptr) return kNotFound;
+  MAY_FAIL(call.gpu);
   const auto& [first, range] = *--ranges.upper_bound(at);
   return *start = first, *bytes = range.bytes, kOk;
 }

@@ -2,6 +2,8 @@
 // binding, so that the two check each other.
 #pragma once
 
+#include <algorithm>
+#include <csignal>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -10,7 +12,10 @@
 #include <set>
 #include <vector>
 
+#include "settings.h"
+
 #define API extern "C" int
+#define HIDDEN_API static int
 #define REQUIRE(condition) \
   ((condition) ? (void)0 : (fprintf(stderr, "pretend driver: %s needs %s\n", __func__, #condition), abort()))
 
@@ -21,6 +26,7 @@ enum Status {
   kInvalidValue = 1,
   kOutOfMemory = 2,
   kNotInitialised = 3,
+  kDeviceUnavailable = 46,
   kNotFound = 500,
   kNotReady = 600,
   kCaptureUnsupported = 900,
@@ -31,8 +37,7 @@ enum Status {
   kCapturedEvent = 907,
 };
 
-constexpr int kGpus = 3;
-constexpr size_t kGpuBytes = size_t{2} << 30;
+constexpr int kMaxGpus = 8;
 constexpr size_t kGranularity = 2 << 20;
 constexpr int kGlobalCapture = 0, kRelaxedCapture = 2;
 
@@ -42,7 +47,7 @@ struct Context {
 };
 
 inline std::recursive_mutex driverLock;
-inline Context primary[kGpus] = {{0, 0}, {1, 0}, {2, 0}};
+inline Context primary[kMaxGpus] = {{0, 0}, {1, 0}, {2, 0}, {3, 0}, {4, 0}, {5, 0}, {6, 0}, {7, 0}};
 inline thread_local std::vector<Context*> contextStack;
 inline thread_local int threadCaptureMode = kGlobalCapture;
 inline int globalCaptures = 0;
@@ -62,7 +67,10 @@ void destroy(T* object) {
   delete object;
 }
 
-inline bool arePeers(int a, int b) { return a == b || (a < kGpus - 1 && b < kGpus - 1); }
+// After a bind to a logical endpoint, a GPU refuses this much work.
+inline int refusalsLeft[kMaxGpus];
+
+inline bool refusesWork(int gpu) { return refusalsLeft[gpu] > 0 && refusalsLeft[gpu]-- > 0; }
 
 // Held for the length of a call that needs a primary context.
 struct Call {

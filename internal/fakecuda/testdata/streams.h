@@ -81,6 +81,7 @@ inline int invalidate(Capture& capture, int status) {
 API cuStreamCreate(Stream** stream, unsigned flags) {
   Call call;
   REQUIRE(flags == 1);
+  MAY_FAIL(call.gpu);
   streams.push_back(*stream = track(new Stream{call.gpu, {}, nullptr}));
   return kOk;
 }
@@ -106,6 +107,8 @@ API cuStreamQuery(Stream* stream) {
 
 API cuMemcpyAsync(Address to, Address from, size_t bytes, Stream* stream) {
   StreamCall call(stream);
+  if (refusesWork(call.gpu)) return kDeviceUnavailable;
+  MAY_FAIL(call.gpu);
   return enqueue(
       stream, [=, gpu = call.gpu] { return memcpy(reach(gpu, to, bytes), reach(gpu, from, bytes), bytes); });
 }
