@@ -20,7 +20,7 @@ type EndpointKind struct {
 }
 
 func (c *Context) endpointProp(kind EndpointKind, bytes int64) C.cu_endpoint_prop {
-	prop := C.cu_endpoint_prop{_type: C.kEndpointUnicast, members: C.int32_t(c.device.handle), bytes: C.uint64_t(bytes)}
+	prop := C.cu_endpoint_prop{_type: C.kEndpointUnicast, members: c.device.handle, bytes: C.uint64_t(bytes)}
 	if kind.Members > 0 {
 		prop._type, prop.members = C.kEndpointMulticast, C.int32_t(kind.Members)
 	}

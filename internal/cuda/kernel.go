@@ -9,7 +9,7 @@ import "C"
 
 import "unsafe"
 
-// The driver's handles for code.
+// Module and Function are the driver's handles for code.
 type (
 	Module   uintptr
 	Function uintptr

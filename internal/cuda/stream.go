@@ -7,7 +7,7 @@ import "C"
 
 import "time"
 
-// The driver's handles.
+// Stream and the types beside it are the driver's handles.
 type (
 	Stream    uintptr
 	Event     uintptr

@@ -28,7 +28,7 @@ var (
 	errDeviceClosed = fmt.Errorf("device is %w", ErrClosed)
 )
 
-// The types shared with the backends.
+// Ptr and the types beside it are shared with the backends.
 type (
 	Ptr          = backend.Ptr
 	StreamHandle = backend.StreamHandle

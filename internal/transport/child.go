@@ -28,6 +28,8 @@ const (
 	// killGrace is how long a killed child is waited for. One that is stuck in the driver may never end.
 	killGrace     = time.Second
 	maxReplyBytes = 16 << 10
+	// maxReasonRunes leaves room for escapes. A dead context fails every later call, and the first says why.
+	maxReasonRunes = 2000
 )
 
 type request struct {
@@ -58,7 +60,7 @@ func serve(text string) int {
 	time.AfterFunc(childTimeouts*timeout+killGrace, func() { os.Exit(1) })
 	answer := reply{Passed: true}
 	if err := r.check(); err != nil {
-		answer = reply{Reason: err.Error()}
+		answer = reply{Reason: fmt.Sprintf("%.*s", maxReasonRunes, err)}
 	}
 	if err := json.NewEncoder(os.NewFile(replyDescriptor, "reply")).Encode(answer); err != nil {
 		return 1
