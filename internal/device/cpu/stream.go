@@ -61,6 +61,7 @@ func (b *batch) reset() {
 // run does a launch, a copy or a replay.
 func (b *batch) run(o *op) error {
 	switch o.kind {
+	case opWait, opStamp: // The stream does these itself.
 	case opLaunch:
 		if err := cpurt.Run(o.kernel.entry, o.ctas, o.threads, o.sharedBytes, b.args[o.argsFrom:o.argsTo]); err != nil {
 			return fmt.Errorf("kernel %s: %w", o.kernel.name, err)
