@@ -9,9 +9,10 @@ import "C"
 
 import "unsafe"
 
-// Module and Function are the driver's handles for code.
 type (
-	Module   uintptr
+	// Module is a CUmodule.
+	Module uintptr
+	// Function is a CUfunction.
 	Function uintptr
 )
 

@@ -7,11 +7,14 @@ import "C"
 
 import "time"
 
-// Stream and the types beside it are the driver's handles.
 type (
-	Stream    uintptr
-	Event     uintptr
-	Graph     uintptr
+	// Stream is a CUstream.
+	Stream uintptr
+	// Event is a CUevent.
+	Event uintptr
+	// Graph is a CUgraph.
+	Graph uintptr
+	// GraphExec is a CUgraphExec.
 	GraphExec uintptr
 )
 

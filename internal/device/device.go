@@ -28,15 +28,21 @@ var (
 	errDeviceClosed = fmt.Errorf("device is %w", ErrClosed)
 )
 
-// Ptr and the types beside it are shared with the backends.
 type (
-	Ptr          = backend.Ptr
+	// Ptr is an address that kernels can use.
+	Ptr = backend.Ptr
+	// StreamHandle identifies a stream outside Weft.
 	StreamHandle = backend.StreamHandle
-	Info         = backend.Info
+	// Info describes a device.
+	Info = backend.Info
+	// KernelSource is one kernel, for every backend.
 	KernelSource = backend.KernelSource
-	Transport    = backend.Transport
-	Mode         = backend.Mode
-	Endpoints    = backend.Endpoints
+	// Transport is how kernels reach other ranks.
+	Transport = backend.Transport
+	// Mode is a transport with what its hardware itself does.
+	Mode = backend.Mode
+	// Endpoints tells kernels where the ranks' memory is.
+	Endpoints = backend.Endpoints
 )
 
 // The transports.
