@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"slices"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
@@ -12,89 +12,86 @@ import (
 )
 
 // Alloc returns n elements of symmetric memory, with unspecified contents. Every rank must make the
-// same Alloc calls in the same order; one that differs gets [ErrMismatch] and may try again.
+// same Alloc, Register and Reserve calls in the same order; one that differs gets [ErrMismatch] and may
+// try again.
 //
 // The memory comes from a pool and lasts until Free or the device's Close, even if the communicator
 // closes first. To any other communicator it is plain memory. Alloc may block while the pool grows,
 // but waits neither for kernels nor for ranks in this process.
 func (c *Comm) Alloc(ctx context.Context, t cftdev.DType, n int) (cftdev.Buffer, error) {
-	err := c.Err()
-	switch {
-	case err != nil:
-	case ctx == nil:
-		err = errNoContext
-	default:
-		err = ctx.Err()
-	}
-	var buffer device.Buffer
-	if err == nil {
-		buffer, err = c.group.ledger.claim(c.rank, device.DType(t), n)
-	}
+	buffer, err := c.alloc(ctx, fmt.Sprintf("%d x %v", n, t), device.DType(t), n, false)
 	if err != nil {
 		return cftdev.Buffer{}, fmt.Errorf("Alloc: %w", err)
 	}
 	return cftdev.Buffer(buffer), nil
 }
 
-// ledger lets one goroutine call Alloc for each rank in turn: the first rank to ask allocates for all.
-type ledger struct {
-	heap *device.Heap
-
-	mu sync.Mutex
-	// unclaimed holds, per rank, the buffers made for it that it has not asked for yet.
-	unclaimed [][]grant
-	left      []bool
-}
-
-type grant struct {
-	buffer device.Buffer
-	asker  int
-}
-
-func newLedger(heap *device.Heap, ranks int) ledger {
-	return ledger{heap: heap, unclaimed: make([][]grant, ranks), left: make([]bool, ranks)}
-}
-
-func (l *ledger) claim(rank int, t device.DType, n int) (device.Buffer, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.left[rank] {
-		return device.Buffer{}, errCommClosed
+func (c *Comm) alloc(ctx context.Context, request string, t device.DType, n int, zeroed bool) (buffer device.Buffer, err error) {
+	if err := c.ready(ctx); err != nil {
+		return buffer, err
 	}
-	if len(l.unclaimed[rank]) == 0 {
-		if err := l.allocate(rank, t, n); err != nil {
-			return device.Buffer{}, err
+	create := func() (shares []share, err error) {
+		buffers, err := c.group.team.Heap.Alloc(t, n)
+		for _, b := range buffers {
+			shares = append(shares, share{buffer: b})
+			if zeroed {
+				err = errors.Join(err, b.Device().Zero(b))
+			}
 		}
-	}
-	next := l.unclaimed[rank][0]
-	if next.buffer.DType() != t || next.buffer.Len() != n {
-		detail := fmt.Sprintf("rank %d asked for %d x %v, but rank %d for %d x %v",
-			next.asker, next.buffer.Len(), next.buffer.DType(), rank, n, t)
-		return device.Buffer{}, &Error{Rank: rank, Ranks: []int{rank}, kind: ErrMismatch, detail: detail}
-	}
-	l.unclaimed[rank] = l.unclaimed[rank][1:]
-	return next.buffer, nil
-}
-
-func (l *ledger) allocate(asker int, t device.DType, n int) error {
-	buffers, err := l.heap.Alloc(t, n)
-	for rank, buffer := range buffers {
-		if l.left[rank] {
-			err = errors.Join(err, engine.FreeIfOpen(buffer))
-		} else {
-			l.unclaimed[rank] = append(l.unclaimed[rank], grant{buffer, asker})
+		if err != nil {
+			for _, b := range buffers {
+				err = errors.Join(err, engine.FreeIfOpen(b))
+			}
 		}
+		return shares, err
 	}
-	return err
+	err = c.group.ledger.claim(c.rank, request, create, func(s share) error {
+		buffer = s.buffer
+		return nil
+	})
+	return buffer, err
 }
 
-// leave frees what was made for a rank that closes without asking for it.
-func (l *ledger) leave(rank int) (err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, g := range l.unclaimed[rank] {
-		err = errors.Join(err, engine.FreeIfOpen(g.buffer))
+// Register makes the caller's own memory symmetric, and returns it as such. foreign comes from
+// [cftdev.Device.WrapBuffer], and has the same size on every rank. On a GPU it starts a cuMemCreate
+// allocation that is as large as foreign rounded up to the allocation granularity; on cpu it is any
+// 16-byte aligned memory that is not Go's.
+//
+// Freeing the result leaves the memory to its owner, who must keep it until every rank has freed its
+// own. Register is ordered and blocks as [Comm.Alloc] does.
+func (c *Comm) Register(ctx context.Context, foreign cftdev.Buffer) (cftdev.Buffer, error) {
+	buffer, err := c.register(ctx, device.Buffer(foreign))
+	if err != nil {
+		return cftdev.Buffer{}, fmt.Errorf("Register: %w", err)
 	}
-	l.unclaimed[rank], l.left[rank] = nil, true
-	return err
+	return cftdev.Buffer(buffer), nil
+}
+
+func (c *Comm) register(ctx context.Context, foreign device.Buffer) (buffer device.Buffer, err error) {
+	if err := c.ready(ctx); err != nil {
+		return buffer, err
+	}
+	if err := foreign.Check(c.device); err != nil {
+		return buffer, err
+	}
+	create := func() ([]share, error) {
+		window, err := c.group.team.Heap.ReserveWindow(foreign.Bytes())
+		return slices.Repeat([]share{{window: window}}, c.Size()), err
+	}
+	err = c.group.ledger.claim(c.rank, fmt.Sprintf("a window of %d bytes", foreign.Bytes()), create, func(s share) (err error) {
+		buffer, err = s.window.Attach(c.rank, foreign)
+		return err
+	})
+	return buffer, err
+}
+
+// ready returns an error unless both the communicator and ctx are live.
+func (c *Comm) ready(ctx context.Context) error {
+	if err := c.Err(); err != nil {
+		return err
+	}
+	if ctx == nil {
+		return errNoContext
+	}
+	return ctx.Err()
 }

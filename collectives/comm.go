@@ -21,6 +21,9 @@ type Comm struct {
 	engine   *engine.Rank
 	defaults engine.Choice
 
+	// counters is how many the rank has reserved.
+	counters atomic.Int64
+
 	// mu puts the rank's calls in order.
 	mu sync.Mutex
 

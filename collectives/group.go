@@ -31,7 +31,7 @@ type group struct {
 
 func newGroup(team *engine.Team, choice transport.Choice) *group {
 	n := len(team.Ranks)
-	g := &group{team: team, choice: choice, comms: make([]*Comm, n), attached: make([]bool, n), ledger: newLedger(team.Heap, n)}
+	g := &group{team: team, choice: choice, comms: make([]*Comm, n), attached: make([]bool, n), ledger: newLedger(n)}
 	for rank := range g.attached {
 		g.attached[rank] = true
 	}

@@ -39,6 +39,7 @@ struct Context {
   // The sizes of the groups of consecutive ranks that share a multicast endpoint, and that reach each
   // other by load and store.
   u32 multicastRanks, reachableRanks;
+  u64 forHost;
 
   WEFT_FN u32 rank() const { return endpoints.rank; }
   WEFT_FN u32 size() const { return endpoints.ranks; }

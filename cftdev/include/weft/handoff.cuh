@@ -55,6 +55,7 @@ using StoreThenGet = Handoff<Proxy::kGeneric, Proxy::kFabric>;
 // Credits: the memory has been read, and may be overwritten.
 using LoadThenPut = StoreThenGet;
 using GetThenStore = PutThenLoad;
+using GetThenPut = PutThenGet;
 
 // Lets the group load what it has itself put into its own rank's endpoint.
 template <class Coop>

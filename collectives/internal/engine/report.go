@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 	"unsafe"
+
+	"github.com/weft-gpu/weft/internal/device"
 )
 
 // MaxTimeout is the longest wait that a kernel's clock can measure, with room to spare.
@@ -45,6 +47,17 @@ type Report struct {
 func (r *Rank) orders() (timeout, abort *atomic.Uint32) {
 	words := (*[2]atomic.Uint32)(unsafe.Pointer(&r.report.orders))
 	return &words[0], &words[1]
+}
+
+// Watch returns what bounds the waits of a kernel that is not a collective.
+func (r *Rank) Watch() device.Watch {
+	report, control := device.Ptr(r.args.report), device.Ptr(r.args.control)
+	return device.Watch{
+		Orders:  report + device.Ptr(unsafe.Offsetof(r.report.orders)),
+		Verdict: control + device.Ptr(unsafe.Offsetof(C.struct_weft_control{}.verdict)),
+		Alarm:   device.Ptr(r.args.home) + device.Ptr(r.args.alarm),
+		Notice:  report + device.Ptr(unsafe.Offsetof(r.report.verdict)),
+	}
 }
 
 // SetTimeout bounds every wait from now on, in running kernels and captured graphs too.

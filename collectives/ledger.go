@@ -1,0 +1,91 @@
+package collectives
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// ledger lets one goroutine ask for symmetric memory for each rank in turn: the first rank to ask
+// makes it for all.
+type ledger struct {
+	mu sync.Mutex
+	// unclaimed holds, per rank, what was made for it that it has not asked for yet.
+	unclaimed [][]grant
+	left      []bool
+}
+
+// share is one rank's part of an allocation: a buffer, or a window that the rank has yet to fill.
+type share struct {
+	buffer device.Buffer
+	window *device.WindowRange
+}
+
+func (s share) drop(rank int) error {
+	if s.window != nil {
+		s.window.Skip(rank)
+		return nil
+	}
+	return engine.FreeIfOpen(s.buffer)
+}
+
+type grant struct {
+	share
+	request string
+	asker   int
+}
+
+func newLedger(ranks int) ledger {
+	return ledger{unclaimed: make([][]grant, ranks), left: make([]bool, ranks)}
+}
+
+// claim passes a rank's next share to take, calling create if no rank has asked for it yet. Ranks must
+// agree on the request. The share stays the rank's next if take fails.
+func (l *ledger) claim(rank int, request string, create func() ([]share, error), take func(share) error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.left[rank] {
+		return errCommClosed
+	}
+	if len(l.unclaimed[rank]) == 0 {
+		shares, err := create()
+		if err != nil {
+			return err
+		}
+		// The asker goes first, so that its bad argument leaves nothing behind for the others to match.
+		err = take(shares[rank])
+		for peer, s := range shares {
+			switch {
+			case err != nil || l.left[peer]:
+				err = errors.Join(err, s.drop(peer))
+			case peer != rank:
+				l.unclaimed[peer] = append(l.unclaimed[peer], grant{s, request, rank})
+			}
+		}
+		return err
+	}
+	next := l.unclaimed[rank][0]
+	if next.request != request {
+		detail := fmt.Sprintf("rank %d asked for %s, but rank %d for %s", next.asker, next.request, rank, request)
+		return &Error{Rank: rank, Ranks: []int{rank}, kind: ErrMismatch, detail: detail}
+	}
+	if err := take(next.share); err != nil {
+		return err
+	}
+	l.unclaimed[rank] = l.unclaimed[rank][1:]
+	return nil
+}
+
+// leave drops what was made for a rank that closes without asking for it.
+func (l *ledger) leave(rank int) (err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, g := range l.unclaimed[rank] {
+		err = errors.Join(err, g.drop(rank))
+	}
+	l.unclaimed[rank], l.left[rank] = nil, true
+	return err
+}

@@ -1,0 +1,130 @@
+package collectives
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+const (
+	maxBarriers = 4096
+	maxCounters = 4096
+)
+
+// Needs is what a kernel written against the device header asks of a communicator.
+type Needs struct {
+	// Barriers is how many it uses, up to 4096.
+	Barriers int
+	// Counters is how many it uses. A rank keeps at most 32 reserved, which the hardware prefers.
+	Counters int
+	// ManyCounters lifts that limit, to 4096 for this reservation.
+	ManyCounters bool
+	// Multicast says that it uses multicast forms or pullRed, emulated if need be.
+	Multicast bool
+	// HardwareMulticast and HardwareCounting refuse emulation.
+	HardwareMulticast, HardwareCounting bool
+}
+
+// Reservation holds the barriers and counters of one rank's kernels.
+type Reservation struct {
+	comm     *Comm
+	context  cftdev.Context
+	memory   device.Buffer
+	counters int
+}
+
+// Reserve sets aside what a kernel needs, or says which capability is missing and why. Every rank must
+// ask for the same. It is ordered and blocks as [Comm.Alloc] does.
+//
+// A wait that fails in such a kernel fails the communicator, as in a collective. The kernel must have
+// ended before the communicator is closed.
+func (c *Comm) Reserve(ctx context.Context, needs Needs) (*Reservation, error) {
+	r, err := c.reserve(ctx, needs)
+	if err != nil {
+		return nil, fmt.Errorf("Reserve: %w", err)
+	}
+	return r, nil
+}
+
+func (c *Comm) reserve(ctx context.Context, needs Needs) (*Reservation, error) {
+	if err := c.ready(ctx); err != nil {
+		return nil, err
+	}
+	if err := c.checkNeeds(needs); err != nil {
+		return nil, err
+	}
+	live := c.counters.Add(int64(needs.Counters))
+	r := &Reservation{comm: c, counters: needs.Counters}
+	var err error
+	if live > engine.LiveCounters && needs.Counters > 0 && !needs.ManyCounters {
+		err = fmt.Errorf("the rank would have %d counters, and the hardware prefers at most %d: free a reservation or set ManyCounters",
+			live, engine.LiveCounters)
+	} else {
+		bytes := device.ReservedBytes(c.Size(), needs.Counters, needs.Barriers)
+		r.memory, err = c.alloc(ctx, fmt.Sprintf("%+v", needs), device.Uint8, bytes, true)
+	}
+	if err != nil {
+		c.counters.Add(-int64(needs.Counters))
+		return nil, err
+	}
+	heap := c.group.team.Heap
+	window, err := heap.Window(r.memory, c.rank)
+	if err != nil {
+		return nil, errors.Join(err, r.Free())
+	}
+	r.context = cftdev.Context(heap.Context(c.rank, c.engine.Watch(), window, needs.Counters, needs.Barriers))
+	return r, nil
+}
+
+func (c *Comm) checkNeeds(needs Needs) error {
+	endpoints := c.group.team.Heap.Endpoints()
+	lacks := func(what string) error {
+		return fmt.Errorf("%w: the %v transport %s here (%q)", cftdev.ErrUnavailable, endpoints.Mode.Transport, what, c.Transport().Skipped)
+	}
+	switch {
+	case needs.Barriers < 0 || needs.Barriers > maxBarriers:
+		return fmt.Errorf("needs.Barriers is %d: want 0 to %d", needs.Barriers, maxBarriers)
+	case needs.Counters < 0 || needs.Counters > maxCounters:
+		return fmt.Errorf("needs.Counters is %d: want 0 to %d", needs.Counters, maxCounters)
+	case needs.HardwareMulticast && !endpoints.Mode.Multicast:
+		return lacks("emulates multicast")
+	case needs.HardwareCounting && !endpoints.Mode.Counted:
+		return lacks("emulates counted transfers")
+	case needs.Multicast && !endpoints.Mode.Multicast && !endpoints.OwnAccess:
+		return lacks("has no multicast, nor the access to a rank's own endpoint that emulating it takes,")
+	}
+	return nil
+}
+
+// Context returns the kernel's argument. It is valid until Free, or until the communicator closes.
+func (r *Reservation) Context() cftdev.Context { return r.context }
+
+// Free gives the reservation up once the work queued so far has ended. It never blocks.
+func (r *Reservation) Free() error {
+	if err := r.memory.Free(); err != nil {
+		return fmt.Errorf("reservation: %w", err)
+	}
+	r.comm.counters.Add(-int64(r.counters))
+	return nil
+}
+
+// Window returns a symmetric buffer of this rank as a kernel names it. The buffer must start on a
+// 16-byte boundary. It never blocks.
+func (c *Comm) Window(b cftdev.Buffer) (cftdev.Window, error) {
+	var window device.Window
+	err := c.Err()
+	if err == nil {
+		err = device.Buffer(b).Check(c.device)
+	}
+	if err == nil {
+		window, err = c.group.team.Heap.Window(device.Buffer(b), c.rank)
+	}
+	if err != nil {
+		return cftdev.Window{}, fmt.Errorf("Window: %w", err)
+	}
+	return cftdev.Window(window), nil
+}

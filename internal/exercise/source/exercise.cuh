@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ordering.cuh"
+#include "transfers.cuh"
+
+#define WEFT_EXERCISE(name, body)            \
+  WEFT_KERNEL(name, exercise::Args, 64, 1) { \
+    using namespace exercise;                \
+    body(args);                              \
+  }
