@@ -5,7 +5,6 @@ package kernels
 /*
 #cgo CXXFLAGS: -std=c++17 -O2 -g0 -Wall -I${SRCDIR}/../cftdev/include
 #include "catalog.h"
-#include "src/args.h"
 */
 import "C"
 
@@ -23,8 +22,9 @@ import (
 //go:embed src
 var headers embed.FS
 
-// Sources lists the kernels for a device to load, each for launches of up to sharedBytes of shared memory.
-func Sources(sharedBytes int) []device.KernelSource {
+// Sources lists the kernels for a device to load, each for launches of up to so many threads and bytes
+// of shared memory.
+func Sources(threads, sharedBytes int) []device.KernelSource {
 	var first *C.struct_weft_kernel
 	count := C.weft_catalog(&first)
 	sources := make([]device.KernelSource, count)
@@ -34,7 +34,7 @@ func Sources(sharedBytes int) []device.KernelSource {
 			Name:        name,
 			Text:        fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, C.GoString(kernel.body)),
 			Headers:     []fs.FS{headers},
-			Threads:     C.WEFT_MAX_THREADS,
+			Threads:     threads,
 			SharedBytes: sharedBytes,
 			Host:        cpurt.NewEntry(kernel.host),
 		}

@@ -3,6 +3,8 @@
 
 enum {
   WEFT_MAX_THREADS = 512,
+  // Staging takes more registers than so many threads would leave.
+  WEFT_MAX_STAGED_THREADS = 256,
   WEFT_MAX_RANKS = 72,
   WEFT_MAX_CHANNELS = 256,
   WEFT_MAX_PROGRAM_WORDS = 2048,

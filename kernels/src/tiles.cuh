@@ -149,50 +149,50 @@ class Tiles {
     static_assert(kDepth * kBatch <= kPortDepth);
     const u32 units = unitsIn(bytes);
     const auto fetch = [&] {
-      WEFT_UNROLL
-      for (u32 i = 0; i < kBatch; ++i) {
-        in[i].clear();
-        if (i >= count) continue;
+      WEFT_NO_UNROLL
+      for (u32 i = 0; i < lesser(count, kBatch); ++i) {
         const Place from = (sources + i).place();
-        if (from.isRemote()) {
-          channel_.port.fetch(in[i], i, from.remote() + offset, units);
-        } else if (kRagged && !from.isMailbox()) {
-          in[i].loadBytes(from.local() + offset, bytes);
-        } else {
-          in[i].load(from.local() + offset, units);
-        }
+        if (from.isRemote()) channel_.port.template fetch<kDepth>(i, from.remote() + offset, units);
       }
     };
-    if (!channel_.port.fetching(fetch)) return false;
+    if (channel_.isDirect() && !channel_.port.fetching(fetch)) return false;
     WEFT_UNROLL
     for (u32 i = 0; i < kBatch; ++i) {
-      if (i < count && (sources + i).place().isRemote()) channel_.port.take(in[i], i, units);
+      in[i].clear();
+      if (i >= count) continue;
+      const Place from = (sources + i).place();
+      if (from.isRemote()) {
+        channel_.port.take(in[i], i, from.remote() + offset, units);
+      } else if (kRagged && !from.isMailbox()) {
+        in[i].loadBytes(from.local() + offset, bytes);
+      } else {
+        in[i].load(from.local() + offset, units);
+      }
     }
     return true;
   }
 
-  // Local places come first.
+  // Only the first place can be local.
   template <bool kRagged, u32 kDepth>
   WEFT_FN void write(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes) const {
     const u32 units = unitsIn(bytes);
-    const auto send = [&] {
+    const Place first = places.place();
+    const u32 own = !first.isRemote();
+    if (own) kRagged ? out.storeBytes(first.local() + offset, bytes) : out.store(first.local() + offset, units);
+    if (own == count) return;
+    channel_.port.sending(out, units, [&] {
       WEFT_NO_UNROLL
-      for (u32 i = 0; i < count; ++i) {
+      for (u32 i = own; i < count; ++i) {
         const Place to = (places + i).place();
-        if (!to.isRemote()) {
-          kRagged ? out.storeBytes(to.local() + offset, bytes) : out.store(to.local() + offset, units);
-        } else if (isCounted()) {
-          channel_.port.sendCounted(to.remote() + offset, channel_.counterFrom(channel_.args.rank), out,
-                                    units);
+        if (isCounted()) {
+          channel_.port.sendCounted(to.remote() + offset, channel_.counterFrom(channel_.args.rank), out, units);
         } else if (kRagged && !to.isMailbox()) {
           channel_.port.sendBytes(to.remote() + offset, out, bytes);
         } else {
           channel_.port.send(to.remote() + offset, out, units);
         }
       }
-    };
-    const bool leaves = (places + (count - 1)).place().isRemote();
-    channel_.port.sending(out, leaves ? units : 0, send);
+    });
   }
 
   Channel& channel_;

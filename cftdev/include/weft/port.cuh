@@ -6,8 +6,8 @@
 //
 //   Port(memory, endpoints, watch)     memory: kPortBytes of shared memory, the port's until close()
 //   fetching(calls)                    runs calls(), which fetches blocks, and waits for them
-//     fetch(block, bay, from, units)   blocks fetched together take different bays
-//   take(block, bay, units)            afterwards: the block now holds the data
+//     fetch<kDepth>(bay, from, units)  blocks fetched together take different bays
+//   take(block, bay, from, units)      afterwards, with the same arguments: fills the block
 //   sending(block, units, calls)       runs calls(), which sends the block to any number of places
 //     send(to, block, units)
 //     sendBytes(to, block, bytes)      writes nothing past `bytes`
@@ -47,12 +47,12 @@ class BasicPort {
   }
 
   template <u32 kDepth>
-  WEFT_FN void fetch(Block<kDepth>&, u32 bay, Remote from, u32 units) {
+  WEFT_FN void fetch(u32 bay, Remote from, u32 units) {
     queue_.get(staging_ + bay * Block<kDepth>::kBytes, from, units * kUnitBytes);
   }
 
   template <u32 kDepth>
-  WEFT_FN void take(Block<kDepth>& block, u32 bay, u32 units) {
+  WEFT_FN void take(Block<kDepth>& block, u32 bay, Remote, u32 units) {
     block.load(staging_ + bay * Block<kDepth>::kBytes, units);
   }
 
@@ -96,18 +96,17 @@ class BasicPort {
   WEFT_FN BasicPort(Shared, const Endpoints&, const Watch&) {}
 
   template <class Calls>
-  [[nodiscard]] WEFT_FN bool fetching(Calls calls) {
-    calls();
+  [[nodiscard]] WEFT_FN bool fetching(Calls) {
     return true;
   }
 
   template <u32 kDepth>
-  WEFT_FN void fetch(Block<kDepth>& block, u32, Remote from, u32 units) {
-    block.load(isa::mapped(from), units);
-  }
+  WEFT_FN void fetch(u32, Remote, u32) {}
 
   template <u32 kDepth>
-  WEFT_FN void take(Block<kDepth>&, u32, u32) {}
+  WEFT_FN void take(Block<kDepth>& block, u32, Remote from, u32 units) {
+    block.load(isa::mapped(from), units);
+  }
 
   // The release fence that must follow is what waits for plain stores.
   template <u32 kDepth, class Calls>

@@ -270,7 +270,7 @@ class Queue {
         get(to + done, endpoints_.at(rank, from.offset() + done), lesser(bytes - done, stride), site);
         if (!flush(site)) return;
         if (!active) continue;
-        const auto next = (to + done + own).load<Words>(site);
+        const auto next = (to + done + own).template load<Words>(site);
         sum = rank == 0 ? next : Words{R::combine(sum.low, next.low), R::combine(sum.high, next.high)};
       }
       if (active) (to + done + own).store(sum, site);

@@ -39,6 +39,7 @@ type Kernels struct {
 	oneShot, twoShot, scatter family
 	gather                    *device.Kernel
 
+	threads int // in the widest launch
 	// sharedBytes is what every launch asks for, needed or not. On Hopper a CTA was seen not to join a
 	// multiprocessor whose CTA had asked for less, which would deadlock two communicators.
 	sharedBytes int
@@ -48,15 +49,15 @@ type Kernels struct {
 
 // Load compiles and loads the kernels, unless the device has them already.
 func Load(ctx context.Context, d *device.Device, transport device.Transport) (*Kernels, error) {
-	portBytes := 0
+	threads, portBytes := C.WEFT_MAX_THREADS, 0
 	switch {
 	case !d.Info().GPU:
-		portBytes = C.WEFT_CPU_PORT_BYTES
+		threads, portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_CPU_PORT_BYTES
 	case d.Staged(transport):
-		portBytes = C.WEFT_GPU_PORT_BYTES
+		threads, portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_GPU_PORT_BYTES
 	}
-	k := &Kernels{ResidentCTAs: math.MaxInt, sharedBytes: C.WEFT_PORTS_AT + C.WEFT_MAX_THREADS/warpThreads*portBytes}
-	sources := kernels.Sources(k.sharedBytes)
+	k := &Kernels{ResidentCTAs: math.MaxInt, threads: threads, sharedBytes: C.WEFT_PORTS_AT + threads/warpThreads*portBytes}
+	sources := kernels.Sources(k.threads, k.sharedBytes)
 	loaded, err := d.Load(ctx, transport, "collectives", func() []device.KernelSource { return sources })
 	if err != nil {
 		return nil, err

@@ -55,7 +55,7 @@ func (r *Rank) prepare(call *Call) {
 	threads := r.team.config.HostThreads
 	if r.gpu {
 		// One more warp keeps the gate and exchanges hellos.
-		threads = int(min((warps+1)*warpThreads, C.WEFT_MAX_THREADS))
+		threads = int(min((warps+1)*warpThreads, int64(r.kernels.threads)))
 	}
 	r.launch = device.Launch{
 		Kernel:      kernel,

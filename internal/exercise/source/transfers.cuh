@@ -23,6 +23,10 @@ WEFT_FN bool spread(Group<Coop>& group, u32 target, u32 lanes, Write write) {
     for (u32 peer = 0; peer < context.size(); ++peer)
       write(queue, context.at(args.shared, group.lane(target), peer));
   }
+  // The source is spoilt as soon as that is allowed.
+  queue.submit();
+  queue.flushSmem();
+  group.copy(group.data, context.local(args.out, group.lane(0)));
   if (!queue.close()) return false;
   const u64 expected = u64{args.laneBytes} * context.size();
   if (!(args.form & kCounted ? PutThenLoad::waitCounted<Coop>(context, context.counter(group.index), expected)
