@@ -212,7 +212,7 @@ func TestResultsAreSaved(t *testing.T) {
 	assert.Equal(t, results.Rows, saved.Rows)
 	assert.Len(t, saved.Rows[0].Series[0].Repeats, repeats)
 	assert.Equal(t, 2, saved.Config.Ranks)
-	assert.Equal(t, "cpu", saved.Devices[0].Transport)
+	assert.Equal(t, "cpu", saved.Transport.Name)
 	assert.Contains(t, saved.Versions, "weft")
 	entries, err := os.ReadDir(dir)
 	require.NoError(t, err)

@@ -27,7 +27,7 @@ type Config struct {
 	// Devices are names for [cftdev.Open], dealt to the ranks in turn. The
 	// default, "auto", is every visible GPU, or cpu where there is none.
 	Devices []string `json:"devices"`
-	// Transport is "auto", "mapped" or "cpu".
+	// Transport is "auto", "fabric", "mapped" or "cpu".
 	Transport string `json:"transport"`
 	// Algorithm and Protocol force Weft's choices. They default to "auto".
 	Algorithm string `json:"algorithm"`
@@ -204,7 +204,7 @@ func (c *Config) fillDefaults() {
 func (c *Config) checkLimits() error {
 	problems := []error{
 		oneOf("collective", c.Collective, string(allReduce), string(allGather), string(reduceScatter)),
-		oneOf("--transport", c.Transport, "auto", "mapped", "cpu"),
+		oneOf("--transport", c.Transport, "auto", "fabric", "mapped", "cpu"),
 		upTo("--ngpus", c.Ranks, maxRanks),
 		upTo("--device: the number of devices", len(c.Devices), maxRanks),
 		upTo("--max-ctas", c.MaxCTAs, maxCTAs),

@@ -28,7 +28,13 @@ type weftLibrary struct {
 }
 
 func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error) {
-	options := []collectives.Option{collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol)}
+	transport, err := collectives.ParseTransport(s.Transport)
+	if err != nil {
+		return nil, err
+	}
+	options := []collectives.Option{
+		collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol), collectives.WithTransport(transport),
+	}
 	if s.MaxCTAs > 0 {
 		options = append(options, collectives.WithMaxCTAs(s.MaxCTAs))
 	}

@@ -47,9 +47,8 @@ func (m *machine) open(names []string, transport string, ranks int) error {
 		if err != nil {
 			return fmt.Errorf("--device: %w", err)
 		}
-		if info := dev.Info(); transport != "auto" && transport != info.Transport {
-			return fmt.Errorf("--transport: %s is not available on device %s (%s), which uses %s",
-				transport, info.ID, m.reason, info.Transport)
+		if info := dev.Info(); transport != "auto" && (transport == "cpu") == info.GPU {
+			return fmt.Errorf("--transport: %s is not available on device %s (%s)", transport, info.ID, m.reason)
 		}
 		m.ranks = append(m.ranks, dev)
 	}

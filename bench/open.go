@@ -61,7 +61,7 @@ func (s *sweep) describeMachine() {
 	for _, dev := range s.machine.devices {
 		info := dev.Info()
 		s.results.Devices = append(s.results.Devices, Device{
-			ID: info.ID, Name: info.Name, Transport: info.Transport, Ranks: s.machine.ranksOn(dev), Arch: info.Arch,
+			ID: info.ID, Name: info.Name, Ranks: s.machine.ranksOn(dev), Arch: info.Arch,
 			Multiprocessors: info.Multiprocessors, MemoryBytes: info.MemoryBytes, CacheBytes: info.CacheBytes,
 		})
 		if info.GPU {
@@ -100,6 +100,8 @@ func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
 		return err
 	}
 	s.MaxCTAs = s.weft.comms[0].MaxCTAs()
+	used := s.weft.comms[0].Transport()
+	s.results.Transport = Transport{used.Transport.String(), used.Multicast, used.Counted, used.Skipped}
 	if s.team, err = newTeam(s.machine.ranks, s.weft.abort); err != nil {
 		return err
 	}

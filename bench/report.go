@@ -40,17 +40,22 @@ func (r *report) header(results *Results, reason string) {
 	r.comment("")
 	for _, dev := range results.Devices {
 		text := dev.ID + ": " + dev.Name
-		if dev.Transport != "cpu" {
+		if results.Transport.Name != "cpu" {
 			text += fmt.Sprintf(", sm_%d, %d SMs, %d MiB of L2", dev.Arch, dev.Multiprocessors, dev.CacheBytes>>20)
 		}
 		r.field("Device", text)
 	}
 	r.field("Why", reason)
-	r.field("Transport", results.Devices[0].Transport)
+	how := map[bool]string{true: "native", false: "emulated"}
+	r.field("Transport", fmt.Sprintf("%s; %s multicast, %s counted transfers",
+		results.Transport.Name, how[results.Transport.Multicast], how[results.Transport.Counted]))
+	for _, skipped := range results.Transport.Skipped {
+		r.field("Not using", skipped)
+	}
 	r.field("Ranks", describeRanks(results))
 	r.field("Launch", describeLaunch(results))
 	timer := "device events"
-	if results.Devices[0].Transport == "cpu" {
+	if results.Transport.Name == "cpu" {
 		timer = "stream events on the host's clock"
 	}
 	r.field("Timer", fmt.Sprintf("%s; slowest rank; median of %d repeats", timer, repeats))
@@ -107,7 +112,7 @@ func describeRanks(results *Results) string {
 		text = "1 rank"
 	}
 	switch {
-	case results.Devices[0].Transport == "cpu":
+	case results.Transport.Name == "cpu":
 		return text + " on the CPU, which emulates the kernels: these times say nothing about a GPU"
 	case ranks == devices:
 		return text + ", each on its own GPU"
@@ -119,7 +124,7 @@ func describeRanks(results *Results) string {
 }
 
 func describeLaunch(results *Results) string {
-	c, gpu := &results.Config, results.Devices[0].Transport != "cpu"
+	c, gpu := &results.Config, results.Transport.Name != "cpu"
 	small, large := c.calls(gpu, 0), c.calls(gpu, largeBytes)
 	calls := fmt.Sprint(small, " calls")
 	if large != small {

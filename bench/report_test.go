@@ -22,10 +22,11 @@ func madeUpRow(bytes int, times map[string]float64) Row {
 
 func sharedGPUResults(rows ...Row) *Results {
 	return &Results{
-		Config:   Config{Ranks: 4, Replays: 1, MaxCTAs: 32, NCCL: &NCCLConfig{Library: "/lib\n1 2 3"}},
-		Devices:  []Device{{ID: "cuda:0", Name: "Test GPU", Transport: "mapped", Arch: 90}},
-		Versions: map[string]string{"nccl": "2.32.3"},
-		Rows:     rows,
+		Config:    Config{Ranks: 4, Replays: 1, MaxCTAs: 32, NCCL: &NCCLConfig{Library: "/lib\n1 2 3"}},
+		Devices:   []Device{{ID: "cuda:0", Name: "Test GPU", Arch: 90}},
+		Transport: Transport{Name: "mapped", Skipped: []string{"fabric: too old"}},
+		Versions:  map[string]string{"nccl": "2.32.3"},
+		Rows:      rows,
 	}
 }
 
@@ -44,7 +45,7 @@ func TestHeaderStatesTheConditions(t *testing.T) {
 	output := printed(func(r *report) { r.header(sharedGPUResults(), "a GPU is present") })
 	assert.Empty(t, tableRows(t, output), "a line break in a path stays a comment")
 	for _, want := range []string{
-		"Test GPU, sm_90", "a GPU is present", "Transport mapped", "4 ranks sharing one GPU", "device events",
+		"Test GPU, sm_90", "a GPU is present", "Transport mapped; emulated multicast", "fabric: too old", "4 ranks sharing one GPU", "device events",
 		"graph replay (-G 1) of 100 calls (10 from 32 MiB)", "32 per rank", "symmetric (-R 2)", "nccl 2.32.3",
 	} {
 		assert.Contains(t, output, want)

@@ -37,7 +37,8 @@ type Results struct {
 	// Config has its defaults filled in.
 	Config Config `json:"config"`
 	// Devices lists each device once.
-	Devices []Device `json:"devices"`
+	Devices   []Device  `json:"devices"`
+	Transport Transport `json:"transport"`
 	// Versions has the keys "weft" and "go", and on a GPU "driver", "nvrtc" and "nccl".
 	Versions map[string]string `json:"versions"`
 	// NCCLVariables holds the NCCL environment variables of each set-up.
@@ -47,11 +48,18 @@ type Results struct {
 	Rows     []Row             `json:"rows"`
 }
 
+// Transport is how Weft's ranks reached each other: see collectives.TransportInfo.
+type Transport struct {
+	Name      string   `json:"name"`
+	Multicast bool     `json:"multicast"`
+	Counted   bool     `json:"counted"`
+	Skipped   []string `json:"skipped,omitempty"`
+}
+
 // Device is hardware that ranks ran on.
 type Device struct {
 	ID              string `json:"id"`
 	Name            string `json:"name"`
-	Transport       string `json:"transport"`
 	Ranks           int    `json:"ranks"`
 	Arch            int    `json:"arch,omitempty"`
 	Multiprocessors int    `json:"multiprocessors,omitempty"`

@@ -30,12 +30,11 @@ type Device device.Device
 
 // Info describes a [Device].
 type Info struct {
-	ID        string // the name that opens this device: "cpu" or "cuda:GPU-<uuid>"
-	Name      string // the product name
-	Transport string // how ranks reach each other's memory: "mapped" or "cpu"
-	Reason    string // why Open chose this device
-	Driver    string // the driver's CUDA version, such as "13.0"; empty on cpu
-	Compiler  string // NVRTC's version; empty on cpu
+	ID       string // the name that opens this device: "cpu" or "cuda:GPU-<uuid>"
+	Name     string // the product name
+	Reason   string // why Open chose this device
+	Driver   string // the driver's CUDA version, such as "13.0"; empty on cpu
+	Compiler string // NVRTC's version; empty on cpu
 
 	GPU             bool
 	Arch            int   // the compute capability, such as 90 for sm_90; 0 on cpu

@@ -23,14 +23,12 @@ func TestInfoNamesADeviceThatOpensAgain(t *testing.T) {
 	require.Positive(t, info.Multiprocessors)
 	require.Positive(t, info.MemoryBytes)
 	if info.GPU {
-		require.Equal(t, "mapped", info.Transport)
 		require.Regexp(t, `^cuda:GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`, info.ID)
 		require.Regexp(t, `^1\d\.\d 1\d\.\d$`, info.Driver+" "+info.Compiler)
 		require.GreaterOrEqual(t, info.Arch, 80)
 		require.Positive(t, info.CacheBytes)
 		require.Contains(t, must(cftdev.GPUs())(t), info.ID)
 	} else {
-		require.Equal(t, "cpu", info.Transport)
 	}
 	again := must(cftdev.Open(info.ID))(t)
 	require.Equal(t, info.ID, again.Info().ID)

@@ -187,3 +187,12 @@ func TestSeveralGPUs(t *testing.T) {
 		}
 	})
 }
+
+// Offsets inside a CTA's piece are 32-bit, and a ragged tail takes a pass of its own over them.
+func TestALongRaggedMessageOnOneCTA(t *testing.T) {
+	testdev.RequireGPU(t)
+	if testing.Short() {
+		t.Skip("it moves 2 GiB")
+	}
+	newChain(newTeam(t, 2, collectives.WithMaxCTAs(1)), 1<<27-1).run()
+}

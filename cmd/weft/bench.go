@@ -98,7 +98,7 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.IntVarP(&f.timeoutInSecs, "timeout", "T", 0, "fail a check or a repeat that takes more than this many `seconds`")
 	flags.StringVarP(&c.JSONPath, "output_file", "J", "", "save the results as JSON in this `file`")
 	flags.StringSliceVar(&c.Devices, "device", []string{"auto"}, "auto, cpu, or a `list` such as cuda:0,cuda:1")
-	flags.StringVar(&c.Transport, "transport", "auto", "auto, mapped or cpu")
+	flags.StringVar(&c.Transport, "transport", "auto", "auto, fabric, mapped or cpu")
 	flags.StringVar(&c.Algorithm, "algo", "auto", "auto, one-shot, two-shot or ring")
 	flags.StringVar(&c.Protocol, "protocol", "auto", "auto, packet, counted or bulk")
 	flags.IntVar(&c.MaxCTAs, "max-ctas", 0, "CTA budget of each rank (default the communicator's)")

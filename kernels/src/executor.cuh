@@ -83,8 +83,9 @@ WEFT_FN void execute(const weft_args& args) {
 
 }  // namespace weft::kernels
 
-#define WEFT_COLLECTIVE(name, ...) \
-  WEFT_KERNEL(name, weft_args, WEFT_STAGED ? WEFT_MAX_STAGED_THREADS : WEFT_MAX_THREADS, WEFT_STAGED ? 1 : 2) { \
-    using namespace weft::kernels; \
-    execute<__VA_ARGS__>(args); \
+#define WEFT_COLLECTIVE(name, ...)                                                       \
+  WEFT_KERNEL(name, weft_args, WEFT_STAGED ? WEFT_MAX_STAGED_THREADS : WEFT_MAX_THREADS, \
+              WEFT_STAGED ? 1 : 2) {                                                     \
+    using namespace weft::kernels;                                                       \
+    execute<__VA_ARGS__>(args);                                                          \
   }

@@ -178,14 +178,16 @@ class Tiles {
     const u32 units = unitsIn(bytes);
     const Place first = places.place();
     const u32 own = !first.isRemote();
-    if (own) kRagged ? out.storeBytes(first.local() + offset, bytes) : out.store(first.local() + offset, units);
+    if (own)
+      kRagged ? out.storeBytes(first.local() + offset, bytes) : out.store(first.local() + offset, units);
     if (own == count) return;
     channel_.port.sending(out, units, [&] {
       WEFT_NO_UNROLL
       for (u32 i = own; i < count; ++i) {
         const Place to = (places + i).place();
         if (isCounted()) {
-          channel_.port.sendCounted(to.remote() + offset, channel_.counterFrom(channel_.args.rank), out, units);
+          channel_.port.sendCounted(to.remote() + offset, channel_.counterFrom(channel_.args.rank), out,
+                                    units);
         } else if (kRagged && !to.isMailbox()) {
           channel_.port.sendBytes(to.remote() + offset, out, bytes);
         } else {

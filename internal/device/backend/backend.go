@@ -25,10 +25,10 @@ type StreamHandle uintptr
 
 // Info describes a device.
 type Info struct {
-	ID, Name, Transport, Reason, Driver, Compiler string
-	GPU                                           bool
-	Arch, Multiprocessors                         int
-	MemoryBytes, CacheBytes                       int64
+	ID, Name, Reason, Driver, Compiler string
+	GPU                                bool
+	Arch, Multiprocessors              int
+	MemoryBytes, CacheBytes            int64
 }
 
 // Traits are the facts about a device that only Weft itself needs.

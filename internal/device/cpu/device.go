@@ -39,7 +39,6 @@ func Open() (backend.Device, error) {
 	return &device{info: backend.Info{
 		ID:              "cpu",
 		Name:            processorName(),
-		Transport:       "cpu",
 		Multiprocessors: runtime.NumCPU(),
 		MemoryBytes:     int64(system.Totalram) * int64(system.Unit),
 	}}, nil

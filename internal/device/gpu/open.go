@@ -155,7 +155,6 @@ func (d *device) describe(driver *cuda.Driver) error {
 	d.info = backend.Info{
 		ID:              gpu.id(),
 		Name:            gpu.Name,
-		Transport:       "mapped",
 		Driver:          version,
 		GPU:             true,
 		Arch:            10*read(cuda.CapabilityMajor) + read(cuda.CapabilityMinor),
