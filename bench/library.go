@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -28,7 +29,7 @@ type weftLibrary struct {
 }
 
 func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error) {
-	transport, err := collectives.ParseTransport(s.Transport)
+	transport, err := collectives.ParseTransport(cmp.Or(s.Transport, "auto"))
 	if err != nil {
 		return nil, err
 	}

@@ -125,8 +125,12 @@ func buildOne(c compiler, cache store, target string, source Source) ([]byte, er
 func (s Source) program(target string) (nvrtc.Program, error) {
 	program := nvrtc.Program{
 		Source: nvrtc.File{Name: s.Name, Text: s.Text},
-		// Fused multiply-adds would round differently from the cpu transport.
-		Options: []string{"--gpu-architecture=" + target, "--std=c++17", "--fmad=false", "--device-as-default-execution-space"},
+		Options: []string{
+			"--gpu-architecture=" + target, "--std=c++17",
+			"--fmad=false",                        // Fused multiply-adds would round differently from the cpu transport.
+			"--device-as-default-execution-space", // Generic lambdas need it.
+			"--no-source-include",                 // The working directory must not supply a header that the cache key misses.
+		},
 	}
 	for _, define := range s.Defines {
 		program.Options = append(program.Options, "--define-macro="+define)

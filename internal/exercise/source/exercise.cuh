@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ordering.cuh"
-#include "transfers.cuh"
+#include "source/ordering.cuh"
+#include "source/transfers.cuh"
 
 #define WEFT_EXERCISE(name, body)            \
   WEFT_KERNEL(name, exercise::Args, 64, 1) { \

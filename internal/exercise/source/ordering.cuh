@@ -1,7 +1,7 @@
 // Handoffs, barriers and teams.
 #pragma once
 
-#include "common.cuh"
+#include "source/common.cuh"
 
 namespace exercise {
 

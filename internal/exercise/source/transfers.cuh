@@ -2,7 +2,7 @@
 // missing fence shows.
 #pragma once
 
-#include "common.cuh"
+#include "source/common.cuh"
 
 namespace exercise {
 
