@@ -33,7 +33,7 @@ var (
 )
 
 // Error is a failure that involves other ranks. It matches one of [ErrTimeout], [ErrMismatch],
-// [ErrAborted] and [ErrFabric], and the cause given to [Comm.Abort].
+// [ErrAborted], [ErrFabric] and [ErrViolation], and the cause given to [Comm.Abort].
 type Error struct {
 	// Rank is the rank that reports the error.
 	Rank int

@@ -44,7 +44,9 @@ func (g *group) failed() *Error {
 	if failure := g.failure.Load(); failure != nil {
 		return failure
 	}
-	if found := g.readReports(); found != nil {
+	if found := g.violation(); found != nil {
+		g.fail(found)
+	} else if found := g.readReports(); found != nil {
 		g.fail(found)
 	}
 	return g.failure.Load()

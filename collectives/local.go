@@ -44,6 +44,9 @@ func newLocal(ctx context.Context, public []*cftdev.Device, options []Option) ([
 	if err != nil {
 		return nil, err
 	}
+	if err := s.checkModel(devices); err != nil {
+		return nil, err
+	}
 	heap, choice, err := s.openHeap(ctx, devices)
 	if err != nil {
 		return nil, err

@@ -32,23 +32,32 @@ type Entry struct{ function unsafe.Pointer }
 // NewEntry wraps the address of a function that WEFT_KERNEL defined.
 func NewEntry(function unsafe.Pointer) Entry { return Entry{function} }
 
+func newLaunch(entry Entry, ctas, threads, sharedBytes int) (launch C.struct_weft_cpu_launch, err error) {
+	switch {
+	case entry.function == nil:
+		err = errors.New("the kernel has no host build")
+	case ctas < 1 || ctas > maxCTAs:
+		err = fmt.Errorf("a grid has 1 to %d CTAs, not %d", maxCTAs, ctas)
+	case threads < 1 || threads > maxThreads || threads > warpThreads && threads%warpThreads != 0:
+		err = fmt.Errorf("a CTA has 1 to %d threads, or whole warps up to %d threads, not %d",
+			warpThreads, maxThreads, threads)
+	case sharedBytes < 0 || sharedBytes > maxShared:
+		err = fmt.Errorf("a CTA has up to %d bytes of shared memory, not %d", maxShared, sharedBytes)
+	}
+	return C.struct_weft_cpu_launch{
+		entry: entry.function, ctas: C.uint32_t(ctas), threads: C.uint32_t(threads), sharedBytes: C.uint32_t(sharedBytes),
+	}, err
+}
+
 // Run runs a grid on the calling thread and returns when it has ended. args is the kernel's one struct.
 // A kernel that breaks one of CFT's rules is stopped with an error.
 func Run(entry Entry, ctas, threads, sharedBytes int, args []byte) error {
-	switch {
-	case entry.function == nil:
-		return errors.New("the kernel has no host build")
-	case ctas < 1 || ctas > maxCTAs:
-		return fmt.Errorf("a grid has 1 to %d CTAs, not %d", maxCTAs, ctas)
-	case threads < 1 || threads > maxThreads || threads > warpThreads && threads%warpThreads != 0:
-		return fmt.Errorf("a CTA has 1 to %d threads, or whole warps up to %d threads, not %d",
-			warpThreads, maxThreads, threads)
-	case sharedBytes < 0 || sharedBytes > maxShared:
-		return fmt.Errorf("a CTA has up to %d bytes of shared memory, not %d", maxShared, sharedBytes)
+	launch, err := newLaunch(entry, ctas, threads, sharedBytes)
+	if err != nil {
+		return err
 	}
 	var fault [faultBytes]byte
-	length := C.weft_cpu_run(entry.function, C.uint32_t(ctas), C.uint32_t(threads), C.uint32_t(sharedBytes),
-		(*C.uint8_t)(unsafe.SliceData(args)), C.size_t(len(args)), (*C.uint8_t)(&fault[0]), faultBytes)
+	length := C.weft_cpu_run(launch, (*C.uint8_t)(unsafe.SliceData(args)), C.size_t(len(args)), (*C.uint8_t)(&fault[0]), faultBytes)
 	if length > 0 {
 		return errors.New("kernel fault: " + string(fault[:length]))
 	}
@@ -77,8 +86,13 @@ func (e *Endpoints) Multicast() uint32 { return uint32(e.first + e.count) }
 
 // Bind places memory, which is not Go's, at an offset of one endpoint. Later launches see it.
 func (e *Endpoints) Bind(index int, offset int64, memory []byte) {
+	e.BindAlias(index, offset, memory, uint64(uintptr(unsafe.Pointer(unsafe.SliceData(memory)))))
+}
+
+// BindAlias is Bind for a second mapping of the memory that its rank's kernels reach at the address home.
+func (e *Endpoints) BindAlias(index int, offset int64, memory []byte, home uint64) {
 	C.weft_cpu_bind(e.first+C.uint32_t(index), C.uint64_t(offset),
-		(*C.uint8_t)(unsafe.SliceData(memory)), C.uint64_t(len(memory)))
+		(*C.uint8_t)(unsafe.SliceData(memory)), C.uint64_t(len(memory)), C.uint64_t(home))
 }
 
 // Unbind undoes the Bind at an offset.

@@ -9,14 +9,53 @@
 extern "C" {
 #endif
 
+struct weft_cpu_launch {
+  void* entry;
+  uint32_t ctas, threads, sharedBytes;
+};
+
 // Returns the length of the fault's text, or 0 if there was none.
-size_t weft_cpu_run(void* entry, uint32_t ctas, uint32_t threads, uint32_t sharedBytes, const uint8_t* args,
-                    size_t argBytes, uint8_t* fault, size_t faultBytes);
+size_t weft_cpu_run(struct weft_cpu_launch launch, const uint8_t* args, size_t argBytes, uint8_t* fault,
+                    size_t faultBytes);
 
 bool weft_cpu_reserve(uint32_t count, uint32_t* first);
 void weft_cpu_release(uint32_t first, uint32_t count);
-void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes);
+void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes, uint64_t home);
 void weft_cpu_unbind(uint32_t endpoint, uint64_t offset);
+
+struct weft_cpu_model;
+
+struct weft_cpu_model_options {
+  uint64_t seed;
+  double faultRate;
+  uint32_t ranks, firstEndpoint;
+};
+
+// The strings that a model returns last as long as it does.
+struct weft_cpu_step {
+  const char *action, *file;
+  int line;
+};
+
+struct weft_cpu_actor {
+  const char* file;
+  int line, rank, cta, thread;
+};
+
+struct weft_cpu_violation {
+  const char *rule, *detail;
+  struct weft_cpu_actor at, other;
+};
+
+struct weft_cpu_model* weft_cpu_model_new(struct weft_cpu_model_options, struct weft_cpu_step skipped);
+void weft_cpu_model_free(struct weft_cpu_model*);
+// Returns false if the grid could not be started.
+bool weft_cpu_model_run(struct weft_cpu_model*, uint32_t rank, struct weft_cpu_launch, const uint8_t* args,
+                        size_t argBytes);
+// These two return zeros if there is none.
+struct weft_cpu_violation weft_cpu_model_violation(struct weft_cpu_model*);
+struct weft_cpu_step weft_cpu_model_step(struct weft_cpu_model*, size_t index);
+uint64_t weft_cpu_model_failed_transfers(struct weft_cpu_model*);
 
 #ifdef __cplusplus
 }

@@ -47,12 +47,13 @@ std::shared_ptr<const EndpointTable> EndpointTable::snapshot() {
   return registry().table;
 }
 
-u8* EndpointTable::find(u32 endpoint, u64 offset, u64 bytes) const {
-  if (endpoint >= endpoints.size() || !endpoints[endpoint]) return nullptr;
+EndpointTable::Place EndpointTable::find(u32 endpoint, u64 offset, u64 bytes) const {
+  if (endpoint >= endpoints.size() || !endpoints[endpoint]) return {};
   auto after = endpoints[endpoint]->bindings.upper_bound(offset);
-  if (after == endpoints[endpoint]->bindings.begin()) return nullptr;
+  if (after == endpoints[endpoint]->bindings.begin()) return {};
   const auto& [start, binding] = *--after;
-  return offset - start + bytes <= binding.bytes ? binding.memory + (offset - start) : nullptr;
+  if (offset - start > binding.bytes || bytes > binding.bytes - (offset - start)) return {};
+  return {binding.start.memory + (offset - start), binding.start.home + (offset - start)};
 }
 
 }  // namespace weft::cpu
@@ -82,8 +83,9 @@ void weft_cpu_release(uint32_t first, uint32_t members) {
   editTable([&](auto& endpoints) { std::fill_n(endpoints.begin() + first, members + 1, nullptr); });
 }
 
-void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes) {
-  editBindings(endpoint, [&](auto& bindings) { bindings[offset] = {memory, bytes}; });
+void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes, uint64_t home) {
+  const EndpointTable::Place start{memory, reinterpret_cast<const uint8_t*>(home)};
+  editBindings(endpoint, [&](auto& bindings) { bindings[offset] = {start, bytes}; });
 }
 
 void weft_cpu_unbind(uint32_t endpoint, uint64_t offset) {

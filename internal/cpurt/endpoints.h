@@ -11,8 +11,14 @@ namespace weft::cpu {
 
 class EndpointTable {
  public:
+  struct Place {
+    u8* memory = nullptr;
+    // The same bytes where their own rank's pointers reach them.
+    const u8* home = nullptr;
+  };
+
   struct Binding {
-    u8* memory;
+    Place start;
     u64 bytes;
   };
 
@@ -26,7 +32,7 @@ class EndpointTable {
   static std::shared_ptr<const EndpointTable> snapshot();
 
   // The memory behind a range, or null unless one binding holds all of it.
-  u8* find(u32 endpoint, u64 offset, u64 bytes) const;
+  Place find(u32 endpoint, u64 offset, u64 bytes) const;
 
   // 0 unless the endpoint is a multicast one.
   u32 members(u32 endpoint) const {

@@ -18,35 +18,47 @@ constexpr timespec kSleep = {0, 20'000};
 
 std::atomic<u64> gridsLaunched{0};
 
-const char* baseName(const char* path) {
-  const char* const slash = std::strrchr(path, '/');
-  return slash ? slash + 1 : path;
-}
-
 }  // namespace
 
+Launch::Launch(const weft_cpu_launch& launch, const u8* bytes, size_t argBytes)
+    : entry(reinterpret_cast<Entry>(launch.entry)),
+      ctas(launch.ctas),
+      threads(launch.threads),
+      sharedBytes(launch.sharedBytes),
+      args(unitsIn(argBytes)) {
+  std::copy_n(bytes, argBytes, reinterpret_cast<u8*>(args.data()));
+}
+
 Scheduler::Scheduler(const Launch& launch)
-    : launch_(launch),
+    : living_(launch.ctas * launch.threads),
+      launch_(launch),
       warpsPerCta_((launch.threads + kWarpThreads - 1) / kWarpThreads),
       linesPerCta_(launch.sharedBytes / sizeof(SharedLine) + 1),
       sharedMemory_(new SharedLine[launch.ctas * linesPerCta_]),
       fibers_(launch.ctas * launch.threads),
       ctaMeetings_(launch.ctas, Meeting{launch.threads}),
-      warpMeetings_(launch.ctas * warpsPerCta_, Meeting{std::min(launch.threads, kWarpThreads)}),
-      living_(fibers_.size()) {
+      warpMeetings_(launch.ctas * warpsPerCta_, Meeting{std::min(launch.threads, kWarpThreads)}) {
   threads = launch.threads;
   ctas = launch.ctas;
   grid = ++gridsLaunched;
 }
 
-std::string Scheduler::run() {
+void Scheduler::prepare() {
   for (u32 index = 0; index < fibers_.size(); ++index) {
-    if (!fibers_[index].stack.allocated()) return "out of memory for the threads' stacks";
+    if (!fibers_[index].stack.allocated()) {
+      fault_ = {rule::kTooLarge, "out of memory for the threads' stacks", {{nullptr, 0}, rank_}};
+      return;
+    }
     fibers_[index].context = fibers_[index].stack.prepare(start, this);
     runnable_.push_back(index);
   }
-  while (living_ != 0 && fault_.empty()) {
-    if (runnable_.empty()) return "deadlock: every thread waits at a sync that others will not reach";
+}
+
+Violation Scheduler::run() {
+  prepare();
+  while (living_ != 0 && !fault_) {
+    if (runnable_.empty())
+      return {rule::kDeadlock, "deadlock: every thread waits at a sync that others will not reach"};
     if (fruitlessPauses_ >= runnable_.size()) idle();
     const u32 next = runnable_.front();
     runnable_.pop_front();
@@ -57,7 +69,7 @@ std::string Scheduler::run() {
 
 void Scheduler::start(void* scheduler) {
   auto& self = *static_cast<Scheduler*>(scheduler);
-  self.launch_.entry(&self, self.launch_.args);
+  self.launch_.entry(&self, self.launch_.args.data());
   self.threadEnded();
   --self.living_;
   // As on a GPU, a thread that has ended no longer counts at a sync.
@@ -75,6 +87,11 @@ Scheduler::Meeting& Scheduler::meeting(Scope scope) {
 
 void Scheduler::adjournIfFull(Meeting& meeting, u32 present) {
   if (present < meeting.members) return;
+  if (checking && present != 0) {
+    std::vector<u32> fibers = meeting.waiting;
+    if (present > fibers.size()) fibers.push_back(fiberIndex());
+    met(fibers);
+  }
   for (const u32 waiter : meeting.waiting) {
     fibers_[waiter].verdict = meeting.votes;
     runnable_.push_back(waiter);
@@ -132,15 +149,13 @@ void Scheduler::resume(u32 fiber) {
   weft_fiber_switch(&context_, fibers_[fiber].context);
 }
 
-void Scheduler::fault(Site site, const char* format, ...) {
+void Scheduler::fault(Rule broken, Site site, const char* format, ...) {
   char text[400];
-  const int used = std::snprintf(text, sizeof text, "CTA %u, thread %u, %.100s:%d: ", cta, thread,
-                                 baseName(site.file), site.line);
   va_list arguments;
   va_start(arguments, format);
-  std::vsnprintf(text + used, sizeof text - used, format, arguments);
+  std::vsnprintf(text, sizeof text, format, arguments);
   va_end(arguments);
-  fault_ = text;
+  fault_ = {broken, text, {site, rank_, u16(cta), u16(thread)}};
   suspend();
   __builtin_unreachable();
 }

@@ -6,44 +6,61 @@
 #include <string>
 #include <vector>
 
+#include "cpurt.h"
 #include "fiber.h"
+#include "rules.h"
 #include "weft/impl/machine.h"
 
 namespace weft::cpu {
 
 struct Launch {
+  Launch(const weft_cpu_launch&, const u8* args, size_t argBytes);
+
   Entry entry;
   u32 ctas;
   u32 threads;
   u32 sharedBytes;
-  const void* args;
+  std::vector<Unit> args;
 };
 
 class Scheduler : public Machine {
  public:
+  // The launch must outlast the scheduler.
   explicit Scheduler(const Launch&);
 
   // Returns the fault that stopped the grid, or nothing.
-  std::string run();
+  Violation run();
 
   bool sync(Scope, bool vote, Site) override;
   void pause(bool fruitless) override;
   u64 nanoseconds() override;
-  void reject(const char* rule, Site site) override { fault(site, "%s", rule); }
+  void reject(const char* text, Site site) override { fault(rule::kOutOfRange, site, "%s", text); }
 
  protected:
   ~Scheduler() = default;
 
   // Stops the grid. The running fiber is abandoned, so it must hold nothing that needs freeing.
-  [[noreturn]] void fault(Site, const char* format, ...) __attribute__((format(printf, 3, 4)));
+  [[noreturn]] void fault(Rule, Site, const char* format, ...) __attribute__((format(printf, 4, 5)));
 
   // Called on a fiber whose kernel has returned.
   virtual void threadEnded() = 0;
+  // When checking, called with the fibers at a sync once all have come.
+  virtual void met(const std::vector<u32>&) {}
+
+  // Makes every fiber runnable.
+  void prepare();
+  void suspend();
+  void resume(u32 fiber);
 
   u32 fiberIndex() const { return cta * threads + thread; }
   bool inShared(const u8* at, u32 bytes) const {
     return at >= shared && at + bytes <= shared + launch_.sharedBytes;
   }
+
+  std::deque<u32> runnable_;
+  size_t living_;
+  Violation fault_;
+  u16 rank_ = 0;
 
  private:
   struct Fiber {
@@ -66,22 +83,17 @@ class Scheduler : public Machine {
   static void start(void* scheduler);
   Meeting& meeting(Scope);
   void adjournIfFull(Meeting&, u32 present);
-  void suspend();
-  void resume(u32 fiber);
   void idle();
 
-  Launch launch_;
+  const Launch& launch_;
   u32 warpsPerCta_;
   u32 linesPerCta_;
   std::unique_ptr<SharedLine[]> sharedMemory_;
   std::vector<Fiber> fibers_;
   std::vector<Meeting> ctaMeetings_, warpMeetings_;
-  std::deque<u32> runnable_;
-  size_t living_;
   size_t fruitlessPauses_ = 0;
   u32 idleRounds_ = 0;
   void* context_ = nullptr;
-  std::string fault_;
 };
 
 }  // namespace weft::cpu

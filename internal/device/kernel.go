@@ -7,6 +7,7 @@ import (
 	"math"
 	"sync/atomic"
 
+	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device/backend"
 )
 
@@ -80,6 +81,8 @@ type Launch struct {
 	Args []byte
 	// Overlap asks for a programmatic dependent launch where the device and its path have them.
 	Overlap bool
+	// Check, if set, runs the kernel under a checking model. Only cpu has one.
+	Check *cpurt.Check
 }
 
 func (l *Launch) check(d *Device) error {
@@ -95,6 +98,8 @@ func (l *Launch) check(d *Device) error {
 		return fmt.Errorf("kernel %s: Threads is %d: want 1 to %d", k.name, l.Threads, k.threads)
 	case l.SharedBytes < 0 || l.SharedBytes > k.sharedBytes:
 		return fmt.Errorf("kernel %s: SharedBytes is %d: want 0 to %d", k.name, l.SharedBytes, k.sharedBytes)
+	case l.Check != nil && d.info.GPU:
+		return fmt.Errorf("kernel %s: the checking model runs only on cpu", k.name)
 	case len(l.Args) > MaxArgBytes:
 		return fmt.Errorf("kernel %s: Args has %d bytes: want at most %d", k.name, len(l.Args), MaxArgBytes)
 	}
@@ -133,6 +138,7 @@ func (q *queue) launchKernel(l *Launch, captured bool, wait, record backend.Even
 		SharedBytes: l.SharedBytes,
 		Args:        q.args[:copy(q.args, l.Args)],
 		Overlap:     l.Overlap,
+		Check:       l.Check,
 		Wait:        wait,
 		Record:      [2]backend.Event{record, tail},
 	}

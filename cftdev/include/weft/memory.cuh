@@ -25,7 +25,7 @@ class Shared {
   template <class T>
   WEFT_FN T load([[maybe_unused]] Site site = {}) const {
 #if WEFT_CPU
-    cpu::observe(cpu::Access::kLoad, at_, sizeof(T), site);
+    cpu::observe(cpu::Access::kLoadShared, at_, sizeof(T), site);
     T value;
     __builtin_memcpy(&value, at_, sizeof value);
     return value;
@@ -37,7 +37,7 @@ class Shared {
   template <class T>
   WEFT_FN void store(const T& value, [[maybe_unused]] Site site = {}) const {
 #if WEFT_CPU
-    cpu::observe(cpu::Access::kStore, at_, sizeof(T), site);
+    cpu::observe(cpu::Access::kStoreShared, at_, sizeof(T), site);
     __builtin_memcpy(at_, &value, sizeof value);
 #else
     *reinterpret_cast<T*>(at_) = value;

@@ -64,6 +64,7 @@ func (r *Rank) prepare(call *Call) {
 		SharedBytes: r.kernels.sharedBytes,
 		Args:        bytesOf(&r.args),
 		Overlap:     true,
+		Check:       r.check,
 	}
 }
 

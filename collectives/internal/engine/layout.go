@@ -23,13 +23,16 @@ type layout struct {
 	bytes                 int64
 }
 
-func newLayout(ranks, channels int, gpu bool) layout {
+func newLayout(ranks int, config *Config, gpu bool) layout {
 	// The host's caches are far smaller than a GPU's.
 	packetBytes, tileBytes := int64(256<<10), int64(2<<20)
 	if gpu {
 		packetBytes, tileBytes = 6<<20, 16<<20
 	}
-	pairs := int64(ranks * channels)
+	if config.MailBytes > 0 {
+		packetBytes, tileBytes = config.MailBytes, config.MailBytes
+	}
+	pairs := int64(ranks * config.Channels)
 	l := layout{counters: C.WEFT_COUNTER_BYTES}
 	deskBytes := roundUp(pairs*C.WEFT_DESK_BYTES, blockBytes)
 	l.desks = area{roundUp(l.counters+pairs*C.WEFT_COUNTER_BYTES, blockBytes), deskBytes + packetBytes, deskBytes}

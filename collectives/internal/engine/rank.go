@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
@@ -23,6 +24,7 @@ type Rank struct {
 	kernels    *Kernels
 	programs   map[variant]program
 	order      *device.Order
+	check      *cpurt.Check
 
 	control device.Buffer
 	library device.Ptr
@@ -53,6 +55,9 @@ func (r *Rank) Enqueue(s *device.Stream, call Call, dst, src device.Buffer) erro
 	return r.order.Launch(s, &r.launch, captured)
 }
 
+// Check returns what a launch of any kernel for this rank must carry. It is nil unless the team has a model.
+func (r *Rank) Check() *cpurt.Check { return r.check }
+
 // Idle reports whether the rank's eager calls have all ended.
 func (r *Rank) Idle() bool { return r.order.Idle() }
 
@@ -67,6 +72,9 @@ func (r *Rank) Stop() error {
 
 // Running reports whether a kernel of the rank is under way, a replayed one too. It blocks for a small copy.
 func (r *Rank) Running() (bool, error) {
+	if r.check != nil && r.check.Model.Violation() != nil {
+		return false, nil // The model stops kernels before they can leave the gate.
+	}
 	var control C.struct_weft_control
 	err := r.device.Read(bytesOf(&control), r.control.Slice(0, C.sizeof_struct_weft_control))
 	return control.gate%(1<<C.WEFT_GATE_SHIFT) != 0, err

@@ -12,6 +12,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
@@ -26,12 +27,17 @@ type Config struct {
 	FirstCall, FirstCount uint64
 	// Interpreters are ranks that read their program even where a kernel is written out for the plan.
 	Interpreters []int
+	// Model, if set, puts every kernel under a checking model.
+	Model *cpurt.ModelOptions
+	// MailBytes, if positive, replaces the size of each area of mailboxes.
+	MailBytes int64
 }
 
 // Team is the memory that the ranks of one communicator in this process share.
 type Team struct {
 	Heap    *device.Heap
 	Ranks   []*Rank
+	Model   *cpurt.Model // or nil
 	config  Config
 	layout  layout
 	scratch []device.Buffer
@@ -40,7 +46,10 @@ type Team struct {
 // NewTeam sets up a rank on each device, with the kernels loaded there. It takes over the heap, which is
 // fresh, even if it fails.
 func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, config Config) (_ *Team, err error) {
-	t := &Team{Heap: heap, config: config, layout: newLayout(len(devices), config.Channels, devices[0].Info().GPU)}
+	t := &Team{Heap: heap, config: config, layout: newLayout(len(devices), &config, devices[0].Info().GPU)}
+	if config.Model != nil {
+		t.Model = cpurt.NewModel(len(devices), uint32(heap.Endpoints().Base), *config.Model)
+	}
 	defer func() {
 		if err != nil {
 			for _, r := range t.Ranks {
@@ -60,6 +69,9 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 		r := &Rank{
 			team: t, index: index, device: d, gpu: d.Info().GPU, kernels: loaded[index],
 			programs: libraries[index].programs, interprets: slices.Contains(config.Interpreters, index),
+		}
+		if t.Model != nil {
+			r.check = &cpurt.Check{Model: t.Model, Rank: index}
 		}
 		t.Ranks = append(t.Ranks, r)
 		if err := r.setUp(libraries[index].words); err != nil {

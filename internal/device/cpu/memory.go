@@ -19,6 +19,7 @@ type memory struct {
 	device     *device
 	descriptor int
 	bytes      int64
+	home       backend.Ptr // where it is mapped
 }
 
 func (d *device) NewMemory(bytes int64) (backend.Memory, error) {
@@ -48,7 +49,9 @@ func (m *memory) Map() (backend.Mapping, error) {
 		refund()
 		return nil, err
 	}
-	return &mapping{bytes: bytes, beforeUnmap: refund}, nil
+	mapped := &mapping{bytes: bytes, beforeUnmap: refund}
+	m.home = mapped.Ptr()
+	return mapped, nil
 }
 
 func mmap(descriptor, bytes, flags int) ([]byte, error) {

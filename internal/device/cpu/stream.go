@@ -27,6 +27,7 @@ type op struct {
 	kind opKind
 
 	kernel                     *kernel
+	check                      *cpurt.Check
 	ctas, threads, sharedBytes int
 	argsFrom, argsTo           int // in the batch's args
 
@@ -63,7 +64,7 @@ func (b *batch) run(o *op) error {
 	switch o.kind {
 	case opWait, opStamp: // The stream does these itself.
 	case opLaunch:
-		if err := cpurt.Run(o.kernel.entry, o.ctas, o.threads, o.sharedBytes, b.args[o.argsFrom:o.argsTo]); err != nil {
+		if err := o.check.Run(o.kernel.entry, o.ctas, o.threads, o.sharedBytes, b.args[o.argsFrom:o.argsTo]); err != nil {
 			return fmt.Errorf("kernel %s: %w", o.kernel.name, err)
 		}
 	case opCopy:
@@ -218,7 +219,9 @@ func (s *stream) Launch(l *backend.Launch) error {
 	if l.Wait != nil {
 		s.wait(l.Wait.(*event))
 	}
-	s.enqueue(op{kind: opLaunch, kernel: l.Kernel.(*kernel), ctas: l.CTAs, threads: l.Threads, sharedBytes: l.SharedBytes}, l.Args)
+	s.enqueue(op{
+		kind: opLaunch, kernel: l.Kernel.(*kernel), check: l.Check, ctas: l.CTAs, threads: l.Threads, sharedBytes: l.SharedBytes,
+	}, l.Args)
 	for _, e := range l.Record {
 		if e != nil {
 			s.record(e.(*event))

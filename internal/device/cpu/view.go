@@ -50,8 +50,10 @@ func (v *view) NewRange(offset, _ int64) (*backend.Range, error) {
 				return err
 			}
 			undo.Add((&mapping{bytes: bytes}).Unmap)
+			v.endpoints.BindAlias(rank, offset, bytes, uint64(m.home))
+		} else {
+			v.endpoints.Bind(rank, offset, bytes)
 		}
-		v.endpoints.Bind(rank, offset, bytes)
 		undo.Add(func() error {
 			v.endpoints.Unbind(rank, offset)
 			return nil

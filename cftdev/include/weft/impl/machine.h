@@ -10,6 +10,8 @@ enum class Scope { kWarp, kCta };
 enum class Access {
   kLoad,
   kStore,
+  kLoadShared,
+  kStoreShared,
   kPoll,        // of a flag or counter, which may be overwritten unread
   kPollPacket,  // of data that carries its own flag
   kPost,

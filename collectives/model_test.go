@@ -1,0 +1,202 @@
+package collectives_test
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testdev"
+)
+
+const (
+	// modelBytes bounds a buffer of a checked trial, and smallMail makes one that long take several rounds.
+	modelBytes = 40 << 10
+	smallMail  = 8 << 10
+	// scrubbingCall is the number of a call that wipes the packet area.
+	scrubbingCall = 1 << 29
+)
+
+// checkedTeam describes a communicator under the model.
+type checkedTeam struct {
+	ranks, ctas int
+	counts      bool
+	mailBytes   int64
+	firstCall   uint64
+	model       collectives.Model
+}
+
+func needsCPU(t *testing.T) {
+	t.Helper()
+	if testdev.Shared(t).Info().GPU {
+		t.Skip("the checking model runs on cpu")
+	}
+}
+
+func (c checkedTeam) open(t *testing.T, more ...collectives.Option) *bench {
+	t.Helper()
+	options := []collectives.Option{
+		collectives.WithModel(c.model), collectives.WithMaxCTAs(c.ctas), collectives.WithHardware(c.counts, c.counts),
+		collectives.WithMailBytes(c.mailBytes), collectives.WithStart(max(c.firstCall, 1), 0),
+	}
+	return newBench(newTeam(t, c.ranks, append(options, more...)...), modelBytes)
+}
+
+func seededTeam(seed int) (checkedTeam, *rand.Rand) {
+	random := rand.New(rand.NewPCG(uint64(seed), 3))
+	return checkedTeam{
+		ranks: []int{2, 3, 4, 2, 3, 5, 9}[seed%7], ctas: 1 + seed%3, counts: seed%2 == 0,
+		mailBytes: []int64{smallMail, 8 * smallMail}[random.IntN(2)], model: collectives.Model{Seed: uint64(seed)},
+	}, random
+}
+
+func anyOf[T any](random *rand.Rand, values []T) T { return values[random.IntN(len(values))] }
+
+func seededTrial(random *rand.Rand, ranks int) trial {
+	tr := trial{
+		collective: anyOf(random, allCollectives), dtype: anyOf(random, dtypes), op: anyOf(random, ops),
+		algorithm: anyOf(random, algorithms), protocol: anyOf(random, protocols), inPlace: random.IntN(3) == 0,
+	}
+	if random.IntN(2) == 0 { // These have kernels of their own.
+		tr.dtype, tr.op = anyOf(random, dtypes[:3]), collectives.Sum
+	}
+	bytes := 1 + random.IntN(modelBytes/ranks>>random.IntN(5))
+	if random.IntN(2) == 0 {
+		bytes = max(16, bytes&^15)
+	}
+	tr.count = max(1, bytes/tr.dtype.Size())
+	tr.src.symmetric = random.IntN(3) != 0
+	tr.dst.symmetric = tr.src.symmetric
+	if random.IntN(4) == 0 {
+		tr.src.offset, tr.dst.offset = random.IntN(3), random.IntN(3)
+	}
+	return tr
+}
+
+// attempt queues the trials back to back, and returns the communicator's failure. A rank whose Wait
+// succeeds must have the right result of the last.
+func (b *bench) attempt(trials ...trial) (failure error) {
+	b.t.Helper()
+	var inputs [][]byte
+	stages := make([]staged, len(b.comms))
+	for _, tr := range trials {
+		inputs = b.randomInputs(tr)
+		for rank := range b.comms {
+			stages[rank] = b.stage(tr, rank, inputs[rank])
+		}
+		for rank, c := range b.comms {
+			failure = errors.Join(failure, tr.enqueue(c, b.streams[rank], stages[rank].dst, stages[rank].src))
+		}
+	}
+	last := trials[len(trials)-1]
+	outputs := make([][]byte, len(b.comms))
+	for rank, c := range b.comms {
+		if err := c.Wait(b.t.Context(), b.streams[rank]); err != nil {
+			failure = err
+			continue
+		}
+		var err error
+		outputs[rank], err = b.collect(rank, stages[rank])
+		require.NoError(b.t, err, last)
+	}
+	if failure == nil {
+		require.NoError(b.t, last.verify(outputs, inputs), last)
+		return nil
+	}
+	for rank, output := range outputs {
+		if output != nil {
+			require.NoError(b.t, last.verifyRank(rank, output, inputs), last)
+		}
+	}
+	return failure
+}
+
+func (tr trial) verifyRank(rank int, output []byte, inputs [][]byte) error {
+	if tr.collective == plan.AllGather {
+		return sameBytes(output, slices.Concat(inputs...), "the inputs'")
+	}
+	parts := slices.Clone(inputs)
+	if tr.collective == plan.ReduceScatter {
+		for peer, input := range inputs {
+			parts[peer] = input[rank*len(output):][:len(output)]
+		}
+	}
+	return reduction{tr.dtype, tr.op, tr.algorithm == collectives.Ring}.verify(output, parts)
+}
+
+func modelSeeds(full int) int {
+	if testing.Short() {
+		return full / 6
+	}
+	return full
+}
+
+func TestModelPassesTheBuiltInKernels(t *testing.T) {
+	needsCPU(t)
+	for seed := range modelSeeds(42) {
+		team, random := seededTeam(seed)
+		if seed%5 == 1 {
+			team.firstCall = scrubbingCall - 1
+		}
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			b := team.open(t, collectives.WithInterpreters(random.IntN(2*team.ranks)))
+			for range 5 {
+				trials := make([]trial, 1+random.IntN(3))
+				for i := range trials {
+					trials[i] = seededTrial(random, team.ranks)
+				}
+				require.NoError(t, b.attempt(trials...), "%+v: %v", team, trials)
+			}
+		})
+	}
+}
+
+func TestModelFabricErrorsNeverGiveAWrongResult(t *testing.T) {
+	needsCPU(t)
+	var retried, failed int
+	for seed := range modelSeeds(72) {
+		team, random := seededTeam(seed)
+		team.ranks = min(team.ranks, 4)
+		team.model.FaultRate = []float64{0.01, 0.05, 0.1, 0.4}[seed/2%4]
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			b := team.open(t)
+			model := b.comms[0].CheckingModel()
+			for range 4 {
+				tr, before := seededTrial(random, team.ranks), model.FailedTransfers()
+				if err := b.attempt(tr); err != nil {
+					require.ErrorIs(t, err, collectives.ErrFabric, "%+v: %v", team, tr)
+					var failure *collectives.Error
+					require.ErrorAs(t, err, &failure)
+					require.NotZero(t, failure.FabricReport)
+					failed++
+					return
+				}
+				if model.FailedTransfers() > before {
+					retried++
+				}
+			}
+		})
+	}
+	t.Logf("%d calls were right after a retry, and %d failed", retried, failed)
+	require.Positive(t, retried)
+	require.Positive(t, failed)
+}
+
+func TestModelRefusesBadSettings(t *testing.T) {
+	devices := []*cftdev.Device{testdev.Shared(t)}
+	for _, rate := range []float64{-0.1, 1.1, math.NaN()} {
+		_, err := collectives.NewLocal(t.Context(), devices, collectives.WithModel(collectives.Model{FaultRate: rate}))
+		require.ErrorContains(t, err, "FaultRate")
+	}
+	if devices[0].Info().GPU {
+		_, err := collectives.NewLocal(t.Context(), devices, collectives.WithModel(collectives.Model{}))
+		require.ErrorContains(t, err, "only on cpu")
+	}
+}
