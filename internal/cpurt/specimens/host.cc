@@ -1,6 +1,8 @@
 #include <cstring>
 
 #include "source/faults.cuh"
+#include "source/orderings.cuh"
+#include "source/preconditions.cuh"
 #include "source/threads.cuh"
 #include "source/transfers.cuh"
 
@@ -22,10 +24,16 @@ struct Specimen {
 #define FOR_EACH_GROUP(body) SPECIMEN(body<Thread>), SPECIMEN(body<Warp>), SPECIMEN(body<Cta>)
 
 constexpr Specimen kSpecimens[] = {
-    SPECIMEN(identify),         SPECIMEN(rotate<Warp>), SPECIMEN(rotate<Cta>), SPECIMEN(vote<Warp>),
-    SPECIMEN(vote<Cta>),        SPECIMEN(leaveEarly),   SPECIMEN(relay),       SPECIMEN(awaitNothing),
-    SPECIMEN(missEachOther),    FOR_EACH_GROUP(put),    FOR_EACH_GROUP(get),   FOR_EACH_GROUP(putMasked),
-    FOR_EACH_GROUP(putCounted), FOR_EACH_GROUP(flood),  SPECIMEN(peek),        SPECIMEN(misbehave),
+    SPECIMEN(identify),         SPECIMEN(rotate<Warp>),  SPECIMEN(rotate<Cta>),   SPECIMEN(vote<Warp>),
+    SPECIMEN(vote<Cta>),        SPECIMEN(leaveEarly),    SPECIMEN(relay),         SPECIMEN(awaitNothing),
+    SPECIMEN(missEachOther),    FOR_EACH_GROUP(put),     FOR_EACH_GROUP(get),     FOR_EACH_GROUP(putMasked),
+    FOR_EACH_GROUP(putCounted), FOR_EACH_GROUP(flood),   SPECIMEN(peek),          SPECIMEN(misbehave),
+    SPECIMEN(fillThenPut),      SPECIMEN(refillSource),  SPECIMEN(readFetched),   SPECIMEN(getIntoUsed),
+    SPECIMEN(shareAcrossWarps), SPECIMEN(putThenLoad),   SPECIMEN(countThenLoad), SPECIMEN(countThenGet),
+    SPECIMEN(storeThenGet),     SPECIMEN(putThenGet),    SPECIMEN(loadOwnPut),    SPECIMEN(reuseSlot),
+    SPECIMEN(reusePacket),      SPECIMEN(meetAtBarrier), SPECIMEN(writeTogether), SPECIMEN(waitForEachOther),
+    SPECIMEN(giveOperands),     SPECIMEN(pullWithAWarp), SPECIMEN(driveABarrier), SPECIMEN(getTooMuch),
+    SPECIMEN(missASync),        SPECIMEN(putOnce),       SPECIMEN(takeTurns),
 };
 
 }  // namespace

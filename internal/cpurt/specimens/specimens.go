@@ -27,6 +27,11 @@ type Args struct {
 	Out      uint64 // an address for results
 	Endpoint uint64
 	N        uint64 // each kernel says what it means
+
+	// For kernels that run on two ranks.
+	Rank      uint64
+	Home      uint64 // the address of the rank's own endpoint
+	Strangers uint64 // a multicast endpoint of other ranks
 }
 
 // Bytes returns the arguments as a kernel takes them.

@@ -8,6 +8,7 @@ using namespace weft;
 
 struct Args {
   u64 watch, out, endpoint, n;
+  u64 rank, home, strangers;
 
   Watch watcher() const { return {watch, watch + 8, watch + 16}; }
   Endpoints endpoints() const {
