@@ -48,6 +48,9 @@ type Config struct {
 	Unalign int `json:"unalign"`
 	// Timeout, if positive, bounds each check and each timed repeat.
 	Timeout time.Duration `json:"timeout_ns"`
+	// CheckModel runs the kernels on cpu under the checking model, with Seed. See [collectives.WithModel].
+	CheckModel bool   `json:"check_model,omitempty"`
+	Seed       uint64 `json:"seed,omitempty"`
 	// NCCL, if set, adds the comparison with NCCL and the floor.
 	NCCL *NCCLConfig `json:"nccl,omitempty"`
 	// JSONPath, if set, is the file that receives the [Results] of a finished sweep.
@@ -78,6 +81,8 @@ const (
 	maxUnalign = 1 << 20
 	maxCTAs    = 1024
 	maxTimeout = 24 * time.Hour
+	// maxModelBytes bounds a size times the ranks, to fit the checking model's books.
+	maxModelBytes = 8 << 20
 )
 
 type collective string
@@ -199,6 +204,12 @@ func (c *Config) fillDefaults() {
 	if len(c.Devices) == 0 {
 		c.Devices = []string{"auto"}
 	}
+	if c.CheckModel && slices.Equal(c.Devices, []string{"auto"}) {
+		c.Devices = []string{"cpu"}
+	}
+	if c.CheckModel && len(c.Sizes) == 0 {
+		c.Sizes = []int{1 << 10, 8 << 10, 64 << 10}
+	}
 }
 
 func (c *Config) checkLimits() error {
@@ -225,7 +236,20 @@ func (c *Config) checkLimits() error {
 	if c.NCCL != nil && len(c.NCCL.Worker) == 0 {
 		problems = append(problems, errors.New("NCCL.Worker: no command is given"))
 	}
-	return errors.Join(problems...)
+	return errors.Join(append(problems, c.checkModel())...)
+}
+
+func (c *Config) checkModel() error {
+	switch ranks := max(c.Ranks, len(c.Devices), 2); {
+	case !c.CheckModel && c.Seed != 0:
+		return errors.New("--seed: has no effect without --check-model")
+	case !c.CheckModel:
+		return nil
+	case c.NCCL != nil || slices.ContainsFunc(c.Devices, func(name string) bool { return name != "cpu" }):
+		return errors.New("--check-model: runs only on cpu, so it takes no other --device and no --vs")
+	default:
+		return upTo(fmt.Sprintf("--maxbytes, with --check-model on %d ranks", ranks), slices.Max(c.Sizes), maxModelBytes/ranks)
+	}
 }
 
 func oneOf(flag, value string, known ...string) error {

@@ -36,6 +36,9 @@ func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error
 	options := []collectives.Option{
 		collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol), collectives.WithTransport(transport),
 	}
+	if s.CheckModel {
+		options = append(options, collectives.WithModel(collectives.Model{Seed: s.Seed}))
+	}
 	if s.MaxCTAs > 0 {
 		options = append(options, collectives.WithMaxCTAs(s.MaxCTAs))
 	}

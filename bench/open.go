@@ -22,6 +22,9 @@ func (s *sweep) open(ctx context.Context) (err error) {
 	if s.machine, err = openMachine(s.Devices, s.Transport, s.Ranks); err != nil {
 		return err
 	}
+	if s.CheckModel {
+		s.machine.reason = "the checking model runs on cpu"
+	}
 	s.Ranks = len(s.machine.ranks)
 	if len(s.Sizes) == 0 {
 		s.Sizes = defaultSizes(s.machine.gpu())

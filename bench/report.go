@@ -70,6 +70,9 @@ func (r *report) header(results *Results, reason string) {
 	}
 	r.field("Buffers", buffers)
 	r.field("Checks", fmt.Sprintf("%d per row and placement", c.Checks))
+	if c.CheckModel {
+		r.field("Model", fmt.Sprintf("the checking model runs every call, with seed %d", c.Seed))
+	}
 	var versions []string
 	for _, name := range []string{"weft", "go", "driver", "nvrtc", "nccl"} {
 		if version, ok := results.Versions[name]; ok {

@@ -20,12 +20,31 @@ import (
 )
 
 // redundantSteps says why the model finds nothing when a step is left out. See stepName for the keys.
-var redundantSteps = map[string]string{}
+func redundantSteps() map[string]string {
+	const vote = "a vote, which orders no memory: it makes threads give up together after a wait has failed"
+	return map[string]string{
+		"warp sync, channel.cuh: if (!Warp::all(heard)) return false;":         vote,
+		"warp sync, exchange.cuh: if (!Warp::all(arrived)) return false;":      vote,
+		"warp sync, exchange.cuh: return Warp::all(arrived);":                  vote,
+		"warp sync, packets.cuh: if (!Warp::all(arrived)) return false;":       vote,
+		"CTA sync, executor.cuh: if (!Cta::all(channel.port.close() && ok)) {": vote,
+
+		"warp sync, exchange.cuh: if (channel.greets() && !Warp::all(channel.checkHellos())) return false;": vote,
+
+		"warp sync, packets.cuh: bool ok = !checksHellos || !channel.greets() || Warp::all(channel.checkHellos());": vote,
+
+		"CTA sync, tiles.cuh: if (channel_.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel_.watch().peersAlive()))": vote,
+
+		"release generic to fabric, channel.cuh: if (isDirect()) releaseEarlierKernels();": "the model assumes that " +
+			"a kernel's end is a release; CFT does not promise it, so the fence stays",
+	}
+}
 
 // scenario is a run of back-to-back calls.
 type scenario struct {
-	team   checkedTeam
-	trials []trial
+	team    checkedTeam
+	trial   trial
+	earlier []route
 }
 
 func mutationScenarios() (scenarios []scenario) {
@@ -33,22 +52,27 @@ func mutationScenarios() (scenarios []scenario) {
 		at := placement{symmetric: symmetric}
 		return trial{collective: c, dtype: cftdev.Float32, op: collectives.Sum, count: count, algorithm: a, protocol: p, src: at, dst: at}
 	}
-	add := func(team checkedTeam, trials ...trial) { scenarios = append(scenarios, scenario{team, trials}) }
+	add := func(team checkedTeam, tr trial, earlier ...route) {
+		scenarios = append(scenarios, scenario{team, tr, earlier})
+	}
 	roomy := checkedTeam{ranks: 3, ctas: 1, counts: true, mailBytes: 16 * smallMail}
 	cramped := checkedTeam{ranks: 3, ctas: 1, counts: true, mailBytes: smallMail}
 	emulating, scrubbing := cramped, roomy
 	emulating.counts, scrubbing.firstCall = false, scrubbingCall-1
 
 	small := floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 3000, false)
-	direct := floats(plan.AllReduce, collectives.TwoShot, collectives.Bulk, 10000, true)
+	direct := floats(plan.AllReduce, collectives.TwoShot, collectives.Bulk, 1000, true)
+	packets, bulk := route{collectives.TwoShot, collectives.Packet}, route{collectives.TwoShot, collectives.Bulk}
 	add(roomy, small)
 	for _, protocol := range protocols {
 		add(cramped, floats(plan.AllReduce, collectives.TwoShot, protocol, 4000, false))
 		add(roomy, floats(plan.AllReduce, collectives.Ring, protocol, 10000, false))
 	}
 	add(emulating, floats(plan.AllReduce, collectives.TwoShot, collectives.Counted, 4000, false))
-	add(roomy, direct, direct, floats(plan.AllGather, collectives.OneShot, collectives.Bulk, 3000, true), direct)
-	add(scrubbing, small, small, small, small)
+	add(roomy, floats(plan.ReduceScatter, collectives.OneShot, collectives.Bulk, 3300, true))
+	add(roomy, direct, packets, bulk, packets, bulk, packets)
+	add(scrubbing, small, packets, packets, packets)
+	add(scrubbing, floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 1, false), packets, packets, packets)
 	return scenarios
 }
 
@@ -57,7 +81,7 @@ func (s scenario) play(t *testing.T, seed uint64, skipped cpurt.Step) (steps []c
 	t.Run("", func(t *testing.T) { // Ends the communicator's life.
 		s.team.model.Seed = seed
 		b := s.team.open(t, collectives.WithSkipped(skipped))
-		err = b.attempt(s.trials...)
+		err = b.attempt(s.trial, s.earlier...)
 		steps = b.comms[0].CheckingModel().Steps()
 	})
 	return steps, err
@@ -98,7 +122,7 @@ func TestModelMissesNoStepOfTheBuiltInProtocols(t *testing.T) {
 		}
 	}
 
-	// Some steps matter only when one rank runs ahead, which takes a few seeds.
+	// Some steps matter only when one rank runs ahead, which may take many seeds.
 	violationWithout := func(step cpurt.Step, seeds uint64) (violation *collectives.Violation) {
 		for seed := range seeds {
 			for _, s := range users[step] {
@@ -112,14 +136,14 @@ func TestModelMissesNoStepOfTheBuiltInProtocols(t *testing.T) {
 	var excused []string
 	for _, step := range steps {
 		name := stepName(t, step)
-		if _, redundant := redundantSteps[name]; redundant {
+		if _, redundant := redundantSteps()[name]; redundant {
 			excused = append(excused, name)
 			assert.Nil(t, violationWithout(step, 1), "listed as redundant: %s", name)
-		} else if violation := violationWithout(step, 3); assert.NotNil(t, violation, "nothing is found without %s", name) {
+		} else if violation := violationWithout(step, 40); assert.NotNil(t, violation, "nothing is found without %s", name) {
 			t.Logf("%s: %s", name, violation.Rule)
 		}
 	}
-	for name := range redundantSteps {
+	for name := range redundantSteps() {
 		assert.Contains(t, excused, name, "no protocol has this step")
 	}
 	t.Logf("%d steps, of which %d are redundant", len(steps), len(excused))

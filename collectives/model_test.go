@@ -80,22 +80,33 @@ func seededTrial(random *rand.Rand, ranks int) trial {
 	return tr
 }
 
-// attempt queues the trials back to back, and returns the communicator's failure. A rank whose Wait
-// succeeds must have the right result of the last.
-func (b *bench) attempt(trials ...trial) (failure error) {
+// route is how a call is carried out.
+type route struct {
+	algorithm collectives.Algorithm
+	protocol  collectives.Protocol
+}
+
+// attempt makes the trial's call, and returns the communicator's failure. A rank whose Wait succeeds must
+// have the right result. Out of place, a call by each earlier route comes first, back to back on the same buffers.
+func (b *bench) attempt(tr trial, earlier ...route) (failure error) {
 	b.t.Helper()
-	var inputs [][]byte
-	stages := make([]staged, len(b.comms))
-	for _, tr := range trials {
-		inputs = b.randomInputs(tr)
-		for rank := range b.comms {
-			stages[rank] = b.stage(tr, rank, inputs[rank])
-		}
-		for rank, c := range b.comms {
-			failure = errors.Join(failure, tr.enqueue(c, b.streams[rank], stages[rank].dst, stages[rank].src))
+	var calls []trial
+	for _, r := range earlier {
+		if call := tr; !tr.inPlace {
+			call.algorithm, call.protocol = r.algorithm, r.protocol
+			calls = append(calls, call)
 		}
 	}
-	last := trials[len(trials)-1]
+	inputs := b.randomInputs(tr)
+	stages := make([]staged, len(b.comms))
+	for rank := range b.comms {
+		stages[rank] = b.stage(tr, rank, inputs[rank])
+	}
+	for _, call := range append(calls, tr) {
+		for rank, c := range b.comms {
+			failure = errors.Join(failure, call.enqueue(c, b.streams[rank], stages[rank].dst, stages[rank].src))
+		}
+	}
 	outputs := make([][]byte, len(b.comms))
 	for rank, c := range b.comms {
 		if err := c.Wait(b.t.Context(), b.streams[rank]); err != nil {
@@ -104,15 +115,15 @@ func (b *bench) attempt(trials ...trial) (failure error) {
 		}
 		var err error
 		outputs[rank], err = b.collect(rank, stages[rank])
-		require.NoError(b.t, err, last)
+		require.NoError(b.t, err, tr)
 	}
 	if failure == nil {
-		require.NoError(b.t, last.verify(outputs, inputs), last)
+		require.NoError(b.t, tr.verify(outputs, inputs), tr)
 		return nil
 	}
 	for rank, output := range outputs {
 		if output != nil {
-			require.NoError(b.t, last.verifyRank(rank, output, inputs), last)
+			require.NoError(b.t, tr.verifyRank(rank, output, inputs), tr)
 		}
 	}
 	return failure
@@ -133,14 +144,14 @@ func (tr trial) verifyRank(rank int, output []byte, inputs [][]byte) error {
 
 func modelSeeds(full int) int {
 	if testing.Short() {
-		return full / 6
+		return full / 8
 	}
 	return full
 }
 
 func TestModelPassesTheBuiltInKernels(t *testing.T) {
 	needsCPU(t)
-	for seed := range modelSeeds(42) {
+	for seed := range modelSeeds(84) {
 		team, random := seededTeam(seed)
 		if seed%5 == 1 {
 			team.firstCall = scrubbingCall - 1
@@ -148,11 +159,11 @@ func TestModelPassesTheBuiltInKernels(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			b := team.open(t, collectives.WithInterpreters(random.IntN(2*team.ranks)))
 			for range 5 {
-				trials := make([]trial, 1+random.IntN(3))
-				for i := range trials {
-					trials[i] = seededTrial(random, team.ranks)
+				tr, earlier := seededTrial(random, team.ranks), make([]route, random.IntN(4))
+				for i := range earlier {
+					earlier[i] = route{anyOf(random, algorithms), anyOf(random, protocols)}
 				}
-				require.NoError(t, b.attempt(trials...), "%+v: %v", team, trials)
+				require.NoError(t, b.attempt(tr, earlier...), "%+v: %v after %v", team, tr, earlier)
 			}
 		})
 	}

@@ -25,7 +25,8 @@ A wrong element makes the exit status non-zero.`
 const benchExamples = `  weft bench COLLECTIVE
   weft bench COLLECTIVE -b 1K -e 256M -f 2 -g 8 -d float,bfloat16 -G 1
   weft bench COLLECTIVE -b 1K -e 4M -f 2 --vs nccl -J results.json
-  weft bench COLLECTIVE --device cpu -g 3 --algo ring`
+  weft bench COLLECTIVE --device cpu -g 3 --algo ring
+  weft bench COLLECTIVE --check-model --seed 7`
 
 func newBenchCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -102,6 +103,8 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.StringVar(&c.Algorithm, "algo", "auto", "auto, one-shot, two-shot or ring")
 	flags.StringVar(&c.Protocol, "protocol", "auto", "auto, packet, counted or bulk")
 	flags.IntVar(&c.MaxCTAs, "max-ctas", 0, "CTA budget of each rank (default the communicator's)")
+	flags.BoolVar(&c.CheckModel, "check-model", false, "run on cpu under the checking model, which stops at a broken rule of CFT")
+	flags.Uint64Var(&c.Seed, "seed", 0, "the checking model's seed")
 	flags.StringVar(&f.versus, "vs", "", "compare with this `library`: nccl")
 	flags.StringVar(&f.library, "nccl-lib", "", "`path` of libnccl.so.2 (default $WEFT_NCCL_LIB, or the loader's path)")
 }
