@@ -11,7 +11,7 @@ import (
 // modelThreads is the width of a collective's CTAs under the model: two warps, so that both kinds of sync matter.
 const modelThreads = 64
 
-// ErrViolation means that the checking model stopped a kernel. errors.As finds the [*Violation].
+// ErrViolation means that the checking model stopped a kernel. errors.As finds the [*ViolationError].
 var ErrViolation = errors.New("rule broken")
 
 // Model configures the checking model, which runs kernels on cpu as unhelpfully as CFT's rules allow and
@@ -55,8 +55,8 @@ func (s Site) String() string {
 	return fmt.Sprintf("%s:%d (rank %d, CTA %d, thread %d)", s.File, s.Line, s.Rank, s.CTA, s.Thread)
 }
 
-// Violation is a rule that a kernel broke under the checking model.
-type Violation struct {
+// ViolationError is a rule that a kernel broke under the checking model.
+type ViolationError struct {
 	// Rule is a name from docs/model.md, such as "missing-flush".
 	Rule string
 	// At is where the rule was broken.
@@ -67,7 +67,7 @@ type Violation struct {
 	detail string
 }
 
-func (v *Violation) Error() string {
+func (v *ViolationError) Error() string {
 	text := fmt.Sprintf("%s at %v: %s", v.Rule, v.At, v.detail)
 	if v.Other != (Site{}) {
 		text += fmt.Sprintf("; see %v", v.Other)
@@ -84,6 +84,6 @@ func (g *group) violation() *Error {
 	if found == nil {
 		return nil
 	}
-	v := &Violation{Rule: found.Rule, At: Site(found.At), Other: Site(found.Other), detail: found.Detail}
+	v := &ViolationError{Rule: found.Rule, At: Site(found.At), Other: Site(found.Other), detail: found.Detail}
 	return &Error{Ranks: []int{v.At.Rank}, kind: ErrViolation, cause: v, detail: v.Error()}
 }

@@ -123,7 +123,7 @@ func TestModelMissesNoStepOfTheBuiltInProtocols(t *testing.T) {
 	}
 
 	// Some steps matter only when one rank runs ahead, which may take many seeds.
-	violationWithout := func(step cpurt.Step, seeds uint64) (violation *collectives.Violation) {
+	violationWithout := func(step cpurt.Step, seeds uint64) (violation *collectives.ViolationError) {
 		for seed := range seeds {
 			for _, s := range users[step] {
 				if _, err := s.play(t, seed, step); errors.As(err, &violation) {

@@ -143,8 +143,9 @@ func TestTheSeedDecidesTheOrderOfThreads(t *testing.T) {
 	turns := func(seed uint64) []byte {
 		return checkAlone(t, "takeTurns", cpurt.ModelOptions{Seed: seed}).out[:4*checkedThreads]
 	}
-	require.Equal(t, turns(1), turns(1))
-	require.NotEqual(t, turns(1), turns(2))
+	first := turns(1)
+	require.Equal(t, first, turns(1))
+	require.NotEqual(t, first, turns(2))
 }
 
 func TestAFailedPutLandsNoneSomeOrAllOfItsUnits(t *testing.T) {
@@ -164,7 +165,13 @@ func TestAFailedPutLandsNoneSomeOrAllOfItsUnits(t *testing.T) {
 	require.Equal(t, []bool{true, true, true}, []bool{none, some, all})
 }
 
-func TestTheModelRefusesTooManyThreads(t *testing.T) {
+func TestTheModelRefusesWhatItCannotFollow(t *testing.T) {
 	check := &cpurt.Check{Model: cpurt.NewModel(1, 0, cpurt.ModelOptions{})}
 	require.ErrorContains(t, check.Run(specimens.Kernel("takeTurns"), 17, 1024, 0, nil), "up to 16384 threads")
+
+	const bytes = 65 << 20
+	args := specimens.Args{Out: address(mapMemory(t, bytes)), N: bytes}
+	require.NoError(t, check.Run(specimens.Kernel("roam"), 1, 1, 0, args.Bytes()))
+	require.NotNil(t, check.Model.Violation())
+	require.Equal(t, "too-large", check.Model.Violation().Rule)
 }

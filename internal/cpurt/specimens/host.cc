@@ -33,7 +33,7 @@ constexpr Specimen kSpecimens[] = {
     SPECIMEN(storeThenGet),     SPECIMEN(putThenGet),    SPECIMEN(loadOwnPut),    SPECIMEN(reuseSlot),
     SPECIMEN(reusePacket),      SPECIMEN(meetAtBarrier), SPECIMEN(writeTogether), SPECIMEN(waitForEachOther),
     SPECIMEN(giveOperands),     SPECIMEN(pullWithAWarp), SPECIMEN(driveABarrier), SPECIMEN(getTooMuch),
-    SPECIMEN(missASync),        SPECIMEN(putOnce),       SPECIMEN(takeTurns),
+    SPECIMEN(missASync),        SPECIMEN(putOnce),       SPECIMEN(takeTurns),     SPECIMEN(roam),
 };
 
 }  // namespace

@@ -84,6 +84,11 @@ inline void putOnce(const Args& args) {
   report(args, queue.close().report);
 }
 
+// Reads a word in every 512 of n bytes.
+inline void roam(const Args& args) {
+  for (u64 at = 0; at < args.n; at += 512) Local(args.out + at).load<u32>();
+}
+
 // Reports in which turn each thread ran.
 inline void takeTurns(const Args& args) { report(args, Local(args.out + kBytes).fetchAdd(1)); }
 
