@@ -103,10 +103,10 @@ type Check struct {
 	Rank  int
 }
 
-// Run is the package's Run under the model, or with a nil Check just that. A broken rule is no error
+// Run is the package's Run under the model, or with the zero Check just that. A broken rule is no error
 // here: it stops every rank's grids, makes later ones return at once, and is kept in Model.Violation.
-func (c *Check) Run(entry Entry, ctas, threads, sharedBytes int, args []byte) error {
-	if c == nil {
+func (c Check) Run(entry Entry, ctas, threads, sharedBytes int, args []byte) error {
+	if c.Model == nil {
 		return Run(entry, ctas, threads, sharedBytes, args)
 	}
 	launch, err := newLaunch(entry, ctas, threads, sharedBytes)

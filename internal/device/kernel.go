@@ -138,9 +138,11 @@ func (q *queue) launchKernel(l *Launch, captured bool, wait, record backend.Even
 		SharedBytes: l.SharedBytes,
 		Args:        q.args[:copy(q.args, l.Args)],
 		Overlap:     l.Overlap,
-		Check:       l.Check,
 		Wait:        wait,
 		Record:      [2]backend.Event{record, tail},
+	}
+	if l.Check != nil {
+		q.launch.Check = *l.Check // Keeping the pointer would move the caller's Args to the heap.
 	}
 	return q.stream.Launch(&q.launch)
 }

@@ -149,7 +149,7 @@ type Launch struct {
 	CTAs, Threads, SharedBytes int
 	Args                       []byte
 	Overlap                    bool
-	Check                      *cpurt.Check // nil, except on cpu
-	Wait                       Event        // waited for first, unless nil
-	Record                     [2]Event     // recorded afterwards, unless nil
+	Check                      cpurt.Check // zero, except on cpu
+	Wait                       Event       // waited for first, unless nil
+	Record                     [2]Event    // recorded afterwards, unless nil
 }

@@ -27,7 +27,7 @@ type op struct {
 	kind opKind
 
 	kernel                     *kernel
-	check                      *cpurt.Check
+	check                      cpurt.Check
 	ctas, threads, sharedBytes int
 	argsFrom, argsTo           int // in the batch's args
 
