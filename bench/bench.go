@@ -19,6 +19,9 @@ import (
 // results. When the sweep stops early, the results hold its finished rows and
 // are not saved. They are nil if it could not start.
 func Run(ctx context.Context, config Config, out io.Writer) (results *Results, err error) {
+	if out == nil {
+		out = io.Discard
+	}
 	settings, err := config.resolve()
 	if err != nil {
 		return nil, err

@@ -38,8 +38,9 @@ type Config struct {
 	Calls int `json:"calls"`
 	// Warmup is the number of untimed calls before a row is measured.
 	Warmup int `json:"warmup"`
-	// Checks is the number of checked calls per row and placement.
-	Checks int `json:"checks"`
+	// Checks is the number of checked calls per row and placement: by default 1, or 0 if Unchecked.
+	Checks    int  `json:"checks"`
+	Unchecked bool `json:"-"`
 	// Replays, if positive, captures the loop as a graph and replays it that often.
 	Replays int `json:"replays"`
 	// PlainBuffers gives Weft plain memory instead of symmetric memory.
@@ -79,7 +80,7 @@ const (
 	maxSizes   = 1 << 16
 	maxCalls   = 100_000
 	maxUnalign = 1 << 20
-	maxCTAs    = 1024
+	maxCTAs    = 256
 	maxTimeout = 24 * time.Hour
 	// maxModelBytes bounds a size times the ranks, to fit the checking model's books.
 	maxModelBytes = 8 << 20
@@ -194,6 +195,10 @@ func (c *Config) fillDefaults() {
 		if *name == "" {
 			*name = "auto"
 		}
+		*name = strings.ToLower(*name)
+	}
+	if c.Checks == 0 && !c.Unchecked {
+		c.Checks = 1
 	}
 	if len(c.DTypes) == 0 {
 		c.DTypes = []string{"float"}

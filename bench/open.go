@@ -103,8 +103,8 @@ func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
 		return err
 	}
 	s.MaxCTAs = s.weft.comms[0].MaxCTAs()
-	used := s.weft.comms[0].Transport()
-	s.results.Transport = Transport{used.Transport.String(), used.Multicast, used.Counted, used.Skipped}
+	used := s.weft.comms[0].TransportInfo()
+	s.results.Transport = Transport{used.Transport.String(), used.HardwareMulticast, used.HardwareCounting, used.Skipped}
 	if s.team, err = newTeam(s.machine.ranks, s.weft.abort); err != nil {
 		return err
 	}

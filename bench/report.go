@@ -47,6 +47,9 @@ func (r *report) header(results *Results, reason string) {
 	}
 	r.field("Why", reason)
 	how := map[bool]string{true: "native", false: "emulated"}
+	if results.Transport.Name == "cpu" {
+		how[true] = "modelled"
+	}
 	r.field("Transport", fmt.Sprintf("%s; %s multicast, %s counted transfers",
 		results.Transport.Name, how[results.Transport.Multicast], how[results.Transport.Counted]))
 	for _, skipped := range results.Transport.Skipped {

@@ -63,8 +63,8 @@ func (b Buffer) Ptr() Ptr { return Ptr(device.Buffer(b).Ptr()) }
 // an empty buffer that every call refuses with an error that gives them. Slice does not block.
 func (b Buffer) Slice(from, to int) Buffer { return Buffer(device.Buffer(b).Slice(from, to)) }
 
-// Symmetric reports whether b was allocated by a communicator that is still open, and so is zero-copy for
-// it. It does not block.
+// Symmetric reports whether b was allocated by a communicator that some rank still has open, and so is
+// zero-copy for it. It does not block.
 func (b Buffer) Symmetric() bool { return device.Buffer(b).Symmetric() }
 
 // Free frees the whole allocation that b is a part of; every buffer in it is refused from then on. Freeing

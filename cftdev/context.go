@@ -54,10 +54,16 @@ func (c Context) AcrossMulticastGroups() Team { return c.Flat().across(c.Multica
 // AcrossReachableGroups returns one rank from each reachable group: the one in this rank's position.
 func (c Context) AcrossReachableGroups() Team { return c.Flat().across(c.ReachableGroup().Size) }
 
-// RankOf returns the communicator's rank for a member, from 0 to t.Size-1, of one of the context's teams.
-func (c Context) RankOf(t Team, member int) int { return c.Flat().Rank + (member-t.Rank)*t.Stride }
+// RankOf returns the communicator's rank for a member of one of the context's teams, or -1 if there is no such member.
+func (c Context) RankOf(t Team, member int) int {
+	if member < 0 || member >= t.Size {
+		return -1
+	}
+	return c.Flat().Rank + (member-t.Rank)*t.Stride
+}
 
-// Translate returns where an offset, in bytes, lies in a peer's copy of a window.
+// Translate returns where an offset, in bytes, lies in a peer's copy of a window. The window must come
+// from the same communicator as the context, which is not checked.
 func (c Context) Translate(w Window, offset int64, peer int) (Address, error) {
 	endpoint, at, err := device.Context(c).Translate(device.Window(w), offset, peer)
 	return Address{endpoint, at}, err

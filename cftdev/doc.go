@@ -23,6 +23,7 @@
 //   - WEFT_CUDA_LIB is the path of the driver's libcuda.so.1, if the loader does not find it.
 //   - WEFT_NVRTC_LIB is the path of libnvrtc.so, if it is not in a usual place.
 //   - WEFT_CACHE_DIR is where compiled kernels are kept, instead of "weft" in the user's cache folder.
+//   - WEFT_SETUP_TIMEOUT bounds each wait while a communicator's transport is set up: 10s by default, 1h at most.
 //   - WEFT_MAPPED_PATH chooses how kernels on a GPU move data: "direct" (the default), "staged" through shared
 //     memory, or "sm80" and "sm80-staged", which do the same with only sm_80's instructions.
 //   - CUDA_DEVICE_MAX_CONNECTIONS is the number of hardware queues that a GPU's streams share. Ranks on one

@@ -58,7 +58,8 @@ func (c *Comm) alloc(ctx context.Context, request string, t device.DType, n int,
 // 16-byte aligned memory that is not Go's.
 //
 // Freeing the result leaves the memory to its owner, who must keep it until every rank has freed its
-// own. Register is ordered and blocks as [Comm.Alloc] does.
+// own. Register is ordered and blocks as [Comm.Alloc] does, so a peer may not have registered yet when
+// it returns. Collectives allow for that; a kernel of your own must pass a barrier before it uses the window.
 func (c *Comm) Register(ctx context.Context, foreign cftdev.Buffer) (cftdev.Buffer, error) {
 	buffer, err := c.register(ctx, device.Buffer(foreign))
 	if err != nil {

@@ -14,7 +14,7 @@ import (
 // dtype and length, and are the same buffer or do not overlap.
 //
 // Like all collectives it only enqueues, and blocks only if the stream's queue is full. Once the call
-// has finished on s, src may be overwritten.
+// has finished on s, src may be overwritten. Each rank needs a stream of its own.
 func (c *Comm) AllReduce(s *cftdev.Stream, dst, src cftdev.Buffer, op Op, options ...CallOption) error {
 	return c.call(plan.AllReduce, s, dst, src, op, options)
 }
@@ -65,6 +65,7 @@ func (c *Comm) enqueue(collective plan.Collective, s *device.Stream, dst, src de
 	if err := c.describeBuffers(&call, dst, src); err != nil {
 		return err
 	}
+	c.stream.Store(s)
 	return c.engine.Enqueue(s, call, dst, src)
 }
 

@@ -19,6 +19,8 @@ const (
 // Replays of graphs that hold the rank's calls do nothing from then on, even ones already queued: the
 // peers time out on those.
 //
+// It blocks for that long at most, or if kernels have to be interrupted, for up to a few seconds more.
+//
 // The scratch space is freed once every rank has closed and its kernels have ended. Buffers from
 // [Comm.Alloc] stay valid, as plain memory. Closing the device closes its ranks. Closing a rank again
 // does nothing.

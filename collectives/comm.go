@@ -24,6 +24,9 @@ type Comm struct {
 	// counters is how many the rank has reserved.
 	counters atomic.Int64
 
+	// stream is where the rank's latest call went.
+	stream atomic.Pointer[device.Stream]
+
 	// mu puts the rank's calls in order.
 	mu sync.Mutex
 
@@ -39,17 +42,25 @@ type Comm struct {
 
 func (c *Comm) valid() bool { return c != nil && c.group != nil }
 
-// Rank returns this rank's number, from 0 to Size()-1.
-func (c *Comm) Rank() int { return c.rank }
+// orZero lets the accessors, which cannot return an error, answer for a nil Comm.
+func (c *Comm) orZero() *Comm {
+	if !c.valid() {
+		return &Comm{group: &group{}}
+	}
+	return c
+}
+
+// Rank returns this rank's number, from 0 to Size()-1. It never blocks, and nor do Size, Device and MaxCTAs.
+func (c *Comm) Rank() int { return c.orZero().rank }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return len(c.group.comms) }
+func (c *Comm) Size() int { return len(c.orZero().group.comms) }
 
 // Device returns the device that this rank runs on.
-func (c *Comm) Device() *cftdev.Device { return (*cftdev.Device)(c.device) }
+func (c *Comm) Device() *cftdev.Device { return (*cftdev.Device)(c.orZero().device) }
 
 // MaxCTAs returns the most CTAs that one of this rank's calls may use.
-func (c *Comm) MaxCTAs() int { return c.defaults.Channels }
+func (c *Comm) MaxCTAs() int { return c.orZero().defaults.Channels }
 
 // Wait blocks until the work queued on s has ended, and then returns [Comm.Err]: nil means that the
 // results are valid. If ctx ends first it returns ctx's error, and the work goes on.
@@ -94,6 +105,11 @@ func (c *Comm) Err() error {
 
 // Done returns a channel that is closed when the communicator fails or this rank closes. It never blocks.
 func (c *Comm) Done() <-chan struct{} {
+	if !c.valid() {
+		done := make(chan struct{})
+		close(done)
+		return done
+	}
 	c.group.watch()
 	return c.done
 }
@@ -101,8 +117,8 @@ func (c *Comm) Done() <-chan struct{} {
 func (c *Comm) finish() { c.doneOnce.Do(func() { close(c.done) }) }
 
 // Abort fails the communicator on every rank with [ErrAborted] and cause, which may be nil. Waiting
-// kernels return, and queued ones do nothing. It may be called from any goroutine, and waits for no
-// peer or kernel. It does nothing once the communicator has failed or this rank has closed.
+// kernels return, and queued ones do nothing. It may be called from any goroutine, and blocks only for
+// a small copy to each rank's device. It does nothing once the communicator has failed or this rank has closed.
 func (c *Comm) Abort(cause error) {
 	if c.Err() == nil {
 		c.abort(abortedBy(c.rank, "called Abort", cause))

@@ -58,14 +58,14 @@ func newRig(tm *team) *rig {
 	ranks, first := len(tm.comms), tm.comms[0]
 	r := &rig{team: tm, random: rand.New(rand.NewPCG(uint64(ranks), 2)), kernels: map[string]*device.Kernel{}}
 	kernels, err := (*device.Device)(first.Device()).Load(
-		tm.t.Context(), device.Transport(first.Transport().Transport), "exercise", exercise.Sources)
+		tm.t.Context(), device.Transport(first.TransportInfo().Transport), "exercise", exercise.Sources)
 	require.NoError(tm.t, err)
 	for i, source := range exercise.Sources() {
 		r.kernels[source.Name] = kernels[i]
 	}
 	size := max(ranks, 2) * threadCoop.bytes()
 	r.in, r.shared, r.out = tm.alloc(true, cftdev.Uint8, size), tm.alloc(true, cftdev.Uint8, size), tm.alloc(true, cftdev.Uint8, size)
-	r.reserve(collectives.Needs{Barriers: threadCoop.groups(), Counters: threadCoop.groups(), ManyCounters: true, Multicast: true})
+	r.reserve(collectives.Needs{Barriers: threadCoop.groups(), Counters: threadCoop.groups(), ManyCounters: true, Multicast: true, OwnAccess: true})
 	return r
 }
 

@@ -125,7 +125,7 @@ func (e reducible) combine(op uint32, a, b uint64) uint64 {
 func (r *rig) checkReduction(kernel string, c coop, e reducible, args exercise.Args) {
 	r.t.Helper()
 	// A switch may flush subnormals.
-	subnormals := !onGPU(r.t) || !r.comms[0].Transport().Multicast
+	subnormals := !onGPU(r.t) || !r.comms[0].TransportInfo().HardwareMulticast
 	fill := func() (data [][]byte) {
 		for range r.comms {
 			data = append(data, mapWords(make([]byte, c.bytes()), e.size, func(i int, _ uint64) uint64 { return e.draw(r.random, i, subnormals) }))

@@ -34,6 +34,8 @@ var (
 
 // Error is a failure that involves other ranks. It matches one of [ErrTimeout], [ErrMismatch],
 // [ErrAborted], [ErrFabric] and [ErrViolation], and the cause given to [Comm.Abort].
+//
+// One from Alloc, Register or Reserve may only have refused that call: [Comm.Err] tells.
 type Error struct {
 	// Rank is the rank that reports the error.
 	Rank int

@@ -176,3 +176,12 @@ func TestAbortLeavesAnotherWaitingCommunicatorAlone(t *testing.T) {
 	spared.start(1)
 	spared.check()
 }
+
+func TestRanksThatShareAStreamAreToldSo(t *testing.T) {
+	tm := newTeam(t, 2, collectives.WithTimeout(100*time.Millisecond))
+	buffers := tm.alloc(true, cftdev.Float32, 8)
+	for rank, c := range tm.comms {
+		require.NoError(t, c.AllReduce(tm.streams[0], buffers[rank], buffers[rank], collectives.Sum))
+	}
+	require.ErrorContains(t, tm.requireFailure(collectives.ErrTimeout, 1).err, "ranks 0 and 1 share a stream")
+}

@@ -1,6 +1,8 @@
 package collectives
 
 import (
+	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -63,7 +65,13 @@ func (g *group) readReports() *Error {
 	if cause := g.findReport(func(fault engine.Fault) bool { return fault != 0 && fault != engine.PeerFailed }); cause >= 0 {
 		found = cause
 	}
-	return diagnose(found, g.team.Ranks[found].Report())
+	failure := diagnose(found, g.team.Ranks[found].Report())
+	for _, rank := range failure.Ranks {
+		if s := g.comms[rank].stream.Load(); rank != found && s != nil && s == g.comms[found].stream.Load() && errors.Is(failure, ErrTimeout) {
+			failure.detail += fmt.Sprintf("; ranks %d and %d share a stream, and each needs its own", found, rank)
+		}
+	}
+	return failure
 }
 
 func (g *group) findReport(matches func(engine.Fault) bool) int {

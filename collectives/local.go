@@ -24,6 +24,10 @@ const (
 // It blocks while the kernels are compiled, unless they are cached, and the first communicator on a
 // device also waits for the device's running kernels to end. Each rank takes under 64 MiB of device
 // memory, and needs a stream of its own.
+//
+// Between separate GPUs it first tries each link. On GPUs that may have the [Fabric] transport it also
+// starts this program again as a child process, to try that safely: package initialisers may run there,
+// but main does not. That can take a minute once per boot, and WithTransport([Mapped]) avoids it.
 func NewLocal(ctx context.Context, devices []*cftdev.Device, options ...Option) ([]*Comm, error) {
 	comms, err := newLocal(ctx, devices, options)
 	if err != nil {

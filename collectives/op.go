@@ -5,7 +5,7 @@ import "github.com/weft-gpu/weft/collectives/internal/engine"
 // Op is a reduction. The zero Op is invalid.
 type Op struct{ code engine.Op }
 
-// The reductions.
+// The reductions. They are not to be assigned to.
 var (
 	// Sum adds. Integers wrap, and floats follow IEEE 754 with subnormals kept.
 	Sum = Op{engine.Sum}

@@ -25,6 +25,8 @@ type Needs struct {
 	ManyCounters bool
 	// Multicast says that it uses multicast forms or pullRed, emulated if need be.
 	Multicast bool
+	// OwnAccess says that it transfers to or from its own rank's endpoint, which not all hardware allows.
+	OwnAccess bool
 	// HardwareMulticast and HardwareCounting refuse emulation.
 	HardwareMulticast, HardwareCounting bool
 }
@@ -83,7 +85,7 @@ func (c *Comm) reserve(ctx context.Context, needs Needs) (*Reservation, error) {
 func (c *Comm) checkNeeds(needs Needs) error {
 	endpoints := c.group.team.Heap.Endpoints()
 	lacks := func(what string) error {
-		return fmt.Errorf("%w: the %v transport %s here (%q)", cftdev.ErrUnavailable, endpoints.Mode.Transport, what, c.Transport().Skipped)
+		return fmt.Errorf("%w: the %v transport %s here (%q)", cftdev.ErrUnavailable, endpoints.Mode.Transport, what, c.TransportInfo().Skipped)
 	}
 	switch {
 	case needs.Barriers < 0 || needs.Barriers > maxBarriers:
@@ -94,6 +96,8 @@ func (c *Comm) checkNeeds(needs Needs) error {
 		return lacks("emulates multicast")
 	case needs.HardwareCounting && !endpoints.Mode.Counted:
 		return lacks("emulates counted transfers")
+	case needs.OwnAccess && !endpoints.OwnAccess:
+		return lacks("gives a rank no access to its own endpoint")
 	case needs.Multicast && !endpoints.Mode.Multicast && !endpoints.OwnAccess:
 		return lacks("has no multicast, nor the access to a rank's own endpoint that emulating it takes,")
 	}
@@ -101,10 +105,18 @@ func (c *Comm) checkNeeds(needs Needs) error {
 }
 
 // Context returns the kernel's argument. It is valid until Free, or until the communicator closes.
-func (r *Reservation) Context() cftdev.Context { return r.context }
+func (r *Reservation) Context() cftdev.Context {
+	if r == nil {
+		return cftdev.Context{}
+	}
+	return r.context
+}
 
 // Free gives the reservation up once the work queued so far has ended. It never blocks.
 func (r *Reservation) Free() error {
+	if r == nil {
+		return errors.New("reservation is nil")
+	}
 	if err := r.memory.Free(); err != nil {
 		return fmt.Errorf("reservation: %w", err)
 	}

@@ -54,7 +54,7 @@ func TestEmulationIsReportedAndCanBeRefused(t *testing.T) {
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, cpu.Close()) })
 	c := newTeamOn(t, []*cftdev.Device{cpu, cpu}, collectives.WithHardware(false, false)).comms[0]
-	require.Equal(t, collectives.TransportInfo{Transport: collectives.CPU}, c.Transport())
+	require.Equal(t, collectives.TransportInfo{Transport: collectives.CPU}, c.TransportInfo())
 	for _, needs := range []collectives.Needs{{HardwareMulticast: true}, {HardwareCounting: true}} {
 		_, err := c.Reserve(t.Context(), needs)
 		require.ErrorIs(t, err, cftdev.ErrUnavailable)
@@ -74,7 +74,7 @@ func TestAForcedTransportIsNeverReplaced(t *testing.T) {
 			require.NotEqual(t, map[bool]collectives.Transport{true: collectives.Mapped, false: collectives.CPU}[onGPU(t)], forced)
 			continue
 		}
-		require.Equal(t, forced, comms[1].Transport().Transport)
+		require.Equal(t, forced, comms[1].TransportInfo().Transport)
 		require.Equal(t, onGPU(t), forced != collectives.CPU)
 		closeAll(t, comms)
 	}
@@ -117,4 +117,18 @@ func TestRegisteredMemoryIsZeroCopy(t *testing.T) {
 	require.True(t, buffers[2].Symmetric())
 	newSumsIn(tm, buffers, buffers).run(collectives.WithProtocol(collectives.Bulk))
 	tm.each(func(rank int, _ *collectives.Comm, _ *cftdev.Stream) error { return buffers[rank].Free() })
+}
+
+func TestNilValuesDoNotPanic(t *testing.T) {
+	for _, c := range []*collectives.Comm{nil, {}} {
+		require.Zero(t, c.Rank()+c.Size()+c.MaxCTAs())
+		require.Nil(t, c.Device())
+		require.Zero(t, c.TransportInfo())
+		<-c.Done()
+		_, err := c.Reserve(t.Context(), collectives.Needs{})
+		require.ErrorContains(t, err, "communicator is nil")
+	}
+	var r *collectives.Reservation
+	require.Zero(t, r.Context())
+	require.ErrorContains(t, r.Free(), "nil")
 }

@@ -49,17 +49,20 @@ func WithTransport(t Transport) Option {
 // TransportInfo tells how a communicator's ranks reach each other, and why not in some better way.
 type TransportInfo struct {
 	Transport Transport
-	// Multicast and Counted are true where the transport does those operations itself. Otherwise the
-	// device header emulates them, with the same results.
-	Multicast, Counted bool
+	// HardwareMulticast and HardwareCounting are true where the transport does those operations itself,
+	// or on cpu models hardware that does. Otherwise the device header emulates them, with the same results.
+	HardwareMulticast, HardwareCounting bool
 	// Skipped has a line for each better transport or capability that is not in use, with the reason.
 	Skipped []string
 }
 
-// Transport returns what all of the communicator's ranks use. It never blocks.
-func (c *Comm) Transport() TransportInfo {
+// TransportInfo returns what all of the communicator's ranks use. It never blocks.
+func (c *Comm) TransportInfo() TransportInfo {
+	if !c.valid() {
+		return TransportInfo{}
+	}
 	mode := c.group.choice.Mode
-	info := TransportInfo{Transport: Transport(mode.Transport), Multicast: mode.Multicast, Counted: mode.Counted}
+	info := TransportInfo{Transport: Transport(mode.Transport), HardwareMulticast: mode.Multicast, HardwareCounting: mode.Counted}
 	for _, skip := range c.group.choice.Skipped {
 		info.Skipped = append(info.Skipped, skip.String())
 	}

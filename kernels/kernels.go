@@ -1,5 +1,6 @@
 // Package kernels holds the source of Weft's collective kernels, and their host build for the cpu
-// transport. Programs use them through package collectives.
+// transport. Programs use them through package collectives: this package serves Weft alone, and its
+// API is not covered by Weft's promise of compatibility.
 package kernels
 
 /*

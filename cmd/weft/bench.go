@@ -124,6 +124,7 @@ func (f *benchFlags) finish(given func(flag string) bool) (err error) {
 			return fmt.Errorf("--%s: cannot be zero or empty", flag)
 		}
 	}
+	c.Unchecked = c.Checks == 0
 	if root, err := strconv.Atoi(f.root); f.root != "all" && (err != nil || root < 0 || (c.Ranks > 0 && root >= c.Ranks)) {
 		return fmt.Errorf("--root: %q is neither one of the ranks nor all", f.root)
 	}

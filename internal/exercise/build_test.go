@@ -2,6 +2,8 @@ package exercise_test
 
 import (
 	"fmt"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -119,5 +121,16 @@ func TestMisuseFailsToCompileWithAReason(t *testing.T) {
 	}
 	for _, target := range []string{"sm_90", "sm_120"} {
 		require.ErrorContains(t, compile(buildtest.Fabric(target), "Warp", "submit()"), "needs sm_100 or later, and not sm_12x")
+	}
+}
+
+func TestTheManualsExampleBuilds(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/device-api.md")
+	require.NoError(t, err)
+	example := regexp.MustCompile("(?s)```cpp\n(.*?)```").FindSubmatch(manual)
+	require.NotNil(t, example)
+	source := []device.KernelSource{{Name: "pass_on", Text: string(example[1])}}
+	for _, b := range []buildtest.Build{buildtest.Mapped("sm_90"), buildtest.Fabric("sm_100")} {
+		buildtest.Each(t, buildtest.FabricCompiler(t), b, source, buildtest.RequireSystemScope)
 	}
 }

@@ -58,6 +58,8 @@ struct Context {
   // The translations of an offset in a window. The hardware checks no range, but cpu does.
   WEFT_FN Remote at(const Window& window, u64 offset, u32 peer, Site site = {}) const {
     require(peer < size(), "the peer is not a rank of the communicator", site);
+    require(peer != rank() || endpoints.has(kOwnAccess), "a rank may not address its own endpoint here",
+            site);
     return endpoints.at(peer, window.offset + inside(window, offset, site));
   }
 

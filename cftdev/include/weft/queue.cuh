@@ -160,6 +160,7 @@ class Queue {
   WEFT_FN Status close(Site site = {}) {
     const Status status = flush(site);
     engine_.retire(site);
+    Coop::sync(site);
     return status;
   }
 
@@ -275,7 +276,7 @@ class Queue {
       }
       if (active) (to + done + own).store(sum, site);
     }
-    Coop::sync(site);
+    handOver(site);
   }
 
   // Waits for the phase, and tells all of the group how it went.

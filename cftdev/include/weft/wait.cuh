@@ -35,20 +35,14 @@ struct Watch {
   // Spins until ready() holds. If it gives up, awaited() names the rank it was waiting for.
   template <class Ready, class Awaited>
   WEFT_FN bool await(Ready ready, Awaited awaited) const {
-    u32 started = 0;
-    WEFT_NO_UNROLL
-    for (u32 spins = 1; !ready(); ++spins) {
-      pause(spins > 1);
-      if (spins % kSpinsPerLook != 0) continue;
-      if (Local(verdict).poll() != 0 || !peersAlive()) return false;
-      const u64 order = Local(orders).poll();
-      const u32 now = ticks() | 1;
-      if (started == 0) started = now;
-      if (order >> 32 || now - started > static_cast<u32>(order)) {
-        return fail(order >> 32 ? Fault::kAborted : Fault::kTimeout, awaited());
-      }
-    }
-    return true;
+    return spin<true>(ready, awaited);
+  }
+
+  // For this rank's own transfers, which complete whatever else has failed. A CTA must not end before
+  // they have, so only the timeout cuts this short.
+  template <class Ready>
+  WEFT_FN bool awaitTransfers(Ready ready) const {
+    return spin<false>(ready, [] { return kNoRank; });
   }
 
   // Fails if a peer has raised the alarm.
@@ -72,6 +66,25 @@ struct Watch {
   }
 
  private:
+  template <bool kHeedsFailures, class Ready, class Awaited>
+  WEFT_FN bool spin(Ready ready, Awaited awaited) const {
+    u32 started = 0;
+    WEFT_NO_UNROLL
+    for (u32 spins = 1; !ready(); ++spins) {
+      pause(spins > 1);
+      if (spins % kSpinsPerLook != 0) continue;
+      if (kHeedsFailures && (Local(verdict).poll() != 0 || !peersAlive())) return false;
+      const u64 order = Local(orders).poll();
+      const u32 now = ticks() | 1;
+      if (started == 0) started = now;
+      const bool aborted = kHeedsFailures && order >> 32;
+      if (aborted || now - started > static_cast<u32>(order)) {
+        return fail(aborted ? Fault::kAborted : Fault::kTimeout, awaited());
+      }
+    }
+    return true;
+  }
+
   WEFT_FN static void pause([[maybe_unused]] bool fruitless) {
 #if WEFT_CPU
     cpu::machine->pause(fruitless);

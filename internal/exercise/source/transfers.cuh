@@ -80,7 +80,8 @@ WEFT_FN bool reduceLanes(Group<Coop>& group) {
     group.queue.template pullRed<kOp, T>(group.data, context.everyone(args.in, group.lane(0)),
                                          args.laneBytes);
     if (!group.queue.flush()) return false;
-    group.copy(context.local(args.out, group.lane(0)), group.data);
+    // No thread has touched the result, so it needs no handOver, emulated or not.
+    group.queue.put(context.at(args.out, group.lane(0), context.rank()), group.data, args.laneBytes);
   }
   return true;
 }

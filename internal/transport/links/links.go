@@ -41,6 +41,8 @@ func steps(mode device.Mode) []step {
 	all := []step{
 		{code: C.WEFT_LINK_PUT, name: "write"},
 		{code: C.WEFT_LINK_GET, name: "read", reads: true},
+		{code: C.WEFT_LINK_PUT_MASKED, name: "masked write"},
+		{code: C.WEFT_LINK_RED, name: "reduction"},
 		{code: C.WEFT_LINK_PUT_COUNTED, name: "counted write", counted: true},
 		{code: C.WEFT_LINK_MULTICAST_PUT, name: "multicast write", multicast: true},
 		{code: C.WEFT_LINK_MULTICAST_PUT_COUNTED, name: "counted multicast write", multicast: true, counted: true},

@@ -97,8 +97,7 @@ class Engine {
       // Puts credit the barrier before they copy: without the submit it would report completion early.
       isa::submit(site);
       isa::barrierArrive(barrier_, tx, site);
-      watch.await([&] { return (phase = isa::barrierTest(barrier_, parity_, site)).done; },
-                  [] { return kNoRank; });
+      watch.awaitTransfers([&] { return (phase = isa::barrierTest(barrier_, parity_, site)).done; });
     }
     parity_ ^= 1;
     return phase;

@@ -100,7 +100,10 @@ class Engine {
     isa::fenceAliases();
   }
 
+  // What went through registers must be ordered before later bulk copies, as CFT's transfers would be.
   WEFT_FN void submit(Site) {
+    if (WEFT_BULK_COPIES && usedRegisters_) isa::fenceAsync();
+    usedRegisters_ = false;
     if (WEFT_BULK_COPIES && issues()) isa::bulkCommit();
   }
 
@@ -117,7 +120,7 @@ class Engine {
       isa::bulkWait();
       if (fetching_ != 0) {
         isa::barrierArrive(barrier_, fetching_);
-        done = watch.await([&] { return isa::barrierTest(barrier_, parity_); }, [] { return kNoRank; });
+        done = watch.awaitTransfers([&] { return isa::barrierTest(barrier_, parity_); });
       }
     }
     parity_ ^= fetching_ != 0;
@@ -134,7 +137,8 @@ class Engine {
 
   // Deals out the offsets of the Pieces in `bytes` to the group's threads.
   template <class Piece, class Visit>
-  WEFT_FN static void each(u32 bytes, Visit visit) {
+  WEFT_FN void each(u32 bytes, Visit visit) {
+    usedRegisters_ = true;
     for (u32 at = Coop::rank() * sizeof(Piece); at < bytes; at += Coop::size() * sizeof(Piece)) visit(at);
   }
 
@@ -169,6 +173,7 @@ class Engine {
   Shared barrier_;
   u32 fetching_ = 0;
   u32 parity_ = 0;
+  bool usedRegisters_ = false;
 };
 
 }  // namespace weft::impl

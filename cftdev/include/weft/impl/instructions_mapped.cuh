@@ -95,6 +95,8 @@ WEFT_FN Word multimemLoadReduce(Remote from) {
   return value;
 }
 
+WEFT_FN void fenceAsync() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
 // Orders accesses through a multicast address against those through a unicast one.
 WEFT_FN void fenceAliases() { asm volatile("fence.proxy.alias;" ::: "memory"); }
 

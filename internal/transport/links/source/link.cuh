@@ -22,6 +22,15 @@ WEFT_KERNEL(check_link, weft_link_args, 32, 1) {
     case WEFT_LINK_PUT:
       queue.put(inbox, unit, kUnitBytes);
       break;
+    case WEFT_LINK_PUT_MASKED:
+      queue.putMasked(inbox, unit, 0x00ff);
+      queue.putMasked(inbox, unit, 0xff00);
+      break;
+    case WEFT_LINK_RED:
+      // Whatever x is, (x | v) & v is v, and so is (x & v) | v.
+      queue.red<Op::kOr, u64>(inbox, unit, kUnitBytes);
+      queue.red<Op::kAnd, u64>(inbox, unit, kUnitBytes);
+      break;
     case WEFT_LINK_GET:
       queue.get(unit, endpoints.at(args.peer, WEFT_LINK_OUTBOX), kUnitBytes);
       break;

@@ -14,6 +14,8 @@ enum {
 
 enum weft_link_step {
   WEFT_LINK_PUT,
+  WEFT_LINK_PUT_MASKED,  // these two leave what a put would
+  WEFT_LINK_RED,
   WEFT_LINK_GET,
   WEFT_LINK_PUT_COUNTED,
   WEFT_LINK_MULTICAST_PUT,
