@@ -82,7 +82,7 @@ func (c *Comm) quiet() bool {
 		return false
 	}
 	defer c.mu.Unlock()
-	return c.engine.Idle() && !(c.engine.Captured() && c.running())
+	return c.engine.Idle() && (!c.engine.Captured() || !c.running())
 }
 
 // running reports whether a kernel of the rank is under way. One whose state is gone has none.

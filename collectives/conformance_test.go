@@ -125,6 +125,17 @@ func TestWrittenOutKernelsMatchTheirPlans(t *testing.T) {
 	}
 }
 
+// The fabric transport has only the general kernel for packets, so that must copy any type too.
+func TestTheGeneralKernelsServeEveryCall(t *testing.T) {
+	b := newBench(newTeam(t, 3, collectives.WithGeneralKernels()), 3*8*1001)
+	eachSchedule(func(tr trial) {
+		tr.op, tr.count = collectives.Sum, 1001
+		for _, tr.dtype = range dtypes {
+			b.run(tr)
+		}
+	})
+}
+
 // A message several times the size of the scratch space reuses each slot, on credit.
 func TestMessagesLargerThanScratch(t *testing.T) {
 	const ranks = 3

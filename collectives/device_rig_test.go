@@ -47,6 +47,11 @@ func eachRig(t *testing.T, ranks int, test func(*testing.T, *rig)) {
 		variants["emulated multicast"] = []collectives.Option{collectives.WithHardware(false, true)}
 		variants["emulated counting"] = []collectives.Option{collectives.WithHardware(true, false)}
 		variants["both emulated"] = []collectives.Option{collectives.WithHardware(false, false)}
+		if ranks <= 3 && !testing.Short() { // The model's time grows with the square of the threads.
+			model := collectives.WithModel(collectives.Model{Seed: 1})
+			variants["under the model"] = []collectives.Option{model}
+			variants["both emulated, under the model"] = []collectives.Option{model, collectives.WithHardware(false, false)}
+		}
 	}
 	for name, options := range variants {
 		t.Run(name, func(t *testing.T) { test(t, newRig(newTeam(t, ranks, options...))) })
@@ -95,6 +100,7 @@ func (r *rig) launch(rank int, kernel string, args exercise.Args) {
 	args.In, args.Shared, args.Out = r.window(rank, r.in[rank]), r.window(rank, r.shared[rank]), r.window(rank, r.out[rank])
 	require.NoError(r.t, (*device.Stream)(r.streams[rank]).Launch(&device.Launch{
 		Kernel: r.kernels[kernel], CTAs: exercise.CTAs, Threads: exercise.Threads, SharedBytes: exercise.SharedBytes, Args: args.Bytes(),
+		Check: r.comms[rank].ModelCheck(),
 	}), kernel)
 }
 

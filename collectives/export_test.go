@@ -33,3 +33,11 @@ func WithHardware(multicast, counted bool) Option {
 		return nil
 	})
 }
+
+// WithGeneralKernels leaves out every specialised kernel.
+func WithGeneralKernels() Option {
+	return optionFunc(func(s *settings) error {
+		s.General = true
+		return nil
+	})
+}

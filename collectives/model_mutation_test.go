@@ -35,6 +35,9 @@ func redundantSteps() map[string]string {
 
 		"CTA sync, tiles.cuh: if (channel_.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel_.watch().peersAlive()))": vote,
 
+		"warp sync, port.cuh: [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }": "it lets " +
+			"a caller reuse the queue's memory at once, and the collectives do not",
+
 		"release generic to fabric, channel.cuh: if (isDirect()) releaseEarlierKernels();": "the model assumes that " +
 			"a kernel's end is a release; CFT does not promise it, so the fence stays",
 	}

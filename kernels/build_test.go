@@ -6,13 +6,14 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/weft-gpu/weft/internal/buildtest"
+	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/kernels"
 )
 
 func TestMappedBuilds(t *testing.T) {
 	for _, compiler := range buildtest.Compilers(t) {
 		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
-			buildtest.Each(t, compiler, buildtest.Mapped(target), kernels.Sources(0, 0), func(t *testing.T, built buildtest.Output) {
+			buildtest.Each(t, compiler, buildtest.Mapped(target), kernels.Sources(device.Mapped, 0, 0), func(t *testing.T, built buildtest.Output) {
 				buildtest.RequireSystemScope(t, built)
 				built.Require(t, "st.relaxed.sys.global.b128", "ld.relaxed.sys.global.b128")
 				assert.NotContains(t, built.PTX, "cp.async.bulk", "a bulk copy needs a proxy fence that this build leaves out")
@@ -24,7 +25,7 @@ func TestMappedBuilds(t *testing.T) {
 
 // The staged paths differ only in the header, so one kernel of each protocol covers them.
 func TestStagedBuilds(t *testing.T) {
-	sources := buildtest.Named(t, kernels.Sources(0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32")
+	sources := buildtest.Named(t, kernels.Sources(device.Mapped, 0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32")
 	for _, target := range []string{"sm_80", "sm_90"} {
 		build := buildtest.Mapped(target, "WEFT_STAGED=1")
 		buildtest.Each(t, buildtest.Compilers(t)[0], build, sources, func(t *testing.T, built buildtest.Output) {
@@ -39,7 +40,7 @@ func TestStagedBuilds(t *testing.T) {
 
 func TestFabricBuilds(t *testing.T) {
 	for _, target := range buildtest.FabricTargets {
-		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), kernels.Sources(0, 0), func(t *testing.T, built buildtest.Output) {
+		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), kernels.Sources(device.Fabric, 0, 0), func(t *testing.T, built buildtest.Output) {
 			buildtest.RequireSystemScope(t, built)
 			buildtest.RequireFabricLifeCycle(t, built)
 			built.Require(t, "fabric.try_put.async.shared::cta", "fence.proxy.fabric::generic.alias.release.sys")

@@ -13,6 +13,8 @@ import (
 	"embed"
 	"fmt"
 	"io/fs"
+	"slices"
+	"strings"
 	"unsafe"
 
 	_ "github.com/weft-gpu/weft/cftdev/include" // Rebuilds the host build when the header changes.
@@ -25,7 +27,10 @@ var headers embed.FS
 
 // Sources lists the kernels for a device to load, each for launches of up to so many threads and bytes
 // of shared memory.
-func Sources(threads, sharedBytes int) []device.KernelSource {
+//
+// The fabric transport gets no specialised packet kernels: they save instructions, and there a small call
+// spends its time in blocking submits.
+func Sources(transport device.Transport, threads, sharedBytes int) []device.KernelSource {
 	var first *C.struct_weft_kernel
 	count := C.weft_catalog(&first)
 	sources := make([]device.KernelSource, count)
@@ -40,5 +45,7 @@ func Sources(threads, sharedBytes int) []device.KernelSource {
 			Host:        cpurt.NewEntry(kernel.host),
 		}
 	}
-	return sources
+	return slices.DeleteFunc(sources, func(s device.KernelSource) bool {
+		return transport == device.Fabric && !strings.HasPrefix(s.Name, "weft_tiles_") && !strings.HasSuffix(s.Name, "_general")
+	})
 }

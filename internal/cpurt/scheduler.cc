@@ -16,6 +16,11 @@ namespace {
 constexpr u32 kYieldsBeforeSleep = 2000;
 constexpr timespec kSleep = {0, 20'000};
 
+// A yield to a busy program loses a whole time slice, which a sleeper gets back. So after a yield of so
+// many nanoseconds, all grids sleep instead for a while.
+constexpr u64 kSlowYield = 1'000'000, kYieldPause = 100'000'000;
+std::atomic<u64> yieldFrom{0};
+
 std::atomic<u64> gridsLaunched{0};
 
 }  // namespace
@@ -126,9 +131,12 @@ void Scheduler::pause(bool fruitless) {
 
 void Scheduler::idle() {
   fruitlessPauses_ = 0;
-  if (idleRounds_ < kYieldsBeforeSleep) {
+  const u64 before = nanoseconds();
+  if (idleRounds_ < kYieldsBeforeSleep && before >= yieldFrom.load(std::memory_order_relaxed)) {
     ++idleRounds_;
     sched_yield();
+    const u64 after = nanoseconds();
+    if (after - before > kSlowYield) yieldFrom.store(after + kYieldPause, std::memory_order_relaxed);
   } else {
     nanosleep(&kSleep, nullptr);
   }

@@ -63,9 +63,17 @@ func fabricInstructions(kernel, target string) (want []string) {
 	return want
 }
 
+// sample holds the kernels whose code differs between targets. One target of each transport builds them all.
+func sample(t *testing.T) []device.KernelSource {
+	t.Helper()
+	return buildtest.Named(t, exercise.Sources(), "transfers_warp", "reductions_bf16", "reductions_e4m3")
+}
+
 func TestFabricBuilds(t *testing.T) {
-	for _, target := range buildtest.FabricTargets {
-		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), exercise.Sources(), func(t *testing.T, built buildtest.Output) {
+	for target, sources := range map[string][]device.KernelSource{
+		"sm_100": sample(t), "sm_103": sample(t)[:1], "sm_107f": exercise.Sources(),
+	} {
+		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), sources, func(t *testing.T, built buildtest.Output) {
 			if built.Name != "describe_teams" {
 				buildtest.RequireSystemScope(t, built)
 				buildtest.RequireFabricLifeCycle(t, built)
@@ -83,8 +91,8 @@ func TestMappedBuilds(t *testing.T) {
 		},
 		"reductions_bf16": {"red.relaxed.sys.global.add.noftz.bf16x2", "multimem.ld_reduce.relaxed.sys.global.min.bf16x2"},
 	}
-	for _, target := range []string{"sm_80", "sm_90"} {
-		buildtest.Each(t, buildtest.Compilers(t)[0], buildtest.Mapped(target), exercise.Sources(), func(t *testing.T, built buildtest.Output) {
+	for target, sources := range map[string][]device.KernelSource{"sm_80": sample(t), "sm_90": exercise.Sources()} {
+		buildtest.Each(t, buildtest.Compilers(t)[0], buildtest.Mapped(target), sources, func(t *testing.T, built buildtest.Output) {
 			if built.Name != "describe_teams" {
 				buildtest.RequireSystemScope(t, built)
 			}

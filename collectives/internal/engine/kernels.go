@@ -6,6 +6,7 @@ package engine
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -29,7 +30,7 @@ func (f *family) kernel(d *Descriptor) *device.Kernel {
 	case d.Op != Sum || dtype > device.BFloat16:
 		return f.general
 	}
-	return f.sums[dtype]
+	return cmp.Or(f.sums[dtype], f.general)
 }
 
 // Kernels is the collective kernels, loaded on one device.
@@ -57,7 +58,7 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 		threads, portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_GPU_PORT_BYTES
 	}
 	k := &Kernels{ResidentCTAs: math.MaxInt, threads: threads, sharedBytes: C.WEFT_PORTS_AT + threads/warpThreads*portBytes}
-	sources := kernels.Sources(k.threads, k.sharedBytes)
+	sources := kernels.Sources(transport, k.threads, k.sharedBytes)
 	loaded, err := d.Load(ctx, transport, "collectives", func() []device.KernelSource { return sources })
 	if err != nil {
 		return nil, err
@@ -80,6 +81,13 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 	}
 	k.gather = named["weft_gather"]
 	return k, nil
+}
+
+func (k *Kernels) general() *Kernels {
+	return &Kernels{
+		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general},
+		threads: k.threads, sharedBytes: k.sharedBytes, ResidentCTAs: k.ResidentCTAs,
+	}
 }
 
 // exchange returns the kernel that is written out for a call's plan, or nil if there is none.

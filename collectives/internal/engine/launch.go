@@ -77,7 +77,10 @@ func (r *Rank) setArgs(call *Call, p program, g *geometry, mail area, direct boo
 	a.piece_bytes, a.rounds = C.uint(g.pieceBytes), C.uint(g.rounds)
 	a.slots, a.slot_bytes = C.uint(p.slots), C.uint(g.slotBytes)
 	a.mail, a.mail_half = C.uint(mail.offset), C.uint(mail.half)
-	a._type, a.op = kernelType(call.DType), C.ushort(max(call.Op, Sum)-1)
+	a._type, a.op = kernelType(call.DType), C.ushort(call.Op-1)
+	if call.Op == 0 { // A copy moves bytes.
+		a._type, a.op = C.WEFT_UINT8, C.WEFT_SUM
+	}
 	a.hello = call.hello()
 	a.flags = 0
 	if call.Protocol == Counted {

@@ -27,6 +27,8 @@ type Config struct {
 	FirstCall, FirstCount uint64
 	// Interpreters are ranks that read their program even where a kernel is written out for the plan.
 	Interpreters []int
+	// General keeps every rank to the general kernels.
+	General bool
 	// Model, if set, puts every kernel under a checking model.
 	Model *cpurt.ModelOptions
 	// MailBytes, if positive, replaces the size of each area of mailboxes.
@@ -72,6 +74,9 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 		}
 		if t.Model != nil {
 			r.check = &cpurt.Check{Model: t.Model, Rank: index}
+		}
+		if config.General {
+			r.kernels = r.kernels.general()
 		}
 		t.Ranks = append(t.Ranks, r)
 		if err := r.setUp(libraries[index].words); err != nil {
