@@ -147,7 +147,7 @@ func TestALibraryThatDoesNothingFails(t *testing.T) {
 
 func TestLoopLengths(t *testing.T) {
 	config := smallConfig(allReduce)
-	config.Calls, config.Warmup, config.Checks = 3, 5, 0
+	config.Calls, config.Warmup, config.Unchecked = 3, 5, true
 	var calls atomic.Int32
 	config.hooks.wrapWeft = func(l library) library {
 		return tampered{l, func(inner library, r *rank, w *workload, dst, src cftdev.Buffer) error {

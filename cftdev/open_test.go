@@ -28,7 +28,6 @@ func TestInfoNamesADeviceThatOpensAgain(t *testing.T) {
 		require.GreaterOrEqual(t, info.Arch, 80)
 		require.Positive(t, info.CacheBytes)
 		require.Contains(t, must(cftdev.GPUs())(t), info.ID)
-	} else {
 	}
 	again := must(cftdev.Open(info.ID))(t)
 	require.Equal(t, info.ID, again.Info().ID)
