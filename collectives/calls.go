@@ -1,7 +1,6 @@
 package collectives
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/weft-gpu/weft/cftdev"
@@ -52,10 +51,7 @@ func (c *Comm) enqueue(collective plan.Collective, s *device.Stream, dst, src de
 	if err := s.Check(c.device); err != nil {
 		return err
 	}
-	if op == (Op{}) && collective != plan.AllGather {
-		return errors.New("op is the zero Op: want Sum, Avg, Min or Max")
-	}
-	call := engine.Call{Descriptor: engine.Descriptor{Collective: collective, Op: op.code, Choice: c.defaults}}
+	call := engine.Call{Descriptor: engine.Descriptor{Collective: collective, Choice: c.defaults}}
 	for _, option := range options {
 		if err := option.apply(&call.Choice); err != nil {
 			return err
@@ -64,6 +60,12 @@ func (c *Comm) enqueue(collective plan.Collective, s *device.Stream, dst, src de
 	call.Channels = min(call.Channels, c.defaults.Channels)
 	if err := c.describeBuffers(&call, dst, src); err != nil {
 		return err
+	}
+	if collective != plan.AllGather {
+		var err error
+		if call.Op, call.Scale, err = op.resolve(call.DType); err != nil {
+			return err
+		}
 	}
 	c.stream.Store(s)
 	return c.engine.Enqueue(s, call, dst, src)

@@ -1,6 +1,11 @@
 package collectives
 
-import "github.com/weft-gpu/weft/collectives/internal/engine"
+import (
+	"errors"
+
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
+)
 
 // Op is a reduction. The zero Op is invalid.
 type Op struct{ code engine.Op }
@@ -20,3 +25,11 @@ var (
 
 // String returns "sum", "avg", "min" or "max".
 func (o Op) String() string { return o.code.String() }
+
+// resolve returns the op as the kernels take it for elements of type t.
+func (o Op) resolve(device.DType) (code engine.Op, scale uint64, err error) {
+	if o.code == 0 {
+		return 0, 0, errors.New("op is the zero Op: want Sum, Avg, Min or Max")
+	}
+	return o.code, 0, nil
+}

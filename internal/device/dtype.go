@@ -17,21 +17,31 @@ const (
 	Int32
 	Int64
 	Uint8
+	Int8
+	Uint32
+	Uint64
+	Float8E4M3
+	Float8E5M2
 )
 
 // Size returns the bytes in one element, or 0 for an invalid DType.
 func (t DType) Size() int {
 	switch t {
-	case Uint8:
+	case Uint8, Int8, Float8E4M3, Float8E5M2:
 		return 1
 	case Float16, BFloat16:
 		return 2
-	case Float32, Int32:
+	case Float32, Int32, Uint32:
 		return 4
-	case Float64, Int64:
+	case Float64, Int64, Uint64:
 		return 8
 	}
 	return 0
+}
+
+// IsFloat reports whether t is a floating-point type.
+func (t DType) IsFloat() bool {
+	return t >= Float32 && t <= Float64 || t == Float8E4M3 || t == Float8E5M2
 }
 
 func (t DType) String() string {
@@ -40,7 +50,8 @@ func (t DType) String() string {
 	}
 	return [...]string{
 		Float32: "float32", Float16: "float16", BFloat16: "bfloat16", Float64: "float64",
-		Int32: "int32", Int64: "int64", Uint8: "uint8",
+		Int32: "int32", Int64: "int64", Uint8: "uint8", Int8: "int8", Uint32: "uint32", Uint64: "uint64",
+		Float8E4M3: "float8e4m3", Float8E5M2: "float8e5m2",
 	}[t]
 }
 

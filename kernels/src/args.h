@@ -1,6 +1,8 @@
 // What the host and the collective kernels agree on. Plain C, so that Go reads it through cgo.
 #pragma once
 
+#include "src/types.h"
+
 enum {
   WEFT_MAX_THREADS = 512,
   // Staging takes more registers than so many threads would leave.
@@ -32,17 +34,6 @@ enum { WEFT_SCRUB_PERIOD = 1 << 29 };
 
 // The gate holds the low bits of the next call's number above this many bits that track a launch.
 enum { WEFT_GATE_SHIFT = 56 };
-
-enum weft_type {
-  WEFT_FLOAT32,
-  WEFT_FLOAT16,
-  WEFT_BFLOAT16,
-  WEFT_FLOAT64,
-  WEFT_INT32,
-  WEFT_INT64,
-  WEFT_UINT8
-};
-enum weft_op { WEFT_SUM, WEFT_AVG, WEFT_MIN, WEFT_MAX };
 
 // A program is one rank's part of a plan, as words of a kind and two fields, a and b:
 //
@@ -111,6 +102,7 @@ struct weft_args {
   unsigned long long input_offset, output_offset;
 
   unsigned long long report;
+  unsigned long long scale;  // a pre-scaled sum's factor, in the type that the elements are computed in
   unsigned short type, op;
   unsigned int hello[WEFT_HELLO_UNITS][3];
 };

@@ -74,6 +74,10 @@ class General {
 
   WEFT_FN explicit General(const weft_args& args) : args_(args) {}
 
+  // What a rank's own input goes through before it is sent or reduced.
+  WEFT_FN bool prescales() const { return args_.op == WEFT_SCALED_SUM; }
+  WEFT_FN Unit prescale(const Unit& unit) const { return unit; }
+
   WEFT_FN u32 elementBytes() const {
     u32 bytes = 0;
     dispatch([&](auto reducer) { bytes = reducer.elementBytes(); });

@@ -45,31 +45,6 @@ func (p Protocol) String() string {
 	return fmt.Sprintf("Protocol(%d)", uint8(p))
 }
 
-// Op is a reduction. AllGather has the zero Op.
-type Op uint8
-
-// The reductions.
-const (
-	Sum Op = C.WEFT_SUM + 1
-	Avg Op = C.WEFT_AVG + 1
-	Min Op = C.WEFT_MIN + 1
-	Max Op = C.WEFT_MAX + 1
-)
-
-func (o Op) String() string {
-	switch o {
-	case Sum:
-		return "sum"
-	case Avg:
-		return "avg"
-	case Min:
-		return "min"
-	case Max:
-		return "max"
-	}
-	return fmt.Sprintf("Op(%d)", uint8(o))
-}
-
 // Choice is how a call is carried out. A zero algorithm or protocol is the engine's to pick.
 type Choice struct {
 	Algorithm plan.Algorithm
@@ -103,6 +78,8 @@ type Descriptor struct {
 type Call struct {
 	Descriptor
 	Input, Output device.Ptr
+	// Scale is a ScaledSum's factor, as the kernels take it. Ranks may differ in it.
+	Scale uint64
 }
 
 func (d *Descriptor) countBytes() int64 { return d.Count * int64(d.DType.Size()) }

@@ -39,6 +39,8 @@ type Kernels struct {
 	// These are written out for one plan each, under the packet protocol.
 	oneShot, twoShot, scatter family
 	gather                    *device.Kernel
+	// pair sends and receives.
+	pair *device.Kernel
 
 	threads int // in the widest launch
 	// sharedBytes is what every launch asks for, needed or not. On Hopper a CTA was seen not to join a
@@ -79,13 +81,13 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 			f.sums[t] = named[fmt.Sprintf("weft_%s_sum_%v", name, t)]
 		}
 	}
-	k.gather = named["weft_gather"]
+	k.gather, k.pair = named["weft_gather"], named["weft_pair"]
 	return k, nil
 }
 
 func (k *Kernels) general() *Kernels {
 	return &Kernels{
-		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general},
+		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general}, pair: k.pair,
 		threads: k.threads, sharedBytes: k.sharedBytes, ResidentCTAs: k.ResidentCTAs,
 	}
 }
@@ -107,11 +109,4 @@ func (k *Kernels) exchange(call *Call, ranks int, g *geometry) *device.Kernel {
 	default:
 		return k.twoShot.kernel(&call.Descriptor)
 	}
-}
-
-func kernelType(t device.DType) C.ushort {
-	return [...]C.ushort{
-		device.Float32: C.WEFT_FLOAT32, device.Float16: C.WEFT_FLOAT16, device.BFloat16: C.WEFT_BFLOAT16,
-		device.Float64: C.WEFT_FLOAT64, device.Int32: C.WEFT_INT32, device.Int64: C.WEFT_INT64, device.Uint8: C.WEFT_UINT8,
-	}[t]
 }

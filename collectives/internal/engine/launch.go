@@ -81,7 +81,7 @@ func (r *Rank) setArgs(call *Call, p program, g *geometry, mail area, direct boo
 	if call.Op == 0 { // A copy moves bytes.
 		a._type, a.op = C.WEFT_UINT8, C.WEFT_SUM
 	}
-	a.hello = call.hello()
+	a.hello, a.scale = call.hello(), C.ulonglong(call.Scale)
 	a.flags = 0
 	if call.Protocol == Counted {
 		a.flags |= C.WEFT_COUNTED

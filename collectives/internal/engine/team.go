@@ -12,6 +12,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
 )
@@ -21,6 +22,9 @@ type Config struct {
 	// Channels is the most CTAs that a call may use.
 	Channels int
 	Timeout  time.Duration
+	// Machine is what the planner knows of the ranks' links. Inner and Outer are a hierarchical plan's levels.
+	Machine      plan.Machine
+	Inner, Outer plan.Algorithm
 	// HostThreads is the width of a CTA on cpu.
 	HostThreads int
 	// FirstCall is the first call's number, and FirstCount is where the byte counters start.

@@ -1,0 +1,49 @@
+package engine
+
+/*
+#include "src/types.h"
+*/
+import "C"
+
+import (
+	"fmt"
+
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// Op is a reduction. AllGather has the zero Op.
+type Op uint8
+
+// The reductions.
+const (
+	Sum       Op = C.WEFT_SUM + 1
+	Avg       Op = C.WEFT_AVG + 1
+	Min       Op = C.WEFT_MIN + 1
+	Max       Op = C.WEFT_MAX + 1
+	Prod      Op = C.WEFT_PROD + 1
+	ScaledSum Op = C.WEFT_SCALED_SUM + 1
+	And       Op = C.WEFT_AND + 1
+	Or        Op = C.WEFT_OR + 1
+	Xor       Op = C.WEFT_XOR + 1
+)
+
+func (o Op) String() string {
+	switch o {
+	case Sum:
+		return "sum"
+	case Avg:
+		return "avg"
+	case Min:
+		return "min"
+	case Max:
+		return "max"
+	}
+	return fmt.Sprintf("Op(%d)", uint8(o))
+}
+
+func kernelType(t device.DType) C.ushort {
+	return [...]C.ushort{
+		device.Float32: C.WEFT_FLOAT32, device.Float16: C.WEFT_FLOAT16, device.BFloat16: C.WEFT_BFLOAT16,
+		device.Float64: C.WEFT_FLOAT64, device.Int32: C.WEFT_INT32, device.Int64: C.WEFT_INT64, device.Uint8: C.WEFT_UINT8,
+	}[t]
+}
