@@ -197,7 +197,9 @@ func (c *Config) fillDefaults() {
 		}
 		*name = strings.ToLower(*name)
 	}
-	if c.Checks == 0 && !c.Unchecked {
+	if c.Unchecked {
+		c.Checks = 0
+	} else if c.Checks == 0 {
 		c.Checks = 1
 	}
 	if len(c.DTypes) == 0 {

@@ -33,7 +33,10 @@ inline void pullWithAWarp(const Args& args) {
   if (Warp::index() != 0) return;
   Queue<Warp> queue(p.barrier, p.context.endpoints, p.context.watch);
   const u32 bytes = p.errs(1) && Warp::rank() == 7 ? 32 : 16;
-  if (p.errs(2) && Warp::rank() == 7) return;
+  if (p.errs(2) && Warp::rank() == 7) {
+    // It keeps up with the warp's syncs, and leaves out only the instruction.
+    for (;;) Warp::sync();
+  }
   queue.pullRed<Op::kSum, u32>(p.tile, Multicast(kData), bytes);  // 1: partial-warp, 2: partial-warp
   (void)queue.close();
 }
