@@ -1,69 +1,127 @@
 package plan
 
-// builder writes a plan one step at a time, for all ranks together.
+// builder collects the moves that an algorithm gives it, a step at a time. A step must come after those
+// whose results it reads, on any rank. The signals follow from the moves: see hazards.
 type builder struct {
 	plan *Plan
 	n    int
-	// mail holds, per rank and slot, the signal that announces it.
-	mail [][]Signal
+	// lag is given to the steps from now on.
+	lag int
+	// nextSlot is each rank's first unused slot.
+	nextSlot []int
+	hazards  hazards
+
+	places arena[Place]
+	moves  arena[Move]
+}
+
+// arena hands out short slices from long ones, since a plan has tens of thousands.
+type arena[T Place | Move | Signal] struct {
+	free  []T
+	chunk int
+}
+
+func (a *arena[T]) take(n int) []T {
+	if n == 0 {
+		return nil
+	}
+	if len(a.free) < n {
+		a.chunk = min(2*a.chunk+8, 2048)
+		a.free = make([]T, max(n, a.chunk))
+	}
+	taken := a.free[:n:n]
+	a.free = a.free[n:]
+	return taken
+}
+
+func (a *arena[T]) of(values ...T) []T {
+	taken := a.take(len(values))
+	copy(taken, values)
+	return taken
 }
 
 func newBuilder(r Request) *builder {
-	return &builder{
-		plan: &Plan{Request: r, Slices: r.Ranks, Schedules: make([]Schedule, r.Ranks)},
-		n:    r.Ranks,
-		mail: make([][]Signal, r.Ranks),
-	}
+	p := &Plan{Request: r, Slices: r.slices(), Sets: 2, Schedules: make([]Schedule, r.Ranks)}
+	return &builder{plan: p, n: r.Ranks, nextSlot: make([]int, r.Ranks), hazards: newHazards(p)}
 }
 
-// after returns the rank or slice that lies distance places after i, round the team.
-func (b *builder) after(i, distance int) int { return ((i+distance)%b.n + b.n) % b.n }
-
 func (b *builder) input(rank, slice int) Place {
-	if b.plan.Collective == AllGather {
+	switch {
+	case b.plan.InPlaceOnly():
+		return b.output(rank, slice)
+	case b.plan.Collective == AllGather:
 		slice = 0
 	}
-	return Place{Input, rank, slice}
+	return Place{Area: Input, Rank: rank, Index: slice}
 }
 
 func (b *builder) output(rank, slice int) Place {
 	if b.plan.Collective == ReduceScatter {
 		slice = 0
 	}
-	return Place{Output, rank, slice}
+	return Place{Area: Output, Rank: rank, Index: slice}
 }
 
-// slot makes a mailbox at receiver for sender's next step to fill.
-func (b *builder) slot(sender, receiver, slice int, partial bool) Place {
-	slots := &b.plan.Schedules[receiver].Slots
-	*slots = append(*slots, Slot{Sender: sender, Partial: partial})
-	step := len(b.plan.Schedules[sender].Steps)
-	b.mail[receiver] = append(b.mail[receiver], Signal{Peer: sender, Step: step, Slice: slice})
-	return Place{Mailbox, receiver, len(*slots) - 1}
+// slot returns a new mailbox of a rank.
+func (b *builder) slot(rank int) Place {
+	index := b.nextSlot[rank]
+	b.nextSlot[rank]++
+	return Place{Area: Mailbox, Rank: rank, Index: index}
 }
 
-// step adds a step that waits for the mail it reads and signals the mail it writes.
+// commonSlots returns the first of n new slots that have the same indices on every rank of a team.
+func (b *builder) commonSlots(team []int, n int) (first int) {
+	for _, rank := range team {
+		first = max(first, b.nextSlot[rank])
+	}
+	for _, rank := range team {
+		b.nextSlot[rank] = first + n
+	}
+	return first
+}
+
+func (b *builder) copy(slice int, from, to Place) Move {
+	return Move{Slice: slice, Sources: b.places.of(from), Destinations: b.places.of(to)}
+}
+
+// move copies its lists, so the caller may reuse them.
+func (b *builder) move(slice int, sources, destinations []Place) Move {
+	return Move{Slice: slice, Sources: b.places.of(sources...), Destinations: b.places.of(destinations...)}
+}
+
+// step adds a step, unless it has no moves. It copies the list.
 func (b *builder) step(rank int, moves ...Move) {
-	schedule := &b.plan.Schedules[rank]
-	step := Step{Moves: moves}
-	for _, move := range moves {
-		for _, from := range move.Sources {
-			if from.Area == Mailbox {
-				step.Waits = append(step.Waits, b.mail[rank][from.Index])
-			}
-		}
-		for _, to := range move.Destinations {
-			if to.Area == Mailbox {
-				step.Signals = append(step.Signals, Signal{Peer: to.Rank, Step: len(schedule.Steps), Slice: move.Slice})
-			}
+	if len(moves) > 0 {
+		b.addStep(rank, Step{Lag: b.lag, Moves: b.moves.of(moves...)})
+		b.hazards.follow(rank)
+	}
+}
+
+func (b *builder) addStep(rank int, step Step) {
+	b.plan.Schedules[rank].Steps = append(b.plan.Schedules[rank].Steps, step)
+}
+
+func (b *builder) finish() *Plan {
+	for rank, schedule := range b.plan.Schedules {
+		b.plan.Slots = max(b.plan.Slots, b.nextSlot[rank])
+		// A closing step keeps the rank in the call until its peers are done with its buffers.
+		if b.hazards.close(rank) || len(schedule.Steps) == 0 {
+			b.addStep(rank, Step{Lag: b.lag})
 		}
 	}
-	schedule.Steps = append(schedule.Steps, step)
+	b.hazards.wrapAround()
+	b.hazards.writeSignals()
+	return b.plan
 }
 
-func copyMove(slice int, from, to Place) Move {
-	return Move{Slice: slice, Sources: []Place{from}, Destinations: []Place{to}}
+// count returns 0 to n-1.
+func count(n int) []int {
+	numbers := make([]int, n)
+	for i := range numbers {
+		numbers[i] = i
+	}
+	return numbers
 }
 
-// alone plans for a team of one.
-func (b *builder) alone() { b.step(0, copyMove(0, b.input(0, 0), b.output(0, 0))) }
+// wrap returns i modulo n, for a negative i too.
+func wrap(i, n int) int { return (i%n + n) % n }

@@ -1,115 +1,146 @@
 package plan
 
-// Every plan in this file reduces in rank order, so they all give the same bits. Each rank starts
+import "slices"
+
+// Every plan in this file reduces in the team's order, so they all give the same bits. Each rank starts
 // its sends with the next rank, so that no receiver is everyone's first.
 
-// inboxes holds the mailbox that each rank has for each sender.
-type inboxes [][]Place
-
-func (b *builder) newInboxes() inboxes {
-	boxes := make(inboxes, b.n)
-	for rank := range boxes {
-		boxes[rank] = make([]Place, b.n)
+// oneShot is an AllReduce in which every rank receives and reduces the whole message.
+func (b *builder) oneShot(s stage) {
+	all, n := slices.Concat(s.blocks...), len(s.team)
+	// contributions holds, per receiver and slice, a place for each sender.
+	contributions := make([]Place, n*len(all)*n)
+	of := func(m, i int) []Place { return contributions[(m*len(all)+i)*n:][:n] }
+	var moves []Move
+	var boxes []Place
+	for m, rank := range s.team {
+		moves = moves[:0]
+		for i, slice := range all {
+			of(m, i)[m], boxes = s.from(rank, slice), boxes[:0]
+			for distance := 1; distance < n; distance++ {
+				peer := s.after(m, distance)
+				of(peer, i)[m] = b.slot(s.team[peer])
+				boxes = append(boxes, of(peer, i)[m])
+			}
+			moves = append(moves, b.move(slice, of(m, i)[m:m+1], boxes))
+		}
+		b.step(rank, moves...)
 	}
-	return boxes
+	for m, rank := range s.team {
+		moves = moves[:0]
+		for i, slice := range all {
+			moves = append(moves, Move{Slice: slice, Sources: of(m, i), Destinations: b.places.of(s.to(rank, slice))})
+		}
+		b.step(rank, moves...)
+	}
 }
 
-// toAll makes a mailbox at every peer for one slice from sender.
-func (b *builder) toAll(boxes inboxes, sender, slice int) []Place {
-	places := make([]Place, 0, b.n-1)
-	for distance := 1; distance < b.n; distance++ {
-		peer := b.after(sender, distance)
-		boxes[peer][sender] = b.slot(sender, peer, slice, false)
-		places = append(places, boxes[peer][sender])
+// twoShot gives each rank one block to reduce and to share. AllGather and ReduceScatter are its halves.
+func (b *builder) twoShot(c Collective, s stage) {
+	var contributions, results holdings
+	if c != AllGather {
+		contributions = b.scatter(s)
+	}
+	if c != ReduceScatter {
+		results = b.newHoldings(len(s.team))
+	}
+	var moves []Move
+	var sources, destinations []Place
+	for m, rank := range s.team {
+		moves = moves[:0]
+		for _, slice := range s.blocks[m] {
+			if sources = sources[:0]; c == AllGather {
+				sources = append(sources, s.from(rank, slice))
+			} else {
+				for sender := range s.team {
+					sources = append(sources, *contributions.at(sender, slice))
+				}
+			}
+			destinations = keep(destinations, sources, s.to(rank, slice))
+			for distance := 1; c != ReduceScatter && distance < len(s.team); distance++ {
+				peer := s.after(m, distance)
+				*results.at(peer, slice) = b.slot(s.team[peer])
+				destinations = append(destinations, *results.at(peer, slice))
+			}
+			moves = append(moves, b.move(slice, sources, destinations))
+		}
+		b.step(rank, moves...)
+	}
+	if c != ReduceScatter {
+		b.collect(s, results, false)
+	}
+}
+
+// scatter sends each block to its owner, and returns where the owner finds each member's contribution.
+func (b *builder) scatter(s stage) holdings {
+	contributions := b.newHoldings(len(s.team))
+	var moves []Move
+	for m, rank := range s.team {
+		moves = moves[:0]
+		for _, slice := range s.blocks[m] {
+			*contributions.at(m, slice) = s.from(rank, slice)
+		}
+		for distance := 1; distance < len(s.team); distance++ {
+			owner := s.after(m, distance)
+			for _, slice := range s.blocks[owner] {
+				*contributions.at(m, slice) = b.slot(s.team[owner])
+				moves = append(moves, b.copy(slice, s.from(rank, slice), *contributions.at(m, slice)))
+			}
+		}
+		b.step(rank, moves...)
+	}
+	return contributions
+}
+
+// directTwoShot needs no mailboxes: a slice's owner reads the peers' inputs and writes their outputs.
+func (b *builder) directTwoShot(c Collective, s stage) {
+	for rank := range s.team {
+		move := b.copy(rank, s.from(rank, rank), s.to(rank, rank))
+		if c != AllGather {
+			move.Sources = b.onEach(s.team, b.input(rank, rank))
+		}
+		if c != ReduceScatter {
+			move.Destinations = b.onEachFrom(rank, s.team, b.output(rank, rank))
+		}
+		b.step(rank, move)
+	}
+}
+
+// onEach lists one place on every rank of a team, in order.
+func (b *builder) onEach(team []int, place Place) []Place { return b.onEachFrom(0, team, place) }
+
+// onEachFrom starts that list at a member.
+func (b *builder) onEachFrom(member int, team []int, place Place) []Place {
+	places := b.places.take(len(team))
+	for i := range places {
+		place.Rank = team[(member+i)%len(team)]
+		places[i] = place
 	}
 	return places
 }
 
-// oneShot is an AllReduce in which every rank receives and reduces the whole message.
-func (b *builder) oneShot() {
-	b.plan.Slices = 1
-	boxes := b.newInboxes()
-	for rank := range b.n {
-		boxes[rank][rank] = b.input(rank, 0)
-		b.step(rank, Move{Sources: []Place{b.input(rank, 0)}, Destinations: b.toAll(boxes, rank, 0)})
-	}
-	for rank := range b.n {
-		b.step(rank, Move{Sources: boxes[rank], Destinations: []Place{b.output(rank, 0)}})
-	}
-}
-
-// twoShot gives each rank one slice to reduce and to share. AllGather and ReduceScatter are its halves.
-func (b *builder) twoShot() {
-	reduces, gathers := b.plan.Collective != AllGather, b.plan.Collective != ReduceScatter
-	var contributions inboxes
-	if reduces {
-		contributions = b.scatter()
-	}
-	results := b.newInboxes()
-	for rank := range b.n {
-		own := copyMove(rank, b.input(rank, rank), b.output(rank, rank))
-		if reduces {
-			own.Sources = contributions[rank]
+// allToAll gives each rank its slice of every input, in one exchange.
+func (b *builder) allToAll() {
+	s := b.whole()
+	var moves []Move
+	if b.plan.Direct {
+		for rank := range b.n {
+			moves = moves[:0]
+			for distance := range b.n {
+				peer := s.after(rank, distance)
+				moves = append(moves, b.copy(peer, b.input(rank, peer), b.output(peer, rank)))
+			}
+			b.step(rank, moves...)
 		}
-		if gathers {
-			own.Destinations = append(own.Destinations, b.toAll(results, rank, rank)...)
-		}
-		b.step(rank, own)
+		return
 	}
-	if gathers {
-		b.collect(results)
-	}
-}
-
-// scatter sends each slice to its owner, and returns where the owners find all the contributions.
-func (b *builder) scatter() inboxes {
-	boxes := b.newInboxes()
+	mail := b.scatter(s)
 	for rank := range b.n {
-		boxes[rank][rank] = b.input(rank, rank)
-		var moves []Move
-		for distance := 1; distance < b.n; distance++ {
-			owner := b.after(rank, distance)
-			boxes[owner][rank] = b.slot(rank, owner, owner, false)
-			moves = append(moves, copyMove(owner, b.input(rank, owner), boxes[owner][rank]))
+		moves = moves[:0]
+		for distance := range b.n {
+			sender := s.after(rank, -distance)
+			moves = append(moves, b.copy(rank, *mail.at(sender, rank), b.output(rank, sender)))
 		}
 		b.step(rank, moves...)
-	}
-	return boxes
-}
-
-// collect copies the owners' slices to each rank's output.
-func (b *builder) collect(boxes inboxes) {
-	for rank := range b.n {
-		var moves []Move
-		for distance := 1; distance < b.n; distance++ {
-			owner := b.after(rank, -distance)
-			moves = append(moves, copyMove(owner, boxes[rank][owner], b.output(rank, owner)))
-		}
-		b.step(rank, moves...)
-	}
-}
-
-// direct is twoShot without mailboxes: a slice's owner reads the peers' inputs and writes their
-// outputs. The closing wait keeps a rank's buffers in the call until every peer is done with them.
-func (b *builder) direct() {
-	for rank := range b.n {
-		move := copyMove(rank, b.input(rank, rank), b.output(rank, rank))
-		if b.plan.Collective != AllGather {
-			move.Sources = make([]Place, b.n)
-			for peer := range b.n {
-				move.Sources[peer] = b.input(peer, rank)
-			}
-		}
-		var work, closing Step
-		for distance := 1; distance < b.n; distance++ {
-			peer := b.after(rank, distance)
-			if b.plan.Collective != ReduceScatter {
-				move.Destinations = append(move.Destinations, b.output(peer, rank))
-			}
-			work.Signals = append(work.Signals, Signal{Peer: peer, Slice: rank})
-			closing.Waits = append(closing.Waits, Signal{Peer: peer, Slice: peer})
-		}
-		work.Moves = []Move{move}
-		b.plan.Schedules[rank].Steps = []Step{work, closing}
 	}
 }

@@ -1,0 +1,239 @@
+package plan
+
+import (
+	"errors"
+	"fmt"
+)
+
+// MaxRanks is the largest team that New accepts.
+const MaxRanks = 1024
+
+// Collective is an operation that every rank of a team takes part in.
+type Collective uint8
+
+// The collectives. The zero Collective is invalid.
+const (
+	AllReduce Collective = iota + 1
+	AllGather
+	ReduceScatter
+	Broadcast
+	Reduce
+	AllToAll
+	Barrier
+)
+
+func (c Collective) String() string {
+	return nameOf(c, "Collective", "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AllToAll", "Barrier")
+}
+
+// Reduces reports whether the collective takes an op.
+func (c Collective) Reduces() bool { return c == AllReduce || c == ReduceScatter || c == Reduce }
+
+// Rooted reports whether the collective has a root.
+func (c Collective) Rooted() bool { return c == Broadcast || c == Reduce }
+
+// Algorithm is a family of schedules.
+type Algorithm uint8
+
+// The algorithms. The zero Algorithm is invalid.
+const (
+	// OneShot sends every rank what it needs in one exchange.
+	OneShot Algorithm = iota + 1
+	// TwoShot is a ReduceScatter and then an AllGather, of one exchange each. For those two
+	// collectives it is the same as OneShot.
+	TwoShot
+	// Ring passes slices from each rank to the next.
+	Ring
+	// Tree is a double binary tree, or for AllGather and ReduceScatter a schedule that doubles its stride.
+	Tree
+	// Multimem multicasts results, and may leave the reduction to the switch.
+	Multimem
+	// Hierarchical works inside each group, across the groups, and inside again.
+	Hierarchical
+)
+
+func (a Algorithm) String() string {
+	return nameOf(a, "Algorithm", "one-shot", "two-shot", "ring", "tree", "multimem", "hierarchical")
+}
+
+// Reduction is where a plan's arithmetic is done.
+type Reduction uint8
+
+// The ways to reduce.
+const (
+	// InRegisters serves every type and op.
+	InRegisters Reduction = iota
+	// ByRed reduces into the receiver's memory. It is for a Multimem AllReduce, where contributions arrive
+	// in any order, and for a direct Ring AllReduce, which must then be in place.
+	ByRed
+	// ByPullRed reads through the switch, which reduces on the way. It is for Multimem, also as a level.
+	ByPullRed
+)
+
+func (r Reduction) String() string { return nameOf(r+1, "Reduction", "registers", "red", "pullRed") }
+
+// Request says what to plan.
+type Request struct {
+	Collective Collective
+	Algorithm  Algorithm
+	Ranks      int
+	// Root is the root of a Broadcast or Reduce.
+	Root int
+	// Direct asks for a plan that reaches into the peers' own buffers. A direct AllToAll cannot be in place.
+	Direct    bool
+	Reduction Reduction
+	// Depth, if not 0, is how many slices a Ring may have in flight on a link, from 2 up. It then reuses that
+	// many slots, on credit, where it would otherwise fill each once a round.
+	Depth int
+	// Inner and Outer are a Hierarchical plan's algorithms inside and across groups. By default Inner is
+	// TwoShot, or Multimem if each group has a multicast of its own, and Outer is Ring.
+	Inner, Outer Algorithm
+	Machine      Machine
+}
+
+// InPlaceOnly reports whether the plan needs its output to be its input.
+func (r *Request) InPlaceOnly() bool { return r.Algorithm == Ring && r.Reduction == ByRed }
+
+// OutOfPlaceOnly reports whether the plan needs its output to be apart from its input.
+func (r *Request) OutOfPlaceOnly() bool { return r.Collective == AllToAll && r.Direct }
+
+// Check says why New would refuse the request.
+func (r *Request) Check() error {
+	switch {
+	case r.Collective < AllReduce || r.Collective > Barrier:
+		return fmt.Errorf("unknown collective %v", r.Collective)
+	case r.Algorithm < OneShot || r.Algorithm > Hierarchical:
+		return fmt.Errorf("unknown algorithm %v", r.Algorithm)
+	case r.Ranks < 1 || r.Ranks > MaxRanks:
+		return fmt.Errorf("%d ranks: want 1 to %d", r.Ranks, MaxRanks)
+	case r.Root < 0 || r.Root >= r.Ranks:
+		return fmt.Errorf("root is %d: want 0 to %d", r.Root, r.Ranks-1)
+	case r.Depth < 0 || r.Depth == 1:
+		return fmt.Errorf("depth is %d: want 0, or 2 or more", r.Depth)
+	case !Serves(r.Algorithm, r.Collective):
+		return fmt.Errorf("there is no %v %v: want %s", r.Algorithm, r.Collective, algorithmsOf(r.Collective))
+	case r.Direct && !CanBeDirect(r.Collective, r.Algorithm):
+		return fmt.Errorf("%v %v has no direct form", r.Algorithm, r.Collective)
+	case !r.canReduce():
+		return fmt.Errorf("this %v %v cannot reduce by %v", r.Algorithm, r.Collective, r.Reduction)
+	}
+	if err := r.Machine.Check(r.Ranks); err != nil {
+		return err
+	}
+	switch {
+	case r.Algorithm == Multimem && r.Machine.GroupMulticast && r.Machine.GroupSize < r.Ranks:
+		return errors.New("multicast reaches only one group: use multimem as the inner level of hierarchical")
+	case r.Algorithm == Hierarchical && r.Machine.GroupSize == 0:
+		return errors.New("hierarchical needs groups, and the ranks form none: give a group size")
+	}
+	return CheckLevels(r.Inner, r.Outer)
+}
+
+// CheckLevels says why two algorithms cannot be the levels of a Hierarchical plan. Zero is the default.
+func CheckLevels(inner, outer Algorithm) error {
+	switch {
+	case inner > Multimem:
+		return fmt.Errorf("the inner algorithm is %v: want one-shot, two-shot, ring, tree or multimem", inner)
+	case outer > Tree:
+		return fmt.Errorf("the outer algorithm is %v: want one-shot, two-shot, ring or tree", outer)
+	}
+	return nil
+}
+
+func (r *Request) canReduce() bool {
+	switch r.Reduction {
+	case InRegisters:
+		return true
+	case ByRed:
+		return r.Collective == AllReduce && (r.Algorithm == Ring && r.Direct || r.Algorithm == Multimem && !r.Direct)
+	case ByPullRed:
+		inner, _ := r.levels()
+		return r.Collective.Reduces() &&
+			(r.Algorithm == Multimem || r.Algorithm == Hierarchical && inner == Multimem && r.Machine.GroupMulticast)
+	}
+	return false
+}
+
+func (r *Request) levels() (inner, outer Algorithm) {
+	inner, outer = r.Inner, r.Outer
+	if inner == 0 {
+		inner = TwoShot
+		if r.Machine.GroupMulticast {
+			inner = Multimem
+		}
+	}
+	if outer == 0 {
+		outer = Ring
+	}
+	return inner, outer
+}
+
+// Serves reports whether the algorithm has a plan for the collective.
+func Serves(a Algorithm, c Collective) bool {
+	switch c {
+	case AllToAll, Barrier:
+		return a == OneShot
+	case Broadcast, Reduce:
+		return a != TwoShot && a != Hierarchical
+	default:
+		return true
+	}
+}
+
+func algorithmsOf(c Collective) string {
+	if c.Rooted() {
+		return "one-shot, ring, tree or multimem"
+	}
+	return "one-shot"
+}
+
+// CanBeDirect reports whether the algorithm has a direct plan for the collective.
+func CanBeDirect(c Collective, a Algorithm) bool {
+	switch a {
+	case OneShot:
+		return c != AllReduce
+	case TwoShot, Multimem:
+		return true
+	case Ring:
+		return c == AllReduce || c == AllGather
+	default:
+		return false
+	}
+}
+
+// New makes a plan.
+func New(r Request) (*Plan, error) {
+	if err := r.Check(); err != nil {
+		return nil, fmt.Errorf("plan: %w", err)
+	}
+	b := newBuilder(r)
+	switch {
+	case r.Collective == Barrier:
+	case r.Ranks == 1:
+		b.step(0, b.copy(0, b.input(0, 0), b.output(0, 0)))
+	case r.Collective == AllToAll:
+		b.allToAll()
+	case r.Collective.Rooted():
+		b.rooted()
+	case r.Algorithm == Hierarchical:
+		b.hierarchical()
+	default:
+		b.schedule(r.Collective, r.Algorithm, b.whole())
+	}
+	return b.finish(), nil
+}
+
+// slices returns the number of parts that the plan cuts the message into.
+func (r *Request) slices() int {
+	whole := r.Collective == AllReduce || r.Collective.Rooted()
+	switch {
+	case r.Ranks == 1 || r.Collective == Barrier:
+		return 1
+	case whole && r.Algorithm == Tree:
+		return 2
+	case r.Collective.Rooted(), whole && r.Algorithm == OneShot, r.Algorithm == Multimem && r.Reduction == ByRed:
+		return 1
+	default:
+		return r.Ranks
+	}
+}
