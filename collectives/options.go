@@ -24,11 +24,18 @@ const (
 	// TwoShot makes an AllReduce from two exchanges, with the least traffic. AllGather and
 	// ReduceScatter are one of those each, so for them it is the same as OneShot.
 	TwoShot = Algorithm(plan.TwoShot)
-	// Ring sends data only to the next rank. It always goes through scratch space.
+	// Ring sends data only to the next rank, in the order that avoids the weakest links known.
 	Ring = Algorithm(plan.Ring)
+	// Tree takes a number of exchanges that grows with the logarithm of the ranks.
+	Tree = Algorithm(plan.Tree)
+	// Multimem multicasts results, and reduces in the switch where that has the reduction. It also runs
+	// where multicast is emulated: see [Comm.TransportInfo].
+	Multimem = Algorithm(plan.Multimem)
+	// Hierarchical works inside groups, across them, and inside again. See [WithGroupSize].
+	Hierarchical = Algorithm(plan.Hierarchical)
 )
 
-// String returns "auto", "one-shot", "two-shot" or "ring".
+// String returns "auto", "one-shot", "two-shot", "ring", "tree", "multimem" or "hierarchical".
 func (a Algorithm) String() string {
 	if a == AutoAlgorithm {
 		return "auto"
@@ -37,7 +44,7 @@ func (a Algorithm) String() string {
 }
 
 // ParseAlgorithm is the inverse of [Algorithm.String]. It ignores case.
-func ParseAlgorithm(name string) (Algorithm, error) { return parse("algorithm", name, Ring) }
+func ParseAlgorithm(name string) (Algorithm, error) { return parse("algorithm", name, Hierarchical) }
 
 // Protocol is how a call's bytes move between ranks.
 type Protocol engine.Protocol
@@ -48,9 +55,9 @@ const (
 	AutoProtocol Protocol = 0
 	// Packet puts a flag in every 16 bytes, so that it needs no fence. It has the lowest latency.
 	Packet = Protocol(engine.Packet)
-	// Counted sends through scratch space, and the receiver waits for a count of bytes.
+	// Counted moves the data with puts and reds that add to the receiver's count of bytes.
 	Counted = Protocol(engine.Counted)
-	// Bulk moves the data, fences, and raises a flag. It alone works in place on symmetric buffers.
+	// Bulk moves the data, fences, and raises a flag. Only it reads the peers' symmetric buffers in place.
 	Bulk = Protocol(engine.Bulk)
 )
 
@@ -136,9 +143,10 @@ const (
 	algorithmField callField = iota + 1
 	protocolField
 	ctasField
+	deterministicField
 )
 
-// WithAlgorithm forces an algorithm.
+// WithAlgorithm forces an algorithm. A call that it cannot serve is refused, with the reason.
 func WithAlgorithm(a Algorithm) CallOption { return CallOption{algorithmField, int(a)} }
 
 // WithProtocol forces a protocol.
@@ -149,12 +157,22 @@ func WithProtocol(p Protocol) CallOption { return CallOption{protocolField, int(
 // second one. On a single call it can only lower the communicator's cap.
 func WithMaxCTAs(n int) CallOption { return CallOption{ctasField, n} }
 
+// WithDeterministic makes an element's bits depend only on the ranks' values for it: not on its position,
+// the message's size, the kind of buffer, the protocol or the CTAs. Floats are then reduced in rank order and
+// rounded once, and a forced algorithm that would do otherwise is refused.
+func WithDeterministic(on bool) CallOption {
+	if on {
+		return CallOption{deterministicField, 1}
+	}
+	return CallOption{deterministicField, 0}
+}
+
 func (o CallOption) configure(s *settings) error { return o.apply(&s.defaults) }
 
 func (o CallOption) apply(choice *engine.Choice) error {
 	switch o.field {
 	case algorithmField:
-		if Algorithm(o.value) > Ring {
+		if Algorithm(o.value) > Hierarchical {
 			return fmt.Errorf("unknown algorithm %v", Algorithm(o.value))
 		}
 		choice.Algorithm = plan.Algorithm(o.value)
@@ -168,6 +186,8 @@ func (o CallOption) apply(choice *engine.Choice) error {
 			return fmt.Errorf("WithMaxCTAs(%d): want 1 to %d", o.value, engine.MaxChannels)
 		}
 		choice.Channels = o.value
+	case deterministicField:
+		choice.Deterministic = o.value != 0
 	}
 	return nil
 }

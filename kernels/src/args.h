@@ -35,35 +35,73 @@ enum { WEFT_SCRUB_PERIOD = 1 << 29 };
 // The gate holds the low bits of the next call's number above this many bits that track a launch.
 enum { WEFT_GATE_SHIFT = 56 };
 
-// A program is one rank's part of a plan, as words of a kind and two fields, a and b:
+// A program is one rank's part of a plan. A word has a kind in its top four bits, and then either three
+// counts or the fields (weighted, lag, back, a, b):
 //
-//   program  (steps, first step that needs the peers' hellos) (receivers, senders) piece(0)
-//            (-, rank) for each receiver of this rank's mail, then each sender; then the steps
-//   step     (waits, signals) (moves, 2^13 / moves rounded up) (sources, destinations) (remainders, own)
-//            a word for each wait and each signal; then the moves
-//   wait     counted: piece(slice, rank). bulk: (the sender's step, rank). Signals alike; packets have none
+//   program  counts(steps, the first that needs the peers' hellos, the last lag); then the steps
+//   step     counts(waits, counted, signals) counts(moves, 2^13 / moves rounded up in two)
+//            counts(sources, destinations, remainders) counts(credits, own, lag); a word for each wait,
+//            counted delivery, signal and credit; then the moves
+//   wait     piece(slice, sender) if it is counted, or else signal or credit(the sender's step, sender) with
+//            the sender's lag. Packets need no wait
 //   move     piece(slice), then a place for each source, destination and remainder
 //
-// `own` is the position, from 1, of the source that is no mailbox, plus WEFT_OWN_DESTINATION if the
-// first destination is local.
-enum { WEFT_FIELD_BITS = 14, WEFT_RECIPROCAL_SHIFT = 13, WEFT_OWN_DESTINATION = 256 };
+// `own` is the position, from 1, of the source that is a local input or output. WEFT_STEP_REDS is added to
+// the lag of a step whose moves are reds. A step's signals all have the same `back`, and so have its credits.
+enum {
+  WEFT_COUNT_BITS = 9,
+  WEFT_FIELD_BITS = 10,
+  WEFT_BACK_SHIFT = 20,
+  WEFT_LAG_SHIFT = 22,
+  WEFT_MAX_LAG = 31,
+  // Set on a source that holds a partial mean, or on the piece of one, which then counts its remainder too.
+  WEFT_WEIGHTED = 1 << 27,
+  WEFT_KIND_SHIFT = 28,
+  WEFT_RECIPROCAL_SHIFT = 13,
+  WEFT_STEP_REDS = 256,
+};
 enum weft_word {
-  WEFT_PAIR,   // a and b themselves
-  WEFT_PIECE,  // the bytes of slice a that this channel moves in this round, and b
+  WEFT_COUNTS,
+  WEFT_PIECE,   // the bytes of slice a that this channel moves in this round
+  WEFT_SIGNAL,  // marks: after transfers, and after accesses by pointer
+  WEFT_CREDIT,
   WEFT_INPUT,  // places: slice or slot a; b is the peer that owns it, or that fills a local mailbox
   WEFT_OUTPUT,
   WEFT_MAILBOX,
-  WEFT_PEER_INPUT,
-  WEFT_PEER_OUTPUT,
-  WEFT_PEER_MAILBOX,
-  // Added to a source that holds a partial mean, or to the piece of one: that counts its remainder too.
-  WEFT_WEIGHTED = 8,
+  // Added to a place's kind.
+  WEFT_OF_PEER = 3,
+  WEFT_OF_EVERYONE = 6,
 };
 
 enum weft_flag {
-  WEFT_COUNTED = 1,     // tiles are signalled by counters, not by flags
-  WEFT_DIRECT = 2,      // the plan reaches into the peers' own buffers
-  WEFT_MISALIGNED = 4,  // some local slice does not start on a 16-byte boundary
+  WEFT_COUNTED = 1,       // tiles are signalled by counters, not by flags
+  WEFT_DIRECT = 2,        // the plan reaches into the peers' own buffers
+  WEFT_MISALIGNED = 4,    // some local slice does not start on a 16-byte boundary
+  WEFT_FETCHES = 8,       // the plan has gets or pullReds
+  WEFT_TWO_SETS = 16,     // rounds alternate between two sets of slots
+  WEFT_ACCUMULATES = 32,  // the slots are accumulators
+  WEFT_IN_PLACE = 64,
+};
+
+// The reductions that are left to red and pullRed.
+enum weft_offload {
+  WEFT_SUM_U32,
+  WEFT_SUM_U64,
+  WEFT_SUM_F16,
+  WEFT_SUM_BF16,
+  WEFT_SUM_F32,
+  WEFT_SUM_F64,
+  WEFT_MIN_U32,
+  WEFT_MIN_I32,
+  WEFT_MIN_U64,
+  WEFT_MIN_I64,
+  WEFT_MAX_U32,
+  WEFT_MAX_I32,
+  WEFT_MAX_U64,
+  WEFT_MAX_I64,
+  WEFT_AND_BITS,
+  WEFT_OR_BITS,
+  WEFT_XOR_BITS,
 };
 
 // A rank's state in device memory. A running total per channel and sender follows it.
@@ -105,4 +143,9 @@ struct weft_args {
   unsigned long long scale;  // a pre-scaled sum's factor, in the type that the elements are computed in
   unsigned short type, op;
   unsigned int hello[WEFT_HELLO_UNITS][3];
+
+  unsigned long long multicast;  // see Endpoints
+  // An accumulator holds its value xor the reduction's identity, so that it can rest at zero.
+  unsigned long long identity;
+  unsigned int offload;
 };

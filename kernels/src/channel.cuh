@@ -96,39 +96,20 @@ class Channel {
     return agreed || watch().fail(Fault::kMismatch, kNoRank);
   }
 
-  // The first warp raises a mark on `count` peers' desks. Marks only grow within a call.
-  WEFT_FN bool mark(u32 deskOffset, Cursor peers, u32 count, u32 round, u32 step) {
+  // A warp raises a mark on `count` peers' desks. Marks only grow within a call.
+  WEFT_FN void mark(u32 deskOffset, Cursor peers, u32 count, u32 pass, u32 step) {
     port.scatterPackets(
-        count, [&](u32 i) { return deskAt((peers + i).pair().b) + deskOffset; },
-        [&](u32) { return Unit{step, round, 0, flag_}; });
-    return port.healthy();
+        count, [&](u32 i) { return deskAt((peers + i).word().peer()) + deskOffset; },
+        [&](u32) { return Unit{step, pass, 0, flag_}; });
   }
 
-  WEFT_FN bool awaitMark(u32 deskOffset, u32 peer, u32 round, u32 step) const {
+  WEFT_FN bool awaitMark(u32 deskOffset, u32 peer, u32 pass, u32 step) const {
     const Local at = deskOf(peer, Cta::index()) + deskOffset;
     const auto reached = [&] {
       const Unit seen = at.pollUnit();
-      return seen.words[3] == flag_ &&
-             (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{round} << 32 | step);
+      return seen.words[3] == flag_ && (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{pass} << 32 | step);
     };
     return watch().await(reached, [&] { return peer; });
-  }
-
-  // Tells the senders that this round's slots are read. A CTA sync comes first.
-  WEFT_FN bool giveCredits(u32 round) {
-    if (Warp::index() != 0) return true;
-    releaseToPeers();
-    return mark(WEFT_DESK_CREDIT, program().senders(), program().senderCount(), round, 0);
-  }
-
-  // Waits until the receivers have read this round's slots. A CTA sync must follow.
-  WEFT_FN bool awaitCredits(u32 round) const {
-    WEFT_NO_UNROLL
-    for (u32 i = Cta::rank(); i < program().receiverCount(); i += Cta::size()) {
-      if (!awaitMark(WEFT_DESK_CREDIT, (program().receivers() + i).pair().b, round, 0)) return false;
-      acquireFromPeers();
-    }
-    return true;
   }
 
   // Where this channel's bytes are counted at a receiver, as an offset in its endpoint.

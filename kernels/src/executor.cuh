@@ -9,9 +9,10 @@
 
 #include "src/channel.cuh"
 #include "src/exchange.cuh"
+#include "src/offloading.cuh"
 #include "src/packets.cuh"
 #include "src/reducers.cuh"
-#include "src/tiles.cuh"
+#include "src/reducing.cuh"
 
 namespace weft::kernels {
 
@@ -28,19 +29,21 @@ class Interpreter {
   WEFT_FN bool run(Channel& channel) {
     const weft_args& args = channel.args;
     const Program program = channel.program();
-    for (u32 round = 0;;) {
+    for (u32 pass = 0;;) {
       Step step = program.firstStep();
       WEFT_NO_UNROLL
       for (u32 index = 0; index < program.stepCount(); ++index, step = step.next()) {
-        if (!Protocol::run(channel, step, round, index, round == 0 && index == program.checkStep()))
-          return false;
+        const Turn turn{pass, pass - step.lag(args), index, pass == 0 && index == program.checkStep()};
+        if (turn.round < args.rounds) {
+          if (!Protocol::run(channel, step, turn)) return false;
+        } else if (turn.checksHellos) {
+          // Before an earlier step waits for the credits of a peer that is in another call.
+          if (!Cta::all(!channel.greets() || channel.checkHellos())) return false;
+        }
       }
-      if (++round == args.rounds) return true;
-      // A round refills the slots of the last but one.
-      const bool credited = (round + 1 == args.rounds || channel.giveCredits(round - 1)) &&
-                            (round < 2 || channel.awaitCredits(round - 2));
-      if (!Cta::all(credited)) return false;
-      Program::resolve(args, round);
+      if (++pass == program.passes(args)) return true;
+      Cta::sync();
+      Program::resolve(args, pass);
       Cta::sync();
     }
   }

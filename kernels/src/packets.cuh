@@ -2,21 +2,25 @@
 // so a receiver polls the data itself and nothing needs a fence.
 #pragma once
 
-#include "src/channel.cuh"
+#include "src/signals.cuh"
 
 namespace weft::kernels {
 
 template <class Reducer>
 class Packets {
  public:
-  WEFT_FN static bool run(Channel& channel, const Step& step, u32 round, u32, bool checksHellos) {
-    bool ok = !checksHellos || !channel.greets() || Warp::all(channel.checkHellos());
-    const Packets packets(channel, step, round);
+  WEFT_FN static bool run(Channel& channel, const Step& step, const Turn& turn) {
+    // The only waits are for credits, which a round takes from the last but one.
+    if (turn.round >= 2 && !Cta::all(awaitSignals(channel, step, turn.round))) return false;
+    bool ok = !turn.checksHellos || !channel.greets() || Warp::all(channel.checkHellos());
+    const Packets packets(channel, step, turn.round);
     const auto carry = [&](const Move& move, u32 block, u32 bytes) {
       return packets.carry(move, block, bytes);
     };
-    ok = ok && step.eachBlock(channel.program().longestPiece(), Lanes::kUnits * packets.payload_, carry);
-    return Cta::all(channel.port.healthy() && ok);
+    ok = ok && step.eachBlock(channel.args.piece_bytes, Lanes::kUnits * packets.payload_, carry);
+    if (!Cta::all(channel.port.healthy() && ok)) return false;
+    if (channel.args.rounds > 2) giveCredits(channel, step, turn, false);
+    return true;
   }
 
  private:
@@ -46,7 +50,13 @@ class Packets {
     bool arrived = true;
     Lanes::eachUnit(count, [&](u32 slot, u32 unit) {
       Unit mine{};
-      if (ownSource != 0) mine = loadRagged(own(move.sources() + (ownSource - 1), unit), ownBytes(unit));
+      if (ownSource != 0) {
+        const Cursor source = move.sources() + (ownSource - 1);
+        mine = loadRagged(own(source, unit), ownBytes(unit));
+        if constexpr (!Reducer::kLean) {
+          if (reducer_.prescales() && source.place().isOwnInput()) mine = reducer_.prescale(mine);
+        }
+      }
       mine.words[3] = flag_;
       const u32 offset = (first + unit) * kUnitBytes;
       if (move.sourceCount == 1 && !hasRemainders) {
@@ -62,7 +72,8 @@ class Packets {
     });
     if (!Warp::all(arrived)) return false;
 
-    const u32 ownDestinations = step_.hasOwnDestination();
+    const Place destination = move.destinations().place();
+    const u32 ownDestinations = !destination.isRemote() && !destination.isMailbox();
     send(results, move.destinations() + ownDestinations, move.destinationCount - ownDestinations, first,
          count);
     if (hasRemainders) send(remainders, move.remainders(), step_.remainderCount(), first, count);
@@ -107,11 +118,15 @@ class Packets {
     return channel_.watch().await(allArrived, lateSender);
   }
 
+  // Only the first mailbox can be local.
   WEFT_FN void send(Lanes& packets, Cursor to, u32 places, u32 first, u32 count) const {
     if (places == 0) return;
     Lanes::eachSlot(count, [&](u32 slot) { packets.slots[slot].words[3] = flag_; });
+    const u32 own = !to.place().isRemote();
+    if (own) packets.store(to.place().local() + first * kUnitBytes, count);
+    if (own == places) return;
     channel_.port.sendingPackets(packets, count, [&] {
-      for (u32 i = 0; i < places; ++i) {
+      for (u32 i = own; i < places; ++i) {
         channel_.port.sendPackets((to + i).place().remote() + first * kUnitBytes, packets, count);
       }
     });

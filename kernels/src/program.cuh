@@ -1,4 +1,4 @@
-// A rank's program (see args.h), resolved into shared memory once a round: a thread per word turns
+// A rank's program (see args.h), resolved into shared memory once a pass: a thread per word turns
 // slices and slots into addresses, so that the protocols' inner loops only look them up.
 #pragma once
 
@@ -7,27 +7,41 @@
 
 namespace weft::kernels {
 
-// The collectives do not multicast.
 WEFT_FN Endpoints endpointsOf(const weft_args& args) {
-  return {args.endpoint_base, 0, args.endpoint_shift, args.ranks, args.rank, args.capabilities};
+  return {args.endpoint_base, args.multicast, args.endpoint_shift, args.ranks, args.rank, args.capabilities};
 }
 
-struct alignas(8) Pair {
-  u32 a, b;
+// A lone round has nothing to overlap with, so it ignores the lags.
+WEFT_FN u32 lagMask(const weft_args& args) { return args.rounds > 1 ? WEFT_MAX_LAG : 0; }
+
+// A word that is no place, and for a piece its length.
+struct alignas(8) Word {
+  u32 bytes, bits;
+
+  WEFT_FN u32 kind() const { return bits >> WEFT_KIND_SHIFT; }
+  WEFT_FN u32 count(u32 index) const { return (bits >> index * WEFT_COUNT_BITS) % (1 << WEFT_COUNT_BITS); }
+  WEFT_FN u32 a() const { return (bits >> WEFT_FIELD_BITS) % (1 << WEFT_FIELD_BITS); }
+  WEFT_FN u32 peer() const { return bits % (1 << WEFT_FIELD_BITS); }
+  WEFT_FN u32 back() const { return bits >> WEFT_BACK_SHIFT & 3; }
+  WEFT_FN u32 lag(const weft_args& args) const { return bits >> WEFT_LAG_SHIFT & lagMask(args); }
 };
 
 // A resolved source or destination.
 class Place {
  public:
-  static constexpr u64 kRemote = 1ull << 63, kMailbox = 1ull << 62, kWeighted = 1ull << 61;
+  static constexpr u64 kRemote = 1ull << 63, kMailbox = 1ull << 62, kWeighted = 1ull << 61,
+                       kEveryone = 1ull << 60, kInput = 1ull << 59;
 
   WEFT_FN explicit Place(u64 bits) : bits_(bits) {}
 
   WEFT_FN bool isRemote() const { return bits_ & kRemote; }
   WEFT_FN bool isMailbox() const { return bits_ & kMailbox; }
   WEFT_FN bool isWeighted() const { return bits_ & kWeighted; }
-  WEFT_FN Local local() const { return Local(bits_ & (kWeighted - 1)); }
-  WEFT_FN Remote remote() const { return Remote(bits_ & (kWeighted - 1)); }
+  WEFT_FN bool isEveryone() const { return bits_ & kEveryone; }
+  WEFT_FN bool isOwnInput() const { return bits_ & kInput; }
+  WEFT_FN Local local() const { return Local(bits_ & (kInput - 1)); }
+  WEFT_FN Remote remote() const { return Remote(bits_ & (kInput - 1)); }
+  WEFT_FN Multicast everyone() const { return Multicast(bits_ & (kInput - 1)); }
 
  private:
   u64 bits_;
@@ -44,7 +58,7 @@ class Cursor {
     return later;
   }
 
-  WEFT_FN Pair pair(Site site = {}) const { return (Shared::base() + at_).load<Pair>(site); }
+  WEFT_FN Word word(Site site = {}) const { return (Shared::base() + at_).load<Word>(site); }
   WEFT_FN Place place(Site site = {}) const { return Place((Shared::base() + at_).load<u64>(site)); }
 
   // The rank that fills the mailbox here.
@@ -72,7 +86,7 @@ struct Move {
   Cursor at;
   u32 sourceCount, destinationCount;
 
-  WEFT_FN u32 bytes() const { return at.pair().a; }
+  WEFT_FN u32 bytes() const { return at.word().bytes; }
   WEFT_FN Cursor sources() const { return at + 1; }
   WEFT_FN Cursor destinations() const { return sources() + sourceCount; }
   WEFT_FN Cursor remainders() const { return destinations() + destinationCount; }
@@ -82,38 +96,46 @@ class Step {
  public:
   WEFT_FN explicit Step(Cursor at) : at_(at) {}
 
-  WEFT_FN u32 waitCount() const { return at_.pair().a; }
-  WEFT_FN u32 signalCount() const { return at_.pair().b; }
-  WEFT_FN u32 sourceCount() const { return (at_ + 2).pair().a; }
-  WEFT_FN u32 remainderCount() const { return (at_ + 3).pair().a; }
-  WEFT_FN u32 ownSource() const { return (at_ + 3).pair().b % WEFT_OWN_DESTINATION; }
-  WEFT_FN bool hasOwnDestination() const { return (at_ + 3).pair().b >= WEFT_OWN_DESTINATION; }
+  WEFT_FN u32 waitCount() const { return at_.word().count(0); }
+  WEFT_FN u32 countedCount() const { return at_.word().count(1); }
+  WEFT_FN u32 signalCount() const { return at_.word().count(2); }
+  WEFT_FN u32 moveCount() const { return (at_ + 1).word().count(0); }
+  WEFT_FN u32 sourceCount() const { return (at_ + 2).word().count(0); }
+  WEFT_FN u32 destinationCount() const { return (at_ + 2).word().count(1); }
+  WEFT_FN u32 remainderCount() const { return (at_ + 2).word().count(2); }
+  WEFT_FN u32 creditCount() const { return (at_ + 3).word().count(0); }
+  WEFT_FN u32 ownSource() const { return (at_ + 3).word().count(1); }
+  WEFT_FN u32 lag(const weft_args& args) const { return (at_ + 3).word().count(2) & lagMask(args); }
+  WEFT_FN bool reds() const { return (at_ + 3).word().count(2) & WEFT_STEP_REDS; }
 
   WEFT_FN Cursor waits() const { return at_ + kHeaderWords; }
-  WEFT_FN Cursor signals() const { return waits() + waitCount(); }
-  WEFT_FN Step next() const { return Step(moves() + (at_ + 1).pair().a * moveWords()); }
+  WEFT_FN Cursor counted() const { return waits() + waitCount(); }
+  WEFT_FN Cursor signals() const { return counted() + countedCount(); }
+  WEFT_FN Cursor credits() const { return signals() + signalCount(); }
+  WEFT_FN Step next() const { return Step(moves() + moveCount() * moveWords()); }
 
   // Cuts every move into blocks and deals them to the CTA's warps, moves first, so that all peers
   // are served at once. Calls visit(move, block, bytes) on this warp's until one returns false.
   // No move is longer than `longest`.
   template <class Visit>
   WEFT_FN bool eachBlock(u32 longest, u32 blockBytes, Visit visit) const {
-    const auto [moveCount, reciprocal] = (at_ + 1).pair();
-    if (moveCount == 0) return true;
-    const auto [sourceCount, destinationCount] = (at_ + 2).pair();
+    const u32 count = moveCount();
+    if (count == 0) return true;
+    const u32 reciprocal = (at_ + 1).word().bits >> WEFT_COUNT_BITS;
+    const u32 sources = sourceCount(), destinations = destinationCount();
     const Cursor first = moves();
     const u32 words = moveWords();
     const u32 blocksPerTurn = Warp::count() * reciprocal >> WEFT_RECIPROCAL_SHIFT;
     u32 block = Warp::index() * reciprocal >> WEFT_RECIPROCAL_SHIFT;
-    u32 index = Warp::index() - block * moveCount;
+    u32 index = Warp::index() - block * count;
     while (block * blockBytes < longest) {
-      const Move move{first + index * words, sourceCount, destinationCount};
+      const Move move{first + index * words, sources, destinations};
       const u32 done = block * blockBytes;
       if (done < move.bytes() && !visit(move, block, lesser(move.bytes() - done, blockBytes))) return false;
       block += blocksPerTurn;
-      index += Warp::count() - blocksPerTurn * moveCount;
-      if (index >= moveCount) {
-        index -= moveCount;
+      index += Warp::count() - blocksPerTurn * count;
+      if (index >= count) {
+        index -= count;
         ++block;
       }
     }
@@ -123,8 +145,8 @@ class Step {
  private:
   static constexpr u32 kHeaderWords = 4;
 
-  WEFT_FN Cursor moves() const { return signals() + signalCount(); }
-  WEFT_FN u32 moveWords() const { return 1 + sourceCount() + (at_ + 2).pair().b + remainderCount(); }
+  WEFT_FN Cursor moves() const { return credits() + creditCount(); }
+  WEFT_FN u32 moveWords() const { return 1 + sourceCount() + destinationCount() + remainderCount(); }
 
   Cursor at_;
 };
@@ -133,20 +155,18 @@ class Program {
  public:
   WEFT_FN explicit Program(u32 parity) : at_(parity) {}
 
-  WEFT_FN u32 stepCount() const { return at_.pair().a; }
-  WEFT_FN u32 checkStep() const { return at_.pair().b; }
-  WEFT_FN u32 receiverCount() const { return (at_ + 1).pair().a; }
-  WEFT_FN u32 senderCount() const { return (at_ + 1).pair().b; }
-  WEFT_FN u32 longestPiece() const { return (at_ + 2).pair().a; }
-  WEFT_FN Cursor receivers() const { return at_ + 3; }
-  WEFT_FN Cursor senders() const { return receivers() + receiverCount(); }
-  WEFT_FN Step firstStep() const { return Step(senders() + senderCount()); }
+  WEFT_FN u32 stepCount() const { return at_.word().count(0); }
+  WEFT_FN u32 checkStep() const { return at_.word().count(1); }
+  WEFT_FN u32 passes(const weft_args& args) const {
+    return args.rounds + (at_.word().count(2) & lagMask(args));
+  }
+  WEFT_FN Step firstStep() const { return Step(at_ + 1); }
 
   // Every thread calls it, and a CTA sync must follow. It does not depend on the call's number.
-  WEFT_FN static void resolve(const weft_args& args, u32 round) {
+  WEFT_FN static void resolve(const weft_args& args, u32 pass) {
     WEFT_NO_UNROLL
     for (u32 index = Cta::rank(); index < args.program_words; index += Cta::size()) {
-      const u64 even = resolveWord(args, round, (Local(args.program) + index * sizeof(u32)).load<u32>());
+      const u64 even = resolveWord(args, pass, {0, (Local(args.program) + index * sizeof(u32)).load<u32>()});
       const u64 odd = even + (Place(even).isMailbox() ? args.mail_half : 0);
       (Shared::base() + WEFT_FRAME_BYTES + index * WEFT_BYTES_PER_WORD)
           .store(bitCast<Unit>(Entries{even, odd}));
@@ -158,27 +178,25 @@ class Program {
     u64 even, odd;
   };
 
-  WEFT_FN static u64 resolveWord(const weft_args& args, u32 round, u32 word) {
-    const u32 weighted = word >> 2 * WEFT_FIELD_BITS & WEFT_WEIGHTED;
-    const u32 kind = (word >> 2 * WEFT_FIELD_BITS) - weighted;
-    const u32 a = (word >> WEFT_FIELD_BITS) % (1 << WEFT_FIELD_BITS);
-    const u32 b = word % (1 << WEFT_FIELD_BITS);
-
+  WEFT_FN static u64 resolveWord(const weft_args& args, u32 pass, Word word) {
+    const bool weighted = word.bits & WEFT_WEIGHTED;
+    const u32 round = pass - word.lag(args);
     const u64 inSlice = (u64{round} * Cta::count() + Cta::index()) * args.piece_bytes;
-    const u64 sliceStart = a * args.slice_bytes;
-    const i64 left =
-        lesser<i64>(args.message_bytes - sliceStart, args.slice_bytes) - static_cast<i64>(inSlice);
-    const u32 piece = left > 0 ? lesser<i64>(left, args.piece_bytes) : 0;
-    if (kind < WEFT_INPUT) {
-      return (kind == WEFT_PAIR ? a : weighted ? 2 * roundToUnits(piece) : piece) | u64{b} << 32;
+    const u64 sliceStart = word.a() * args.slice_bytes;
+    if (word.kind() < WEFT_INPUT) {
+      const i64 left = lesser<i64>(args.message_bytes - sliceStart, args.slice_bytes) - inSlice;
+      const u32 piece = left > 0 ? lesser<i64>(left, args.piece_bytes) : 0;
+      return bitCast<u64>(Word{weighted ? 2 * roundToUnits(piece) : piece, word.bits});
     }
 
-    // Successive rounds alternate between two sets of slots.
-    const u32 slot = (round % 2 * Cta::count() + Cta::index()) * args.slots + a;
-    const bool remote = kind >= WEFT_PEER_INPUT;
-    const u32 area = remote ? kind - (WEFT_PEER_INPUT - WEFT_INPUT) : kind;
-    const u64 peer = endpointsOf(args).at(b, 0).handle() | Place::kRemote;
-    const u64 input = remote ? peer + args.input_offset : args.input;
+    const u32 set = args.flags & WEFT_TWO_SETS ? round % 2 : 0;
+    const u32 slot = (set * Cta::count() + Cta::index()) * args.slots + word.a();
+    const bool remote = word.kind() >= WEFT_INPUT + WEFT_OF_PEER;
+    const bool everyone = word.kind() >= WEFT_INPUT + WEFT_OF_EVERYONE;
+    const u32 area = word.kind() - (everyone ? WEFT_OF_EVERYONE : remote ? WEFT_OF_PEER : 0);
+    const u64 peer =
+        (everyone ? Place::kEveryone : endpointsOf(args).at(word.peer(), 0).handle()) | Place::kRemote;
+    const u64 input = remote ? peer + args.input_offset : args.input | Place::kInput;
     const u64 output = remote ? peer + args.output_offset : args.output;
     const u64 mailbox = (remote ? peer : args.home) + (args.mail + slot * args.slot_bytes) + Place::kMailbox;
     const u64 place =

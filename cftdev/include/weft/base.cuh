@@ -63,6 +63,10 @@ struct alignas(kUnitBytes) Unit {
   u32 words[4];
 };
 
+struct UnitHalves {
+  u64 low, high;
+};
+
 // An address in a logical endpoint packs the endpoint's id above an offset of this many bits.
 constexpr u32 kEndpointShift = 42;
 

@@ -54,6 +54,11 @@ WEFT_FN void releaseEarlierKernels(Site site = {}) {
   if constexpr (!WEFT_MAPPED) releaseToPeers(site);
 }
 
+// The same, where this thread may just have released its transfers. Over mapped memory one fence does both.
+WEFT_FN void releaseToPeersToo(bool transfersReleased, Site site = {}) {
+  if (!WEFT_MAPPED || !transfersReleased) releaseToPeers(site);
+}
+
 // After such a flag was seen, before the put or get.
 WEFT_FN void acquireFromPeers(Site site = {}) {
   fence<Proxy::kGeneric, Proxy::kFabric, Order::kAcquire>(site);

@@ -8,10 +8,13 @@
 //   fetching(calls)                    runs calls(), which fetches blocks, and waits for them
 //     fetch<kDepth>(bay, from, units)  blocks fetched together take different bays
 //   take(block, bay, from, units)      afterwards, with the same arguments: fills the block
-//   sending(block, units, calls)       runs calls(), which sends the block to any number of places
-//     send(to, block, units)
+//   pulling(block, units, calls)       runs calls(), which makes one pull, and fills the block
+//     pull<R>(block, from, units)      a pullRed of a Multicast, for a Reduction R
+//   sending(block, units, calls)       runs calls(), which sends the block to Remote or Multicast places
+//     send<R>(to, block, units)        a put, or with a Reduction for R a red
 //     sendBytes(to, block, bytes)      writes nothing past `bytes`
-//     sendCounted(to, counter, block, units)
+//     sendCounted<R>(to, counter, block, units)
+//   fenceOwnReads()                    due before a block is multicast over the place that it was loaded from
 //   sendingPackets, sendPackets        as sending and send, but each unit arrives whole
 //   scatterPackets(count, to, packet)  sends packet(i) to to(i) for each i below count; any lane may ask
 //   settleCounts(count, counter, bytes)
@@ -56,6 +59,24 @@ class BasicPort {
     block.load(staging_ + bay * Block<kDepth>::kBytes, units);
   }
 
+  template <u32 kDepth, class Calls>
+  [[nodiscard]] WEFT_FN bool pulling(Block<kDepth>& block, u32 units, Calls calls) {
+    if (!fetching(calls)) return false;
+    block.load(staging_, units);
+    return true;
+  }
+
+  template <class R, u32 kDepth>
+  WEFT_FN void pull(Block<kDepth>&, Multicast from, u32 units) {
+    queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);
+  }
+
+  WEFT_FN void fenceOwnReads() {
+    Warp::sync();
+    releaseToPeers();
+    acquireFromPeers();
+  }
+
   // A lane overwrites only units that it has itself taken, so no sync is due after take().
   template <u32 kDepth, class Calls>
   WEFT_FN void sending(const Block<kDepth>& block, u32 units, Calls calls) {
@@ -67,13 +88,17 @@ class BasicPort {
     (void)queue_.retrying(calls);
   }
 
-  template <u32 kDepth>
-  WEFT_FN void send(Remote to, const Block<kDepth>&, u32 units) {
-    queue_.put(to, staging_, units * kUnitBytes);
+  template <class R = Copy, class To, u32 kDepth>
+  WEFT_FN void send(To to, const Block<kDepth>&, u32 units) {
+    if constexpr (kSame<R, Copy>) {
+      queue_.put(to, staging_, units * kUnitBytes);
+    } else {
+      queue_.template red<R::kOp, typename R::Element>(to, staging_, units * kUnitBytes);
+    }
   }
 
-  template <u32 kDepth>
-  WEFT_FN void sendBytes(Remote to, const Block<kDepth>&, u32 bytes) {
+  template <class To, u32 kDepth>
+  WEFT_FN void sendBytes(To to, const Block<kDepth>&, u32 bytes) {
     const u32 tail = bytes % kUnitBytes;
     const u32 whole = bytes - tail;
     queue_.put(to, staging_, whole);
@@ -93,7 +118,7 @@ class BasicPort {
 
 class BasicPort {
  public:
-  WEFT_FN BasicPort(Shared, const Endpoints&, const Watch&) {}
+  WEFT_FN BasicPort(Shared, const Endpoints& endpoints, const Watch&) : endpoints_(endpoints) {}
 
   template <class Calls>
   [[nodiscard]] WEFT_FN bool fetching(Calls) {
@@ -108,24 +133,66 @@ class BasicPort {
     block.load(isa::mapped(from), units);
   }
 
+  template <u32 kDepth, class Calls>
+  [[nodiscard]] WEFT_FN bool pulling(Block<kDepth>&, u32, Calls calls) {
+    calls();
+    return true;
+  }
+
+  template <class R, u32 kDepth>
+  WEFT_FN void pull(Block<kDepth>& block, Multicast from, u32 units) {
+    if constexpr (impl::kSwitchPulls<R>) {
+      if (endpoints_.has(kHardwareMulticast)) {
+        isa::fenceAliases();
+        block.eachUnit(units, [&](u32 slot, u32 unit) {
+          block.slots[slot] = impl::pullUnit<R>(endpoints_.multimem(from + unit * kUnitBytes));
+        });
+        return isa::fenceAliases();
+      }
+    }
+    block.load(isa::mapped(endpoints_.at(0, from.offset())), units);
+    WEFT_NO_UNROLL
+    for (u32 rank = 1; rank < endpoints_.ranks; ++rank) {
+      Block<kDepth> next;
+      next.clear();
+      next.load(isa::mapped(endpoints_.at(rank, from.offset())), units);
+      block.eachSlot(
+          units, [&](u32 slot) { block.slots[slot] = R::combineUnits(block.slots[slot], next.slots[slot]); });
+    }
+  }
+
+  // Each lane stores over what it has itself loaded.
+  WEFT_FN void fenceOwnReads() {}
+
   // The release fence that must follow is what waits for plain stores.
   template <u32 kDepth, class Calls>
   WEFT_FN void sending(const Block<kDepth>&, u32, Calls calls) {
     calls();
   }
 
-  template <u32 kDepth>
-  WEFT_FN void send(Remote to, const Block<kDepth>& block, u32 units) {
-    block.store(isa::mapped(to), units);
+  template <class R = Copy, class To, u32 kDepth>
+  WEFT_FN void send(To to, const Block<kDepth>& block, u32 units) {
+    impl::route<impl::kSwitchWrites<R>>(endpoints_, to, [&](Remote place, auto multimem) {
+      constexpr bool kMultimem = decltype(multimem)::kIs;
+      if constexpr (kMultimem) isa::fenceAliases();
+      block.eachUnit(units, [&](u32 slot, u32 unit) {
+        impl::writeUnit<R, kMultimem>(place + unit * kUnitBytes, block.slots[slot]);
+      });
+      if constexpr (kMultimem) isa::fenceAliases();
+    });
   }
 
-  template <u32 kDepth>
-  WEFT_FN void sendBytes(Remote to, const Block<kDepth>& block, u32 bytes) {
-    block.storeBytes(isa::mapped(to), bytes);
+  template <class To, u32 kDepth>
+  WEFT_FN void sendBytes(To to, const Block<kDepth>& block, u32 bytes) {
+    impl::route<false>(endpoints_, to,
+                       [&](Remote place, auto) { block.storeBytes(isa::mapped(place), bytes); });
   }
 
   [[nodiscard]] WEFT_FN bool healthy() const { return true; }
   [[nodiscard]] WEFT_FN bool close() { return true; }
+
+ private:
+  Endpoints endpoints_;
 };
 
 #endif
@@ -136,9 +203,12 @@ class Port : public BasicPort {
  public:
   using BasicPort::BasicPort;
 
-  template <u32 kDepth>
-  WEFT_FN void sendCounted(Remote to, u64, const Block<kDepth>& block, u32 units) {
-    send(to, block, units);
+  // Whether sendCounted can differ from send.
+  static constexpr bool kCanCount = false;
+
+  template <class R = Copy, class To, u32 kDepth>
+  WEFT_FN void sendCounted(To to, u64, const Block<kDepth>& block, u32 units) {
+    send<R>(to, block, units);
   }
 
   template <class Counter, class Bytes>
@@ -172,9 +242,17 @@ class Port : public BasicPort {
  public:
   using BasicPort::BasicPort;
 
-  template <u32 kDepth>
-  WEFT_FN void sendCounted(Remote to, u64 counter, const Block<kDepth>& block, u32 units) {
-    counts() ? queue_.putCounted(to, counter, staging_, units * kUnitBytes) : send(to, block, units);
+  static constexpr bool kCanCount = true;
+
+  template <class R = Copy, class To, u32 kDepth>
+  WEFT_FN void sendCounted(To to, u64 counter, const Block<kDepth>& block, u32 units) {
+    if (!counts()) {
+      send<R>(to, block, units);
+    } else if constexpr (kSame<R, Copy>) {
+      queue_.putCounted(to, counter, staging_, units * kUnitBytes);
+    } else {
+      queue_.template redCounted<R::kOp, typename R::Element>(to, counter, staging_, units * kUnitBytes);
+    }
   }
 
   template <class Counter, class Bytes>

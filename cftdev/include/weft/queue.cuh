@@ -1,7 +1,7 @@
 // Transfers between shared memory and endpoints: CFT's operations, on every transport.
 #pragma once
 
-#include "weft/endpoints.cuh"
+#include "weft/impl/route.cuh"
 #if WEFT_MAPPED
 #include "weft/impl/engine_mapped.cuh"
 #else
@@ -59,7 +59,7 @@ class Queue {
   // Puts one unit, for a ragged tail. Bit i of the mask selects byte i.
   template <class To>
   WEFT_FN void putMasked(To to, Shared from, u16 mask, Site site = {}) {
-    route<Engine::kMulticastsMasked>(to, [&](Remote place, auto multimem) {
+    impl::route<Engine::kMulticastsMasked>(endpoints_, to, [&](Remote place, auto multimem) {
       if (admit(1, site)) engine_.template writeMasked<multimem.kIs>(place, from, mask, site);
     });
   }
@@ -172,11 +172,6 @@ class Queue {
   using Count = Reduction<Op::kSum, u64>;
   static constexpr u32 kAttempts = 4;
 
-  template <bool kValue>
-  struct Form {
-    static constexpr bool kIs = kValue;
-  };
-
   template <Op kOp, class T>
   WEFT_FN static constexpr bool checkRed() {
     static_assert(
@@ -184,22 +179,6 @@ class Queue {
         "red has no such reduction. It has sum, min, max, and, or and xor of 32- and 64-bit integers; "
         "sum, min and max of Half and BFloat; and sum of float and double");
     return Reduction<kOp, T>::kRed;
-  }
-
-  // Calls issue(place, multimem) once, or once for each rank where multicast is emulated.
-  template <bool kPossible, class Issue>
-  WEFT_FN void route(Remote to, Issue issue) {
-    issue(to, Form<false>{});
-  }
-
-  template <bool kPossible, class Issue>
-  WEFT_FN void route(Multicast to, Issue issue) {
-    if constexpr (kPossible) {
-      if (endpoints_.has(kHardwareMulticast)) return issue(endpoints_.multimem(to), Form<true>{});
-    }
-    WEFT_NO_UNROLL
-    for (u32 rank = 0; rank < endpoints_.ranks; ++rank)
-      issue(endpoints_.at(rank, to.offset()), Form<false>{});
   }
 
   // Makes room for a transfer in this phase, and tells whether to issue it.
@@ -212,7 +191,7 @@ class Queue {
 
   template <class R, class To>
   WEFT_FN void write(To to, Shared from, u32 bytes, Site site) {
-    route<Engine::template kMulticasts<R>>(to, [&](Remote place, auto multimem) {
+    impl::route<Engine::template kMulticasts<R>>(endpoints_, to, [&](Remote place, auto multimem) {
       if (admit(unitsIn(bytes), site)) engine_.template write<R, multimem.kIs>(place, from, bytes, site);
     });
     repeatable_ &= R::kIdempotent;
@@ -221,7 +200,7 @@ class Queue {
   template <class R, class To>
   WEFT_FN void writeWord(To to, u64 value, Site site) {
     if (wordInFlight_ && word_ != value) (void)flush(site);
-    route<Engine::template kMulticasts<R>>(to, [&](Remote place, auto multimem) {
+    impl::route<Engine::template kMulticasts<R>>(endpoints_, to, [&](Remote place, auto multimem) {
       if (!admit(1, site)) return;
       if (!wordInFlight_) engine_.setWord(word_ = value, site);
       wordInFlight_ = true;
@@ -235,7 +214,7 @@ class Queue {
     repeatable_ = false;
     if constexpr (Engine::kCounts) {
       if (endpoints_.has(kHardwareCounting)) {
-        return route<true>(to, [&](Remote place, auto multimem) {
+        return impl::route<true>(endpoints_, to, [&](Remote place, auto multimem) {
           if (admit(unitsIn(bytes), site))
             engine_.template writeCounted<R, multimem.kIs>(place, counter, from, bytes, site);
         });
@@ -257,22 +236,19 @@ class Queue {
   // Gets each rank's share into `to` in turn, a unit a thread at a time, and reduces in registers.
   template <class R>
   WEFT_FN void emulatePullRed(Shared to, Multicast from, u32 bytes, Site site) {
-    struct alignas(kUnitBytes) Words {
-      u64 low, high;
-    };
     const u32 stride = Coop::size() * kUnitBytes, own = Coop::rank() * kUnitBytes;
     WEFT_NO_UNROLL
     for (u32 done = 0; done < bytes; done += stride) {
       const bool active = done + own < bytes;
-      Words sum{};
+      Unit sum{};
       WEFT_NO_UNROLL
       for (u32 rank = 0; rank < endpoints_.ranks; ++rank) {
         if (rank != 0) handOver(site);
         get(to + done, endpoints_.at(rank, from.offset() + done), lesser(bytes - done, stride), site);
         if (!flush(site)) return;
         if (!active) continue;
-        const auto next = (to + done + own).template load<Words>(site);
-        sum = rank == 0 ? next : Words{R::combine(sum.low, next.low), R::combine(sum.high, next.high)};
+        const auto next = (to + done + own).template load<Unit>(site);
+        sum = rank == 0 ? next : R::combineUnits(sum, next);
       }
       if (active) (to + done + own).store(sum, site);
     }

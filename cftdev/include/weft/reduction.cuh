@@ -109,6 +109,11 @@ struct Reduction : Spelling<kOperation, T> {
     }
   }
 
+  WEFT_FN static Unit combineUnits(const Unit& a, const Unit& b) {
+    const auto x = bitCast<UnitHalves>(a), y = bitCast<UnitHalves>(b);
+    return bitCast<Unit>(UnitHalves{combine(x.low, y.low), combine(x.high, y.high)});
+  }
+
  private:
   template <class Value>
   WEFT_FN static Value apply(Value a, Value b) {

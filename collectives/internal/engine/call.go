@@ -51,6 +51,8 @@ type Choice struct {
 	Protocol  Protocol
 	// Channels is the most CTAs that the call may use.
 	Channels int
+	// Deterministic keeps to plans that reduce floats in rank order, and round once.
+	Deterministic bool
 }
 
 // Window is where a buffer lies in the communicator's symmetric memory. A plain buffer has the zero Window.
@@ -66,8 +68,10 @@ type Descriptor struct {
 	Collective plan.Collective
 	DType      device.DType
 	Op         Op
-	// Count is the number of elements in the shorter buffer.
-	Count    int64
+	// Count is the number of elements in the shorter buffer, or for AllToAll those for one peer.
+	Count int64
+	Root  int
+	// A Broadcast has no Src and a Reduce no Dst, since only the root has those buffers.
 	Src, Dst Window
 	// InPlace marks an AllGather or ReduceScatter inside one symmetric buffer. Both windows are then that buffer's.
 	InPlace bool
@@ -80,6 +84,9 @@ type Call struct {
 	Input, Output device.Ptr
 	// Scale is a ScaledSum's factor, as the kernels take it. Ranks may differ in it.
 	Scale uint64
+
+	form    form
+	program *program
 }
 
 func (d *Descriptor) countBytes() int64 { return d.Count * int64(d.DType.Size()) }
@@ -87,15 +94,21 @@ func (d *Descriptor) countBytes() int64 { return d.Count * int64(d.DType.Size())
 // hello is a descriptor as it travels.
 type hello [C.WEFT_HELLO_UNITS][3]C.uint
 
+// rootShift puts the root above any count that memory can hold.
+const rootShift = 56
+
 func (d *Descriptor) hello() hello {
 	kinds := C.uint(d.Collective) | C.uint(d.DType)<<4 | C.uint(d.Op)<<8 |
 		C.uint(d.Algorithm)<<12 | C.uint(d.Protocol)<<16 | C.uint(d.Channels)<<20
 	if d.InPlace {
 		kinds |= 1 << 31
 	}
+	if d.Deterministic {
+		kinds |= 1 << 30
+	}
 	unit := func(long int64, short C.uint) [3]C.uint { return [3]C.uint{C.uint(long), C.uint(long >> 32), short} }
 	return hello{
-		unit(d.Count, kinds),
+		unit(d.Count|int64(d.Root)<<rootShift, kinds),
 		unit(d.Src.Offset, C.uint(d.Src.Allocation)),
 		unit(d.Dst.Offset, C.uint(d.Dst.Allocation)),
 	}
@@ -108,14 +121,16 @@ func (h hello) descriptor() Descriptor {
 		Collective: plan.Collective(kinds & 15),
 		DType:      device.DType(kinds >> 4 & 15),
 		Op:         Op(kinds >> 8 & 15),
-		Count:      long(0),
+		Count:      long(0) % (1 << rootShift),
+		Root:       int(long(0) >> rootShift),
 		Src:        Window{uint32(h[1][2]), long(1)},
 		Dst:        Window{uint32(h[2][2]), long(2)},
 		InPlace:    kinds>>31 != 0,
 		Choice: Choice{
-			Algorithm: plan.Algorithm(kinds >> 12 & 15),
-			Protocol:  Protocol(kinds >> 16 & 15),
-			Channels:  int(kinds >> 20 & 0x7ff),
+			Algorithm:     plan.Algorithm(kinds >> 12 & 15),
+			Protocol:      Protocol(kinds >> 16 & 15),
+			Channels:      int(kinds >> 20 & 0x3ff),
+			Deterministic: kinds>>30&1 != 0,
 		},
 	}
 }
@@ -129,14 +144,25 @@ func (w Window) String() string {
 }
 
 func (d Descriptor) String() string {
+	if d.Collective == plan.Barrier {
+		return "Barrier"
+	}
 	text := fmt.Sprintf("%v(%d x %v", d.Collective, d.Count, d.DType)
 	if d.Op != 0 {
 		text += ", " + d.Op.String()
 	}
-	if d.InPlace {
+	switch {
+	case d.InPlace:
 		text += fmt.Sprintf(", in place in %v", d.Dst)
-	} else {
+	case d.Collective == plan.Broadcast:
+		text += fmt.Sprintf(", root %d, dst %v", d.Root, d.Dst)
+	case d.Collective == plan.Reduce:
+		text += fmt.Sprintf(", root %d, src %v", d.Root, d.Src)
+	default:
 		text += fmt.Sprintf(", dst %v, src %v", d.Dst, d.Src)
+	}
+	if d.Deterministic {
+		text += ", deterministic"
 	}
 	return text + fmt.Sprintf("; %v, %v, at most %d CTAs)", d.Algorithm, d.Protocol, d.Channels)
 }

@@ -1,6 +1,12 @@
 package engine
 
-import "github.com/weft-gpu/weft/collectives/plan"
+import (
+	"errors"
+	"fmt"
+
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
+)
 
 // The size rule, in bytes that one CTA sends. Packets save a fence and a signal, and cost a third more
 // traffic, so they win while latency dominates. The limits are the crossovers measured with 2, 4 and 8
@@ -11,53 +17,185 @@ const (
 	packetLimitMail   = 80 << 10
 	// Past this many bytes from all CTAs together, packets take more than one round.
 	packetLimitRank = 4 << 20
+	// multimemRedLimit bounds what a rank receives in a multimem one-shot. It has not been measured.
+	multimemRedLimit = 512 << 10
 )
 
 // LiveCounters is the most counters that hardware which counts bytes prefers a rank to use at once.
 const LiveCounters = 32
 
-// canReach reports whether the buffers that a direct plan would touch at the peers are symmetric,
-// and their slices aligned as transfers require.
-func (d *Descriptor) canReach() bool {
+// ringDepth is how many slots a ring reuses.
+var ringDepth = 3
+
+// Preview fills in what the caller left open, and returns the plan that the call would follow.
+func (m *Machine) Preview(d *Descriptor) (*plan.Plan, error) {
+	f, err := d.choose(m)
+	if err != nil {
+		return nil, err
+	}
+	request := m.request(f)
+	request.Algorithm, request.Root = d.Algorithm, d.Root
+	p, err := plan.New(request)
+	if err != nil {
+		return nil, err
+	}
+	return p, d.checkRounding(shapeOf(p).partials)
+}
+
+// choose fills in what the caller left open, and returns the plan's form. It uses nothing that ranks do
+// not compare, so ranks that agree choose alike.
+func (d *Descriptor) choose(m *Machine) (form, error) {
+	if d.Algorithm == 0 {
+		d.Algorithm = d.defaultAlgorithm(m)
+	} else if err := d.checkForced(m); err != nil {
+		return form{}, err
+	}
+	if d.Protocol == 0 {
+		d.Protocol = d.defaultProtocol(m)
+	}
+	f := form{collective: d.Collective, algorithm: canonical(d.Collective, d.Algorithm), root: uint8(d.Root)}
+	f.reuses = d.Algorithm == plan.Ring && !d.Collective.Rooted() && d.Protocol != Packet
+	f.direct = d.canGoDirect(m, d.Algorithm, d.Protocol)
+	switch {
+	case d.redsAtOnce(m, d.Algorithm):
+		f.reduction = plan.ByRed
+	case d.Algorithm == plan.Ring && f.direct && d.Collective == plan.AllReduce && d.Src == d.Dst && d.inUnits() && d.offload().red:
+		f.reduction = plan.ByRed
+	case d.offload().pull && (d.Algorithm == plan.Multimem || d.Algorithm == plan.Hierarchical && m.pullsInGroups()):
+		f.reduction = plan.ByPullRed
+	}
+	return f, nil
+}
+
+func (d *Descriptor) checkForced(m *Machine) error {
+	request := m.request(form{collective: d.Collective, algorithm: d.Algorithm})
+	request.Machine.Links = nil // They were checked at set-up, and that takes too long for every call.
+	switch err := request.Check(); {
+	case err != nil:
+		return err
+	case d.Protocol == Packet && m.multimemIn(d.Algorithm):
+		return errors.New("multimem cannot use packets, since a multicast may tear one: want counted or bulk")
+	case d.Algorithm == plan.Multimem && !m.Multicasts:
+		return errors.New("multimem is unavailable: the transport has no multicast, nor the access to a rank's own endpoint that emulating it takes")
+	case d.Deterministic && d.orderShows() && m.Ranks > 2 && hops(d.Algorithm):
+		return fmt.Errorf("%v is not deterministic for %v %v, since an element's position decides the order of its "+
+			"terms: want one-shot, two-shot or multimem", d.Algorithm, d.DType, d.Op)
+	}
+	return nil
+}
+
+// checkRounding refuses a mean that a plan with partial results could lose.
+func (d *Descriptor) checkRounding(partials bool) error {
+	if partials && !d.survivesHops() {
+		return fmt.Errorf("%v cannot take the mean of %v, since its partial results could underflow: want one-shot, "+
+			"two-shot or multimem", d.Algorithm, d.DType)
+	}
+	return nil
+}
+
+// hops reports whether an algorithm passes partial results from rank to rank.
+func hops(a plan.Algorithm) bool { return a == plan.Ring || a == plan.Tree || a == plan.Hierarchical }
+
+func (d *Descriptor) survivesHops() bool {
+	return d.Op != Avg || d.DType != device.Float8E4M3 && d.DType != device.Float8E5M2
+}
+
+// orderShows reports whether the order of the reduction can change its bits.
+func (d *Descriptor) orderShows() bool {
+	return d.DType.IsFloat() && d.Op != 0 && d.Op != Min && d.Op != Max
+}
+
+func (d *Descriptor) inUnits() bool { return d.countBytes()%unitBytes == 0 }
+
+// redsAtOnce reports whether the call is a multimem one-shot.
+func (d *Descriptor) redsAtOnce(m *Machine, a plan.Algorithm) bool {
+	return a == plan.Multimem && d.Collective == plan.AllReduce && m.Ranks > 1 && !d.DType.IsFloat() && d.offload().red &&
+		d.countBytes()*int64(m.Ranks) <= multimemRedLimit
+}
+
+// canGoDirect reports whether there is a direct plan, the buffers that it would touch at the peers are
+// symmetric, and their slices are aligned as transfers require.
+func (d *Descriptor) canGoDirect(m *Machine, a plan.Algorithm, p Protocol) bool {
+	switch {
+	case !plan.CanBeDirect(d.Collective, a) || d.redsAtOnce(m, a):
+		return false
+	case a == plan.Ring: // It reads nothing of a peer's, and a counted put has no mask for a ragged tail.
+		return d.Dst.reachable() && (p == Bulk && d.Collective == plan.AllReduce || p != Packet && d.inUnits())
+	case p != Bulk || d.Op == ScaledSum: // A rank scales its own input.
+		return false
+	}
 	switch d.Collective {
 	case plan.AllGather:
-		return d.Dst.reachable() && d.countBytes()%unitBytes == 0
+		return d.Dst.reachable() && d.inUnits()
 	case plan.ReduceScatter:
-		return d.Src.reachable() && d.countBytes()%unitBytes == 0
+		return d.Src.reachable() && d.inUnits()
+	case plan.Broadcast:
+		return d.Dst.reachable()
+	case plan.Reduce:
+		return d.Src.reachable()
+	case plan.AllToAll:
+		return d.Dst.reachable() && d.inUnits() && d.Src != d.Dst
+	case plan.Barrier: // Direct plans fence their hellos.
+		return true
 	default:
 		return d.Src.reachable() && d.Dst.reachable()
 	}
 }
 
-// choose fills in what the caller left open, and reports whether the plan is to be direct.
-// It uses nothing that ranks do not compare, so ranks that agree choose alike.
-func (d *Descriptor) choose(ranks int, hardwareCounts bool) (direct bool) {
-	channels := int64(d.Channels)
-	sent := d.countBytes() * int64(ranks-1)
-	packetLimit := min(channels*packetLimitMail, packetLimitRank)
-	if d.canReach() && (d.Algorithm == 0 || plan.CanBeDirect(d.Collective, d.Algorithm)) {
-		packetLimit = min(channels*packetLimitDirect, packetLimitRank)
+// sent returns the bytes that the busiest rank sends or receives, near enough.
+func (d *Descriptor) sent(m *Machine, a plan.Algorithm) int64 {
+	toAll := d.countBytes() * int64(m.Ranks-1)
+	switch {
+	case a == plan.OneShot:
+		return toAll
+	case d.Collective == plan.AllReduce:
+		return 2 * toAll / int64(m.Ranks)
+	case d.Collective.Rooted():
+		return d.countBytes()
+	default:
+		return toAll
 	}
-	if d.Algorithm == 0 {
-		d.Algorithm = plan.OneShot
+}
+
+func (d *Descriptor) packetLimit(direct bool) int64 {
+	if direct {
+		return min(int64(d.Channels)*packetLimitDirect, packetLimitRank)
+	}
+	return min(int64(d.Channels)*packetLimitMail, packetLimitRank)
+}
+
+func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
+	sent := d.sent(m, plan.OneShot)
+	switch {
+	case d.Collective == plan.AllReduce:
 		// Two ranks send as much in one shot as in two, so only going direct is a reason for the second.
-		goesDirect := d.canReach() && (d.Protocol == Bulk || d.Protocol == 0 && sent > packetLimit)
-		if d.Collective == plan.AllReduce && (goesDirect || ranks > 2 && sent > channels*oneShotLimit) {
-			d.Algorithm = plan.TwoShot
+		goesDirect := d.canGoDirect(m, plan.TwoShot, Bulk) && (d.Protocol == Bulk || d.Protocol == 0 && sent > d.packetLimit(true))
+		if goesDirect || m.Ranks > 2 && sent > int64(d.Channels)*oneShotLimit {
+			return plan.TwoShot
+		}
+	case d.Collective.Rooted():
+		// In one shot the root's link carries the message once for every peer.
+		if m.Ranks > 2 && sent > packetLimitRank && d.survivesHops() && !(d.Deterministic && d.orderShows()) {
+			return plan.Ring
 		}
 	}
-	if d.Collective == plan.AllReduce && d.Algorithm != plan.OneShot {
-		sent = 2 * sent / int64(ranks)
+	return plan.OneShot
+}
+
+func (d *Descriptor) defaultProtocol(m *Machine) Protocol {
+	direct := d.Algorithm != plan.Ring && d.canGoDirect(m, d.Algorithm, Bulk)
+	senders := m.Ranks - 1
+	if d.Algorithm == plan.Ring {
+		senders = 0 // It gives up CTAs instead.
 	}
-	direct = d.canReach() && plan.CanBeDirect(d.Collective, d.Algorithm)
 	switch {
-	case d.Protocol != 0:
-	case ranks > 1 && sent <= packetLimit:
-		d.Protocol = Packet
-	case direct || hardwareCounts && d.Algorithm != plan.Ring && d.Channels*(ranks-1) > LiveCounters:
-		d.Protocol = Bulk
+	case d.Collective == plan.Barrier:
+		return Bulk
+	case m.Ranks > 1 && d.sent(m, d.Algorithm) <= d.packetLimit(direct) && !m.multimemIn(d.Algorithm):
+		return Packet
+	case direct || m.Counts && d.Channels*senders > LiveCounters:
+		return Bulk
 	default:
-		d.Protocol = Counted
+		return Counted
 	}
-	return direct && d.Protocol == Bulk
 }

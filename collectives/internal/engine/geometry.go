@@ -22,6 +22,7 @@ type packing struct {
 	payload          int64 // bytes of data in a unit
 	capacity         int64 // bytes for all slots
 	blocksPerChannel int64
+	longest          int64 // piece
 }
 
 // minPiece is the least that holds whole elements, whole units and whole packets.
@@ -34,15 +35,14 @@ func newGeometry(messageBytes, sliceBytes int64, s shape, p packing, maxChannels
 	g.channels = min(maxChannels, blocks, ceilDiv(blocks*s.moves, p.blocksPerChannel))
 	g.pieceBytes = ceilDiv(blocks, g.channels) * granule
 
-	limit := int64(maxPieceBytes)
+	limit := p.longest
 	if s.slots > 0 {
-		limit = p.capacity / (s.slots * g.channels) / unitBytes * p.payload
+		limit = min(limit, p.capacity/(s.slots*g.channels)/unitBytes*p.payload)
 	}
 	if g.pieceBytes > limit {
-		if s.slots > 0 {
-			// Rounds alternate between two sets of slots.
-			g.channels = min(g.channels, max(1, p.capacity/(2*s.slots*blockBytes)))
-			limit = p.capacity / (2 * s.slots * g.channels) / unitBytes * p.payload
+		if slots := s.sets * s.slots; slots > 0 {
+			g.channels = min(g.channels, max(1, p.capacity/(slots*blockBytes)))
+			limit = min(p.longest, p.capacity/(slots*g.channels)/unitBytes*p.payload)
 		}
 		if limit < granule {
 			granule = minPiece

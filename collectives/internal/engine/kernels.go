@@ -39,6 +39,8 @@ type Kernels struct {
 	// These are written out for one plan each, under the packet protocol.
 	oneShot, twoShot, scatter family
 	gather                    *device.Kernel
+	// offloading leaves the arithmetic to the fabric.
+	offloading *device.Kernel
 	// pair sends and receives.
 	pair *device.Kernel
 
@@ -81,14 +83,28 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 			f.sums[t] = named[fmt.Sprintf("weft_%s_sum_%v", name, t)]
 		}
 	}
-	k.gather, k.pair = named["weft_gather"], named["weft_pair"]
+	k.gather, k.offloading, k.pair = named["weft_gather"], named["weft_tiles_offloading"], named["weft_pair"]
 	return k, nil
 }
 
 func (k *Kernels) general() *Kernels {
 	return &Kernels{
-		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general}, pair: k.pair,
+		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general}, offloading: k.offloading, pair: k.pair,
 		threads: k.threads, sharedBytes: k.sharedBytes, ResidentCTAs: k.ResidentCTAs,
+	}
+}
+
+// interpreter returns the kernel that follows a call's program.
+func (k *Kernels) interpreter(call *Call) *device.Kernel {
+	switch {
+	case call.Protocol == Packet:
+		return k.packets.kernel(&call.Descriptor)
+	case call.program.offloads:
+		return k.offloading
+	case call.program.multicasts:
+		return k.tiles.general
+	default:
+		return k.tiles.kernel(&call.Descriptor)
 	}
 }
 
@@ -96,7 +112,7 @@ func (k *Kernels) general() *Kernels {
 func (k *Kernels) exchange(call *Call, ranks int, g *geometry) *device.Kernel {
 	inWords := (int64(call.Input|call.Output)|call.countBytes())%4 == 0
 	switch {
-	case call.Protocol != Packet || call.Algorithm == plan.Ring:
+	case call.Protocol != Packet || call.Algorithm > plan.TwoShot || call.Collective > plan.ReduceScatter:
 		return nil
 	case ranks < 2 || ranks > C.WEFT_EXCHANGE_RANKS || g.rounds > 1 || !inWords:
 		return nil

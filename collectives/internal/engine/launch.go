@@ -6,6 +6,8 @@ package engine
 import "C"
 
 import (
+	"fmt"
+
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 )
@@ -14,43 +16,41 @@ const (
 	// A launch takes another CTA, while its cap allows, for each this many blocks in its widest step.
 	packetBlocksPerChannel = 4
 	tileBlocksPerChannel   = 16
-	// An AllReduce's slices start on cache lines.
+	// Slices that are not one rank's share start on cache lines.
 	sliceAlignment = 128
 )
 
-// prepare fills in r.args and r.launch for a call.
+// pipelinedPiece bounds what a ring or a tree moves in one step: enough to outweigh the step's signals, and
+// little enough that the next rank finds it in the cache.
+var pipelinedPiece int64 = 96 << 10
+
+// Route settles how a call is carried out, or says why what it forces cannot serve it.
+func (r *Rank) Route(call *Call) (err error) {
+	if call.form, err = call.choose(&r.team.machine); err != nil {
+		return err
+	}
+	programs := r.team.library.programs
+	call.program = programs[variant{call.form, call.Protocol, false}]
+	if call.Op == Avg && call.program.partials {
+		call.program = programs[variant{call.form, call.Protocol, true}]
+	}
+	if call.program.err != nil {
+		return fmt.Errorf("%v cannot serve %d ranks: %w", call.Algorithm, len(r.team.Ranks), call.program.err)
+	}
+	return call.checkRounding(call.program.partials)
+}
+
+// prepare fills in r.args and r.launch for a call that has been routed.
 func (r *Rank) prepare(call *Call) {
-	ranks := len(r.team.Ranks)
-	counts := r.team.Heap.Endpoints().Mode.Counted
-	direct := call.choose(ranks, counts)
-	request := plan.Request{Collective: call.Collective, Algorithm: call.Algorithm, Ranks: ranks, Direct: direct}
-	p := r.programs[variant{request, call.Protocol, call.Op == Avg}]
+	p := call.program
+	mail := r.team.layout.mailOf(call)
+	g := r.team.geometry(call, mail)
+	r.setArgs(call, &g, mail)
 
-	interpreters, mail := &r.kernels.tiles, r.team.layout.tiles
-	pack := packing{payload: unitBytes, blocksPerChannel: tileBlocksPerChannel}
-	if call.Protocol == Packet {
-		interpreters, mail = &r.kernels.packets, r.team.layout.packets
-		pack = packing{payload: 12, blocksPerChannel: packetBlocksPerChannel}
-		if call.Op != 0 && call.DType.Size() == 8 {
-			pack.payload = 8
-		}
-	}
-	pack.capacity = mail.bytes
-	messageBytes, sliceBytes := call.countBytes()*p.slices, call.countBytes()
-	if call.Collective == plan.AllReduce {
-		messageBytes, sliceBytes = call.countBytes(), roundUp(ceilDiv(call.countBytes(), p.slices), sliceAlignment)
-	}
-	channels := int64(call.Channels)
-	if call.Protocol == Counted && counts {
-		channels = min(channels, max(1, LiveCounters/p.senders))
-	}
-	g := newGeometry(messageBytes, sliceBytes, p.shape, pack, channels)
-	r.setArgs(call, p, &g, mail, direct)
-
-	kernel, warps := r.kernels.exchange(call, ranks, &g), g.blocks
+	kernel, warps := r.kernels.exchange(call, len(r.team.Ranks), &g), g.blocks
 	if kernel == nil || r.interprets {
 		// Enough warps for a step's blocks, and for a thread per program word.
-		kernel, warps = interpreters.kernel(&call.Descriptor), max(g.blocks*p.moves, ceilDiv(int64(p.words), warpThreads))
+		kernel, warps = r.kernels.interpreter(call), max(g.blocks*p.moves, ceilDiv(int64(r.args.program_words), warpThreads))
 	}
 	threads := r.team.config.HostThreads
 	if r.gpu {
@@ -68,9 +68,46 @@ func (r *Rank) prepare(call *Call) {
 	}
 }
 
-func (r *Rank) setArgs(call *Call, p program, g *geometry, mail area, direct bool) {
-	a := &r.args
-	a.program, a.program_words = C.ulonglong(r.library)+C.ulonglong(p.first*C.sizeof_uint), C.uint(p.words)
+func (f form) accumulates() bool { return f.algorithm == plan.Multimem && f.reduction == plan.ByRed }
+
+func (l *layout) mailOf(call *Call) area {
+	switch {
+	case call.Protocol == Packet:
+		return l.packets
+	case call.form.accumulates():
+		return l.sums
+	default:
+		return l.tiles
+	}
+}
+
+func (t *Team) geometry(call *Call, mail area) geometry {
+	p := call.program
+	pack := packing{payload: unitBytes, capacity: mail.bytes, blocksPerChannel: tileBlocksPerChannel, longest: maxPieceBytes}
+	if call.Protocol == Packet {
+		pack.payload, pack.blocksPerChannel = 12, packetBlocksPerChannel
+		if call.Op != 0 && call.DType.Size() == 8 {
+			pack.payload = 8
+		}
+	}
+	if call.Algorithm == plan.Ring || call.Algorithm == plan.Tree {
+		pack.longest = pipelinedPiece
+	}
+	messageBytes, sliceBytes := call.countBytes()*p.slices, call.countBytes()
+	if call.Collective == plan.AllReduce || call.Collective.Rooted() {
+		messageBytes, sliceBytes = call.countBytes(), roundUp(ceilDiv(call.countBytes(), p.slices), sliceAlignment)
+	}
+	channels := int64(call.Channels)
+	if call.Protocol == Counted && t.machine.Counts {
+		channels = min(channels, max(1, LiveCounters/p.senders))
+	}
+	return newGeometry(messageBytes, sliceBytes, p.shape, pack, channels)
+}
+
+func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
+	a, p := &r.args, call.program
+	words := p.spans[r.index]
+	a.program, a.program_words = C.ulonglong(r.library)+C.ulonglong(words.first)*C.sizeof_uint, C.uint(words.words)
 	a.input, a.output = C.ulonglong(call.Input), C.ulonglong(call.Output)
 	a.input_offset, a.output_offset = C.ulonglong(call.Src.Offset), C.ulonglong(call.Dst.Offset)
 	a.message_bytes, a.slice_bytes = C.ulonglong(g.messageBytes), C.ulonglong(g.sliceBytes)
@@ -79,17 +116,28 @@ func (r *Rank) setArgs(call *Call, p program, g *geometry, mail area, direct boo
 	a.mail, a.mail_half = C.uint(mail.offset), C.uint(mail.half)
 	a._type, a.op = kernelType(call.DType), C.ushort(call.Op-1)
 	if call.Op == 0 { // A copy moves bytes.
-		a._type, a.op = C.WEFT_UINT8, C.WEFT_SUM
+		a._type, a.op = kernelType(device.Uint8), C.WEFT_SUM
 	}
 	a.hello, a.scale = call.hello(), C.ulonglong(call.Scale)
-	a.flags = 0
-	if call.Protocol == Counted {
-		a.flags |= C.WEFT_COUNTED
+	if p.offloads {
+		offload := call.offload()
+		a.offload, a.identity = offload.code, C.ulonglong(offload.identity)
+		if call.form.accumulates() {
+			a.offload = offload.atZero
+		}
 	}
-	if direct {
-		a.flags |= C.WEFT_DIRECT
+	a.flags = flagIf(call.Protocol == Counted, C.WEFT_COUNTED) |
+		flagIf(call.form.direct, C.WEFT_DIRECT) |
+		flagIf((a.input|a.output|a.slice_bytes)%unitBytes != 0, C.WEFT_MISALIGNED) |
+		flagIf(p.fetches, C.WEFT_FETCHES) |
+		flagIf(p.sets == 2, C.WEFT_TWO_SETS) |
+		flagIf(call.form.accumulates(), C.WEFT_ACCUMULATES) |
+		flagIf(call.InPlace || call.Input == call.Output, C.WEFT_IN_PLACE)
+}
+
+func flagIf(holds bool, flag C.uint) C.uint {
+	if holds {
+		return flag
 	}
-	if (a.input|a.output|a.slice_bytes)%unitBytes != 0 {
-		a.flags |= C.WEFT_MISALIGNED
-	}
+	return 0
 }

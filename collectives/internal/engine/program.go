@@ -12,241 +12,304 @@ import (
 	"github.com/weft-gpu/weft/collectives/plan"
 )
 
-// variant names one encoding of one plan.
-type variant struct {
-	plan.Request
-	protocol Protocol
-	// mean gives each partial result a second slot, for its remainder.
-	mean bool
-}
-
-// shape is what a launch needs to know of a variant. It is the same on every rank.
-type shape struct {
-	slices, slots int64
-	moves         int64 // in the widest step
-	senders       int64 // the most that one rank hears from
-}
-
-// program is a variant as one rank holds it.
-type program struct {
-	shape
-	first, words int // in the rank's library
-}
-
-// library holds every program that one rank may run, so that no call has to upload anything.
-type library struct {
-	programs map[variant]program
-	words    []uint32
-}
-
-func allRequests(ranks int) []plan.Request {
-	var requests []plan.Request
-	for collective := plan.AllReduce; collective <= plan.ReduceScatter; collective++ {
-		for algorithm := plan.OneShot; algorithm <= plan.Ring; algorithm++ {
-			request := plan.Request{Collective: collective, Algorithm: algorithm, Ranks: ranks}
-			requests = append(requests, request)
-			if request.Direct = plan.CanBeDirect(collective, algorithm); request.Direct {
-				requests = append(requests, request)
-			}
-		}
-	}
-	return requests
-}
-
-// newLibraries returns a library for each rank.
-func newLibraries(ranks int) ([]library, error) {
-	libraries := make([]library, ranks)
-	for rank := range libraries {
-		libraries[rank].programs = map[variant]program{}
-	}
-	for _, request := range allRequests(ranks) {
-		p, err := plan.New(request)
-		if err != nil {
-			return nil, err
-		}
-		for protocol := Packet; protocol <= Bulk; protocol++ {
-			if request.Direct && protocol != Bulk {
-				continue
-			}
-			for _, mean := range []bool{false, true} {
-				if err := addPrograms(libraries, p, variant{request, protocol, mean}); err != nil {
-					return nil, err
-				}
-			}
-		}
-	}
-	return libraries, nil
-}
-
-func addPrograms(libraries []library, p *plan.Plan, v variant) error {
-	s := shape{slices: int64(p.Slices), moves: 1, senders: 1}
-	partials := false
-	for _, schedule := range p.Schedules {
-		s.slots = max(s.slots, int64(len(schedule.Slots)))
-		partials = partials || slices.ContainsFunc(schedule.Slots, func(slot plan.Slot) bool { return slot.Partial })
-		var senders []uint32
-		for _, step := range schedule.Steps {
-			senders = addPeers(senders, step.Waits)
-			s.senders = max(s.senders, int64(len(senders)))
-			s.moves = max(s.moves, int64(len(step.Moves)))
-		}
-	}
-	e := encoder{plan: p, protocol: v.protocol}
-	if v.mean && partials {
-		e.remainderSlots = int(s.slots)
-		s.slots *= 2
-	}
-	for rank := range libraries {
-		l := &libraries[rank]
-		if v.mean && !partials {
-			l.programs[v] = l.programs[variant{v.Request, v.protocol, false}]
-			continue
-		}
-		words := e.encode(rank)
-		if len(words) > C.WEFT_MAX_PROGRAM_WORDS {
-			return fmt.Errorf("the %v %v of %d ranks takes %d words, and a kernel holds %d",
-				v.Algorithm, v.Collective, v.Ranks, len(words), C.WEFT_MAX_PROGRAM_WORDS)
-		}
-		l.programs[v] = program{s, len(l.words), len(words)}
-		l.words = append(l.words, words...)
-	}
-	return nil
-}
-
 // encoder writes the words that args.h describes.
 type encoder struct {
 	plan     *plan.Plan
 	protocol Protocol
-	// remainderSlots is the distance from a partial mean's slot to its remainder's, or 0 for other reductions.
-	remainderSlots int
+	// mean gives each partial result a second slot, for its remainder.
+	mean bool
+
+	rank  int
+	words []uint32
+	// firstPart holds, per rank and step, the index of the first of the kernel's steps that it becomes.
+	firstPart [][]int
+	// senders holds, per rank and slot, who fills it.
+	senders []int
+	err     error
 }
 
-func word(kind uint32, a, b int) uint32 {
-	return (kind<<C.WEFT_FIELD_BITS|uint32(a))<<C.WEFT_FIELD_BITS | uint32(b)
+func newEncoder(p *plan.Plan, protocol Protocol, mean bool) *encoder {
+	e := &encoder{plan: p, protocol: protocol, mean: mean, firstPart: make([][]int, p.Ranks), senders: make([]int, p.Ranks*p.Slots)}
+	for e.rank = range p.Ranks {
+		steps := p.Schedules[e.rank].Steps
+		parts := make([]int, 1, len(steps)+1)
+		for i, step := range steps {
+			count := 0
+			e.eachPart(step.Moves, func([]plan.Move, moveShape) { count++ })
+			parts = append(parts, parts[i]+count)
+			for _, move := range step.Moves {
+				for _, to := range move.Destinations {
+					if to.Area == plan.Mailbox && to.Rank != plan.Everyone {
+						e.senders[to.Rank*p.Slots+to.Index] = e.rank
+					}
+				}
+			}
+		}
+		e.firstPart[e.rank] = parts
+	}
+	return e
 }
 
-func pair(a, b int) uint32 { return word(C.WEFT_PAIR, a, b) }
+// lastPart returns the kernel's step that gives a step's signals.
+func (e *encoder) lastPart(rank, step int) int { return e.firstPart[rank][step+1] - 1 }
 
-func (e *encoder) encode(rank int) []uint32 {
+func (e *encoder) fit(value, bits int) uint32 {
+	if value >= 1<<bits {
+		e.err = fmt.Errorf("its plan has a count of %d, and a kernel's program holds up to %d", value, 1<<bits-1)
+	}
+	return uint32(value)
+}
+
+func (e *encoder) counts(a, b, c int) uint32 {
+	const bits = C.WEFT_COUNT_BITS
+	return e.fit(a, bits) | e.fit(b, bits)<<bits | e.fit(c, bits)<<(2*bits)
+}
+
+func (e *encoder) word(kind uint32, lag, a, b int) uint32 {
+	const bits = C.WEFT_FIELD_BITS
+	return kind<<C.WEFT_KIND_SHIFT | uint32(lag)<<C.WEFT_LAG_SHIFT | e.fit(a, bits)<<bits | e.fit(b, bits)
+}
+
+// encode appends a rank's program to words.
+func (e *encoder) encode(words []uint32, rank int) ([]uint32, error) {
+	e.rank, e.words = rank, words
 	steps := e.plan.Schedules[rank].Steps
-	var receivers, senders []uint32
-	if !e.plan.Direct {
-		for _, step := range steps {
-			receivers, senders = addPeers(receivers, step.Signals), addPeers(senders, step.Waits)
-		}
-	}
 	// Mail can be sent before the peers have been heard from, but their buffers cannot be touched.
-	checkStep := 0
-	if !e.plan.Direct {
-		checkStep = max(0, slices.IndexFunc(steps, func(step plan.Step) bool { return len(step.Waits) > 0 }))
+	check := slices.IndexFunc(steps, func(step plan.Step) bool {
+		return e.plan.Direct || slices.ContainsFunc(step.Waits, func(wait plan.Signal) bool { return wait.Back == 0 })
+	})
+	if check < 0 {
+		check = 0
 	}
-	words := slices.Concat(
-		[]uint32{pair(len(steps), checkStep), pair(len(receivers), len(senders)), word(C.WEFT_PIECE, 0, 0)},
-		receivers, senders)
-	for _, step := range steps {
-		words = append(words, e.step(rank, step)...)
+	e.words = append(e.words, e.counts(e.firstPart[rank][len(steps)], e.firstPart[rank][check], steps[len(steps)-1].Lag))
+	for i := range steps {
+		e.step(i)
 	}
-	return words
+	if length := len(e.words) - len(words); length > C.WEFT_MAX_PROGRAM_WORDS {
+		e.err = fmt.Errorf("its plan takes %d words, and a kernel holds %d", length, C.WEFT_MAX_PROGRAM_WORDS)
+	}
+	return e.words, e.err
 }
 
-func addPeers(words []uint32, signals []plan.Signal) []uint32 {
-	for _, signal := range signals {
-		if peer := pair(0, signal.Peer); !slices.Contains(words, peer) {
-			words = append(words, peer)
-		}
-	}
-	return words
+// moveShape is what the moves of a kernel's step have in common.
+type moveShape struct {
+	sources, destinations, remainders, own int
+	red                                    bool
 }
 
-func (e *encoder) step(rank int, step plan.Step) []uint32 {
-	var moves []uint32
-	var last encodedMove
-	for _, move := range step.Moves {
-		last = e.move(rank, move)
-		moves = append(moves, word(C.WEFT_PIECE, move.Slice, 0))
-		moves = append(moves, slices.Concat(last.sources, last.destinations, last.remainders)...)
-	}
-	waits, signals := e.signals(step.Waits, last.readsRemainder), e.signals(step.Signals, len(last.remainders) > 0)
-	reciprocal := ceilDiv(1<<C.WEFT_RECIPROCAL_SHIFT, int64(max(1, len(step.Moves))))
-	header := []uint32{
-		pair(len(waits), len(signals)),
-		pair(len(step.Moves), int(reciprocal)),
-		pair(len(last.sources), len(last.destinations)),
-		pair(len(last.remainders), last.own),
-	}
-	return slices.Concat(header, waits, signals, moves)
+// split reports whether a place has a remainder beside it.
+func (e *encoder) split(p plan.Place) bool { return e.mean && p.Partial }
+
+// forwards reports whether a move only passes on a partial mean. That is two plain copies, since
+// normalising it again could change its bits on some ranks only.
+func (e *encoder) forwards(move plan.Move) bool {
+	return len(move.Sources) == 1 && e.split(move.Sources[0])
 }
 
-// signals encodes waits or signals. A counter also counts the remainder that goes with a slice.
-func (e *encoder) signals(signals []plan.Signal, withRemainder bool) []uint32 {
-	piece := uint32(C.WEFT_PIECE)
-	if withRemainder {
-		piece += C.WEFT_WEIGHTED
+func (e *encoder) shapeOf(move plan.Move) moveShape {
+	s := moveShape{destinations: len(move.Destinations), red: move.Red}
+	if e.forwards(move) {
+		s.sources = 1
+		return s
 	}
-	var words []uint32
-	for _, signal := range signals {
-		switch e.protocol {
-		case Counted:
-			words = append(words, word(piece, signal.Slice, signal.Peer))
-		case Bulk:
-			words = append(words, pair(signal.Step, signal.Peer))
-		case Packet:
-		}
-	}
-	return words
-}
-
-type encodedMove struct {
-	sources, destinations, remainders []uint32
-	own                               int
-	readsRemainder                    bool
-}
-
-func (e *encoder) move(rank int, move plan.Move) encodedMove {
-	var m encodedMove
 	for _, from := range move.Sources {
-		remainder, split := e.remainder(from)
-		if split {
-			// Adding the small part first lets the weighted one restore the sum with one rounding.
-			m.sources = append(m.sources, e.place(rank, remainder, 0), e.place(rank, from, C.WEFT_WEIGHTED))
-			m.readsRemainder = true
+		if s.sources++; e.split(from) {
+			s.sources++
+		} else if from.Rank == e.rank && from.Area < plan.Mailbox {
+			s.own = s.sources
+		}
+	}
+	if e.split(move.Destinations[0]) {
+		s.remainders = s.destinations
+	}
+	return s
+}
+
+// eachPart cuts a step's moves into runs of one shape. There is always at least one.
+func (e *encoder) eachPart(moves []plan.Move, visit func([]plan.Move, moveShape)) {
+	if len(moves) == 0 {
+		visit(nil, moveShape{})
+	}
+	for len(moves) > 0 {
+		s, n := e.shapeOf(moves[0]), 1
+		for n < len(moves) && e.shapeOf(moves[n]) == s {
+			n++
+		}
+		visit(moves[:n], s)
+		moves = moves[n:]
+	}
+}
+
+func (e *encoder) step(index int) {
+	step := e.plan.Schedules[e.rank].Steps[index]
+	part := e.firstPart[e.rank][index]
+	e.eachPart(step.Moves, func(moves []plan.Move, s moveShape) {
+		header := len(e.words)
+		e.words = append(e.words, 0, 0, 0, 0)
+		var waits, counted, signals, credits, moveCount int
+		if part == e.firstPart[e.rank][index] {
+			waits = e.added(func() { e.waits(step) })
+		}
+		if part == e.lastPart(e.rank, index) {
+			counted = e.added(func() { e.counted(step) })
+			signals = e.added(func() { e.marks(step, C.WEFT_SIGNAL) })
+			credits = e.added(func() { e.marks(step, C.WEFT_CREDIT) })
+		}
+		for _, move := range moves {
+			moveCount += e.move(move, step.Lag)
+		}
+		lag := step.Lag
+		if s.red {
+			lag += C.WEFT_STEP_REDS
+		}
+		reciprocal := uint32(ceilDiv(1<<C.WEFT_RECIPROCAL_SHIFT, int64(max(1, moveCount))))
+		copy(e.words[header:], []uint32{
+			e.counts(waits, counted, signals),
+			e.counts(moveCount, 0, 0) | reciprocal<<C.WEFT_COUNT_BITS,
+			e.counts(s.sources, s.destinations, s.remainders),
+			e.counts(credits, s.own, lag),
+		})
+		part++
+	})
+}
+
+func (e *encoder) added(add func()) int {
+	before := len(e.words)
+	add()
+	return len(e.words) - before
+}
+
+// kindOf returns the word that carries a signal, or WEFT_COUNTS if it needs none.
+func (e *encoder) kindOf(signal plan.Signal) uint32 {
+	switch {
+	case signal.Peer == e.rank && e.protocol == Packet:
+		return C.WEFT_COUNTS
+	case signal.Kind == plan.Released:
+		return C.WEFT_CREDIT
+	case signal.Kind == plan.Fetched || signal.Peer == e.rank || e.protocol == Bulk:
+		return C.WEFT_SIGNAL
+	case e.protocol == Counted:
+		return C.WEFT_PIECE
+	default:
+		return C.WEFT_COUNTS
+	}
+}
+
+func (e *encoder) waits(step plan.Step) {
+	for _, wait := range step.Waits {
+		switch theirs, kind := e.plan.Schedules[wait.Peer].Steps[wait.Step], e.kindOf(wait); kind {
+		case C.WEFT_COUNTS:
+		case C.WEFT_PIECE:
+			e.pieces(theirs, wait.Peer, e.rank, step.Lag)
+		default:
+			word := e.word(kind, theirs.Lag, e.lastPart(wait.Peer, wait.Step), wait.Peer)
+			e.words = append(e.words, word|uint32(wait.Back)<<C.WEFT_BACK_SHIFT)
+		}
+	}
+}
+
+func (e *encoder) counted(step plan.Step) {
+	if e.protocol != Counted {
+		return
+	}
+	for _, move := range step.Moves {
+		for _, to := range move.Destinations {
+			first, count := e.plan.Reach(e.rank, to)
+			for peer := first; peer < first+count; peer++ {
+				if peer != e.rank {
+					e.piece(move, to, peer, step.Lag)
+				}
+			}
+		}
+	}
+}
+
+// pieces lists what a sender's step delivers to a receiver.
+func (e *encoder) pieces(step plan.Step, sender, receiver, lag int) {
+	for _, move := range step.Moves {
+		for _, to := range move.Destinations {
+			if to.Rank == receiver || to.Rank == plan.Everyone {
+				e.piece(move, to, sender, lag)
+			}
+		}
+	}
+}
+
+func (e *encoder) piece(move plan.Move, to plan.Place, peer, lag int) {
+	word := e.word(C.WEFT_PIECE, lag, move.Slice, peer)
+	if e.split(to) {
+		word |= C.WEFT_WEIGHTED
+	}
+	e.words = append(e.words, word)
+}
+
+// marks lists the peers that get a mark of one kind. One mark serves all of a peer's waits.
+func (e *encoder) marks(step plan.Step, kind uint32) {
+	const unmarked = 3
+	var backs [MaxRanks]uint8 // unmarked less the least Back
+	for _, signal := range step.Signals {
+		if signal.Peer != e.rank && e.kindOf(signal) == kind {
+			backs[signal.Peer] = max(backs[signal.Peer], unmarked-uint8(signal.Back))
+		}
+	}
+	var common uint8
+	for distance := 1; distance < e.plan.Ranks && len(step.Signals) > 0; distance++ {
+		peer := (e.rank + distance) % e.plan.Ranks
+		if backs[peer] == 0 {
 			continue
 		}
-		m.sources = append(m.sources, e.place(rank, from, 0))
-		if from.Area != plan.Mailbox && from.Rank == rank {
-			m.own = len(m.sources)
+		if common != 0 && common != backs[peer] {
+			e.err = fmt.Errorf("a step of rank %d signals for two different rounds", e.rank)
 		}
+		common = backs[peer]
+		e.words = append(e.words, e.word(kind, 0, 0, peer)|uint32(unmarked-common)<<C.WEFT_BACK_SHIFT)
 	}
-	if move.Destinations[0].Rank == rank {
-		m.own += C.WEFT_OWN_DESTINATION
-	}
-	for _, to := range move.Destinations {
-		m.destinations = append(m.destinations, e.place(rank, to, 0))
-		if remainder, split := e.remainder(to); split {
-			m.remainders = append(m.remainders, e.place(rank, remainder, 0))
-		}
-	}
-	return m
 }
 
-func (e *encoder) remainder(p plan.Place) (_ plan.Place, split bool) {
-	split = e.remainderSlots != 0 && p.Area == plan.Mailbox && e.plan.Schedules[p.Rank].Slots[p.Index].Partial
-	p.Index += e.remainderSlots
-	return p, split
+// move returns the number of moves that the kernel makes of it.
+func (e *encoder) move(move plan.Move, lag int) int {
+	piece := e.word(C.WEFT_PIECE, lag, move.Slice, 0)
+	places := func(list []plan.Place, remainder bool) {
+		for _, p := range list {
+			e.words = append(e.words, e.place(p, lag, remainder))
+		}
+	}
+	if e.forwards(move) {
+		for _, remainder := range [...]bool{false, true} {
+			e.words = append(e.words, piece)
+			places(move.Sources, remainder)
+			places(move.Destinations, remainder)
+		}
+		return 2
+	}
+	e.words = append(e.words, piece)
+	for _, from := range move.Sources {
+		if e.split(from) {
+			// Adding the small part first lets the weighted one restore the sum with one rounding.
+			e.words = append(e.words, e.place(from, lag, true), e.place(from, lag, false)|C.WEFT_WEIGHTED)
+		} else {
+			e.words = append(e.words, e.place(from, lag, false))
+		}
+	}
+	places(move.Destinations, false)
+	if e.split(move.Destinations[0]) {
+		places(move.Destinations, true)
+	}
+	return 1
 }
 
-func (e *encoder) place(rank int, p plan.Place, flags uint32) uint32 {
-	kind := [...]uint32{plan.Input: C.WEFT_INPUT, plan.Output: C.WEFT_OUTPUT, plan.Mailbox: C.WEFT_MAILBOX}[p.Area]
+func (e *encoder) place(p plan.Place, lag int, remainder bool) uint32 {
+	kind, index, peer := C.WEFT_INPUT+uint32(min(p.Area, plan.Mailbox)), p.Index, 0
 	switch {
-	case p.Rank != rank:
-		return word(kind+C.WEFT_PEER_INPUT-C.WEFT_INPUT+flags, p.Index, p.Rank)
+	case p.Rank == plan.Everyone:
+		kind += C.WEFT_OF_EVERYONE
+	case p.Rank != e.rank:
+		kind, peer = kind+C.WEFT_OF_PEER, p.Rank
 	case p.Area == plan.Mailbox:
-		slot := p.Index
-		if e.remainderSlots != 0 {
-			slot %= e.remainderSlots
-		}
-		return word(kind+flags, p.Index, e.plan.Schedules[rank].Slots[slot].Sender)
-	default:
-		return word(kind+flags, p.Index, 0)
+		peer = e.senders[p.Rank*e.plan.Slots+p.Index]
 	}
+	if remainder {
+		index += e.plan.Slots
+	}
+	return e.word(kind, lag, index, peer)
 }

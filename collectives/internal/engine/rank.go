@@ -22,7 +22,6 @@ type Rank struct {
 	gpu        bool
 	interprets bool
 	kernels    *Kernels
-	programs   map[variant]program
 	order      *device.Order
 	check      *cpurt.Check
 

@@ -45,6 +45,8 @@ type Team struct {
 	Ranks   []*Rank
 	Model   *cpurt.Model // or nil
 	config  Config
+	machine Machine
+	library *library
 	layout  layout
 	scratch []device.Buffer
 }
@@ -64,8 +66,10 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 			err = errors.Join(err, t.Release())
 		}
 	}()
-	libraries, err := newLibraries(len(devices))
-	if err != nil {
+	if t.machine, err = newMachine(heap.Endpoints(), devices, &config); err != nil {
+		return nil, err
+	}
+	if t.library, err = newLibrary(&t.machine); err != nil {
 		return nil, err
 	}
 	if t.scratch, err = t.Heap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
@@ -74,7 +78,7 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 	for index, d := range devices {
 		r := &Rank{
 			team: t, index: index, device: d, gpu: d.Info().GPU, kernels: loaded[index],
-			programs: libraries[index].programs, interprets: slices.Contains(config.Interpreters, index),
+			interprets: slices.Contains(config.Interpreters, index),
 		}
 		if t.Model != nil {
 			r.check = &cpurt.Check{Model: t.Model, Rank: index}
@@ -83,10 +87,11 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 			r.kernels = r.kernels.general()
 		}
 		t.Ranks = append(t.Ranks, r)
-		if err := r.setUp(libraries[index].words); err != nil {
+		if err := r.setUp(t.library.words[index]); err != nil {
 			return nil, err
 		}
 	}
+	t.library.words = nil
 	return t, nil
 }
 
@@ -151,6 +156,7 @@ func (r *Rank) setUp(words []uint32) (err error) {
 		report:         C.ulonglong(r.page.Ptr()),
 		home:           C.ulonglong(scratch.Ptr()),
 		endpoint_base:  C.ulonglong(t.Heap.Endpoints().Base),
+		multicast:      C.ulonglong(t.Heap.Endpoints().Multicast),
 		endpoint_shift: C.uint(t.Heap.Endpoints().Shift),
 		capabilities:   C.uint(t.Heap.Endpoints().Capabilities()),
 		rank:           C.uint(r.index),

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "weft/fence.cuh"
-#include "weft/impl/instructions_mapped.cuh"
+#include "weft/impl/registers_mapped.cuh"
 #include "weft/wait.cuh"
 
 namespace weft::impl {
@@ -15,29 +15,15 @@ struct Phase {
   static constexpr u8 report = 0;
 };
 
-template <class R>
-constexpr bool kSwitchReds = R::kOp == Op::kSum || sizeof(typename R::Element) >= 4;
-template <>
-constexpr bool kSwitchReds<Copy> = true;
-
-template <bool kWide>
-struct WordOf {
-  using Type = u32;
-};
-template <>
-struct WordOf<true> {
-  using Type = u64;
-};
-
 template <class Coop>
 class Engine {
  public:
   static constexpr bool kCounts = false;
   static constexpr bool kMulticastsMasked = false;
   template <class R>
-  static constexpr bool kMulticasts = WEFT_SM90 && kSwitchReds<R>;
+  static constexpr bool kMulticasts = kSwitchWrites<R>;
   template <class R>
-  static constexpr bool kPulls = WEFT_SM90 && sizeof(typename R::Element) > 1;
+  static constexpr bool kPulls = kSwitchPulls<R>;
 
   WEFT_FN Engine(Shared memory, Site) : barrier_(memory) {
     if (WEFT_BULK_COPIES && issues()) {
@@ -49,15 +35,10 @@ class Engine {
   template <class R, bool kMultimem>
   WEFT_FN void write(Remote to, Shared from, u32 bytes, Site) {
     if constexpr (kMultimem) isa::fenceAliases();
-    if constexpr (!kSame<R, Copy>) {
-      using Word = typename WordOf<sizeof(typename R::Element) == 8>::Type;
-      each<Word>(bytes, [&](u32 at) { reduceInto<R, kMultimem>(to + at, (from + at).load<Word>()); });
-    } else if constexpr (kMultimem) {
-      each<Unit>(bytes, [&](u32 at) { isa::multimemStore(to + at, (from + at).load<Unit>()); });
-    } else if constexpr (WEFT_BULK_COPIES) {
+    if constexpr (kSame<R, Copy> && !kMultimem && WEFT_BULK_COPIES) {
       if (issues()) isa::bulkStore(to, from, bytes);
     } else {
-      each<Unit>(bytes, [&](u32 at) { isa::mapped(to + at).store((from + at).load<Unit>()); });
+      each<Unit>(bytes, [&](u32 at) { writeUnit<R, kMultimem>(to + at, (from + at).load<Unit>()); });
     }
     if constexpr (kMultimem) isa::fenceAliases();
   }
@@ -94,9 +75,8 @@ class Engine {
 
   template <class R>
   WEFT_FN void pullRed(Shared to, Remote from, u32 bytes, Site) {
-    using Word = typename WordOf<sizeof(typename R::Element) == 8>::Type;
     isa::fenceAliases();
-    each<Word>(bytes, [&](u32 at) { (to + at).store(isa::multimemLoadReduce<R, Word>(from + at)); });
+    each<Unit>(bytes, [&](u32 at) { (to + at).store(pullUnit<R>(from + at)); });
     isa::fenceAliases();
   }
 
@@ -140,34 +120,6 @@ class Engine {
   WEFT_FN void each(u32 bytes, Visit visit) {
     usedRegisters_ = true;
     for (u32 at = Coop::rank() * sizeof(Piece); at < bytes; at += Coop::size() * sizeof(Piece)) visit(at);
-  }
-
-  template <class R, bool kMultimem, class Word>
-  WEFT_FN static void reduceInto(Remote to, Word value) {
-    using T = typename R::Element;
-    if constexpr (kMultimem) {
-      isa::multimemRed<R>(to, value);
-    } else if constexpr (kSame<T, float>) {
-      // The instruction flushes subnormals, which can change the sum only with an operand below 2^-100.
-      constexpr u32 kSafeExponent = 127 - 100;
-      (value >> 23 & 0xff) >= kSafeExponent ? isa::red<R>(to, value) : swapIn<R>(to, value);
-    } else if constexpr (sizeof(T) >= 4) {
-      isa::red<R>(to, value);
-    } else if constexpr (WEFT_SM90 && R::kOp == Op::kSum) {
-      isa::redAddPair<T>(to, value);
-    } else {
-      swapIn<R>(to, value);
-    }
-  }
-
-  // It loops only when another thread has got through, so it needs no deadline.
-  template <class R>
-  WEFT_FN static void swapIn(Remote to, u32 value) {
-    u32 seen = 0, expected;
-    do {
-      expected = seen;
-      seen = isa::compareSwap(to, expected, R::combineWords(expected, value));
-    } while (seen != expected);
   }
 
   Shared barrier_;

@@ -55,6 +55,18 @@ WEFT_FN void redAddPair(Remote to, u32 pair) {
   }
 }
 
+// Each element is atomic. For float it flushes subnormals.
+template <class T>
+WEFT_FN void redAddUnit(Remote to, const Unit& unit) {
+  static constexpr char kFloat[] = ".v4.f32", kHalf[] = ".noftz.v4.f16x2", kBFloat[] = ".noftz.v4.bf16x2";
+  asm volatile("red.relaxed.sys.global.add%0 [%1], {%2, %3, %4, %5};" ::"C"(kSame<T, float>  ? kFloat
+                                                                            : kSame<T, Half> ? kHalf
+                                                                                             : kBFloat),
+               "l"(to.handle()), "r"(unit.words[0]), "r"(unit.words[1]), "r"(unit.words[2]),
+               "r"(unit.words[3])
+               : "memory");
+}
+
 WEFT_FN void multimemStore(Remote to, const Unit& unit) {
   asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to.handle()),
                "r"(unit.words[0]), "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3])
@@ -93,6 +105,17 @@ WEFT_FN Word multimemLoadReduce(Remote from) {
                  : "memory");
   }
   return value;
+}
+
+// For floats.
+template <class R>
+WEFT_FN Unit multimemLoadReduceUnit(Remote from) {
+  Unit unit;
+  asm volatile("multimem.ld_reduce.relaxed.sys.global.v4%4 {%0, %1, %2, %3}, [%5];"
+               : "=r"(unit.words[0]), "=r"(unit.words[1]), "=r"(unit.words[2]), "=r"(unit.words[3])
+               : "C"(R::kWordName), "l"(from.handle())
+               : "memory");
+  return unit;
 }
 
 WEFT_FN void fenceAsync() { asm volatile("fence.proxy.async;" ::: "memory"); }

@@ -105,10 +105,6 @@ inline Unit loadUnit(const u8* at) {
   return bitCast<Unit>(value);
 }
 #else
-struct UnitHalves {
-  u64 low, high;
-};
-
 inline void storeUnit(u8* at, const Unit& unit) {
   const auto halves = bitCast<UnitHalves>(unit);
   __atomic_store_n(reinterpret_cast<u64*>(at), halves.low, __ATOMIC_RELAXED);

@@ -1,0 +1,203 @@
+package engine
+
+import (
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/weft-gpu/weft/collectives/plan"
+)
+
+// form names one of a team's plans.
+type form struct {
+	collective plan.Collective
+	algorithm  plan.Algorithm
+	reduction  plan.Reduction
+	root       uint8
+	direct     bool
+	// reuses is set for a ring that reuses a few slots, which packets cannot.
+	reuses bool
+}
+
+// variant names one encoding of a plan.
+type variant struct {
+	form
+	protocol Protocol
+	// mean is set for Avg where the plan has partial results.
+	mean bool
+}
+
+// program is a variant as the ranks hold it.
+type program struct {
+	shape
+	// spans is indexed by rank, and err says why a kernel cannot run the plan, if so.
+	spans []span
+	err   error
+}
+
+// span is a run of a rank's words.
+type span struct{ first, words int32 }
+
+// library holds every program that a team may run, so that no call has to upload anything.
+type library struct {
+	programs map[variant]*program
+	words    [][]uint32 // by rank
+}
+
+// shape is what a launch needs to know of a program. It is the same on every rank.
+type shape struct {
+	slices, slots, sets int64
+	moves               int64 // in the widest step
+	senders             int64 // the most ranks that deliver to one
+	// partials is set if a partial result is rounded to the element type on its way.
+	partials bool
+	// offloads is set if it has reds or pullReds, or multicasts and reduces nothing.
+	offloads, multicasts, fetches bool
+}
+
+func shapeOf(p *plan.Plan) shape {
+	s := shape{slices: int64(p.Slices), slots: int64(p.Slots), sets: int64(p.Sets), moves: 1, senders: 1}
+	heard := make([]bool, p.Ranks)
+	for rank, schedule := range p.Schedules {
+		var senders int64
+		clear(heard)
+		for _, step := range schedule.Steps {
+			for _, wait := range step.Waits {
+				if wait.Kind == plan.Delivered && !heard[wait.Peer] {
+					heard[wait.Peer] = true
+					senders++
+				}
+			}
+			s.moves = max(s.moves, int64(len(step.Moves)))
+			for _, move := range step.Moves {
+				for _, from := range move.Sources {
+					s.fetches, s.partials = s.fetches || from.Rank != rank, s.partials || from.Partial
+				}
+				s.multicasts = s.multicasts || move.Destinations[0].Rank == plan.Everyone
+			}
+		}
+		s.senders = max(s.senders, senders)
+	}
+	s.offloads = p.Reduction != plan.InRegisters || s.multicasts && !p.Collective.Reduces()
+	return s
+}
+
+// forms lists the plans that choose may ask for.
+func (m *Machine) forms() (forms []form) {
+	add := func(f form) {
+		for f.reduction = plan.InRegisters; f.reduction <= plan.ByPullRed; f.reduction++ {
+			for _, f.direct = range [...]bool{false, true} {
+				for _, f.reuses = range [...]bool{false, true} {
+					if request := m.request(f); request.Check() == nil && len(f.protocols()) > 0 {
+						forms = append(forms, f)
+					}
+				}
+			}
+		}
+	}
+	for c := plan.AllReduce; c <= plan.Barrier; c++ {
+		for a := plan.OneShot; a <= plan.Hierarchical; a++ {
+			for root := range m.Ranks {
+				if (root == 0 || c.Rooted()) && canonical(c, a) == a {
+					add(form{collective: c, algorithm: a, root: uint8(root)})
+				}
+			}
+		}
+	}
+	return forms
+}
+
+// canonical gives one name to algorithms that have the same plan.
+func canonical(c plan.Collective, a plan.Algorithm) plan.Algorithm {
+	if a == plan.TwoShot && (c == plan.AllGather || c == plan.ReduceScatter) {
+		return plan.OneShot
+	}
+	return a
+}
+
+// protocols lists those that a form is used with.
+func (f form) protocols() []Protocol {
+	laps := f.algorithm == plan.Ring && !f.collective.Rooted()
+	switch {
+	case f.reuses && !laps:
+		return nil
+	case f.reuses:
+		return []Protocol{Counted, Bulk}
+	case laps && f.direct:
+		return nil
+	case laps:
+		return []Protocol{Packet}
+	case f.direct:
+		return []Protocol{Bulk}
+	case f.algorithm == plan.Multimem:
+		return []Protocol{Counted, Bulk}
+	default:
+		return []Protocol{Packet, Counted, Bulk}
+	}
+}
+
+// encoded is a variant's words, before they join the library.
+type encoded struct {
+	variant
+	program
+	words []uint32
+}
+
+func newLibrary(m *Machine) (*library, error) {
+	forms := m.forms()
+	all := make([][]encoded, len(forms))
+	var planners errgroup.Group
+	planners.SetLimit(runtime.GOMAXPROCS(0))
+	for i, f := range forms {
+		planners.Go(func() error {
+			p, err := plan.New(m.request(f))
+			if err == nil {
+				all[i] = encodeAll(f, p)
+			}
+			return err
+		})
+	}
+	if err := planners.Wait(); err != nil {
+		return nil, err
+	}
+	l := &library{programs: map[variant]*program{}, words: make([][]uint32, m.Ranks)}
+	for _, variants := range all {
+		for _, v := range variants {
+			for rank, s := range v.spans {
+				v.spans[rank].first = int32(len(l.words[rank]))
+				l.words[rank] = append(l.words[rank], v.words[s.first:][:s.words]...)
+			}
+			p := v.program
+			l.programs[v.variant] = &p
+		}
+	}
+	return l, nil
+}
+
+func encodeAll(f form, p *plan.Plan) (all []encoded) {
+	s := shapeOf(p)
+	for _, protocol := range f.protocols() {
+		all = append(all, encode(variant{f, protocol, false}, p, s))
+		if s.partials {
+			all = append(all, encode(variant{f, protocol, true}, p, s))
+		}
+	}
+	return all
+}
+
+func encode(v variant, p *plan.Plan, s shape) encoded {
+	out := encoded{variant: v, program: program{shape: s}}
+	if v.mean {
+		out.slots *= 2
+	}
+	e := newEncoder(p, v.protocol, v.mean)
+	for rank := range p.Ranks {
+		first := len(out.words)
+		if out.words, out.err = e.encode(out.words, rank); out.err != nil {
+			out.spans = nil
+			break
+		}
+		out.spans = append(out.spans, span{int32(first), int32(len(out.words) - first)})
+	}
+	return out
+}

@@ -1,0 +1,88 @@
+package engine
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// Machine is all that a choice depends on besides the call. It is the same on every rank.
+type Machine struct {
+	plan.Machine
+	Ranks        int
+	Inner, Outer plan.Algorithm
+	// Counts is set if the hardware counts bytes, and Multicasts if it multicasts or can emulate that.
+	Counts, Multicasts bool
+}
+
+// newMachine adds what the devices show to what the caller has said.
+func newMachine(endpoints device.Endpoints, devices []*device.Device, config *Config) (Machine, error) {
+	m := Machine{
+		Machine: config.Machine, Ranks: len(devices), Inner: config.Inner, Outer: config.Outer,
+		Counts: endpoints.Mode.Counted, Multicasts: endpoints.Mode.Multicast || endpoints.OwnAccess,
+	}
+	if m.GroupMulticast {
+		return m, errors.New("the machine has a multicast per group, and a communicator has one for all of its ranks")
+	}
+	ids := make([]string, len(devices))
+	for rank, d := range devices {
+		ids[rank] = d.Info().ID
+	}
+	seen := MachineOf(ids)
+	if m.GroupSize == 0 {
+		m.GroupSize = seen.GroupSize
+	}
+	if m.Links == nil {
+		m.Links = seen.Links
+	}
+	return m, m.Check(m.Ranks)
+}
+
+// MachineOf returns what follows from the device that each rank is on: ranks that share one are better
+// linked than the rest, and equal runs of them are groups.
+func MachineOf(ids []string) (m plan.Machine) {
+	distinct := len(slices.Compact(slices.Sorted(slices.Values(ids))))
+	if distinct == 1 || distinct == len(ids) {
+		return m
+	}
+	size := len(ids) / distinct
+	grouped := len(ids)%distinct == 0
+	for rank, id := range ids {
+		grouped = grouped && id == ids[rank-rank%size]
+		row := make([]float64, len(ids))
+		for peer := range row {
+			if row[peer] = 1; ids[peer] == id {
+				row[peer] = 2
+			}
+		}
+		m.Links = append(m.Links, row)
+	}
+	if grouped {
+		m.GroupSize = size
+	}
+	return m
+}
+
+func (m *Machine) request(f form) plan.Request {
+	r := plan.Request{
+		Collective: f.collective, Algorithm: f.algorithm, Ranks: m.Ranks, Root: int(f.root), Direct: f.direct,
+		Reduction: f.reduction, Machine: m.Machine,
+	}
+	if f.reuses {
+		r.Depth = ringDepth
+	}
+	if f.algorithm == plan.Hierarchical {
+		r.Inner, r.Outer = m.Inner, m.Outer
+	}
+	return r
+}
+
+func (m *Machine) pullsInGroups() bool {
+	return m.GroupMulticast && (m.Inner == 0 || m.Inner == plan.Multimem)
+}
+
+func (m *Machine) multimemIn(a plan.Algorithm) bool {
+	return a == plan.Multimem || a == plan.Hierarchical && (m.Inner == plan.Multimem || m.pullsInGroups())
+}

@@ -1,0 +1,118 @@
+package collectives
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// WithGroupSize divides the ranks into groups of n consecutive ones, for [Hierarchical]. n must divide the
+// number of ranks. Without it, equal runs of ranks that share a GPU are the groups, if there are several GPUs.
+func WithGroupSize(n int) Option {
+	return optionFunc(func(s *settings) error {
+		if n < 1 {
+			return fmt.Errorf("WithGroupSize(%d): want 1 or more", n)
+		}
+		s.Machine.GroupSize = n
+		return nil
+	})
+}
+
+// WithLevels sets the algorithms that [Hierarchical] uses inside a group and across groups. [AutoAlgorithm]
+// is [TwoShot] inside and [Ring] across. Only the inner one may be [Multimem].
+func WithLevels(inner, outer Algorithm) Option {
+	return optionFunc(func(s *settings) error {
+		s.Inner, s.Outer = plan.Algorithm(inner), plan.Algorithm(outer)
+		return plan.CheckLevels(s.Inner, s.Outer)
+	})
+}
+
+// WithMachine tells the planner how the ranks are grouped and linked. It replaces an earlier [WithGroupSize].
+func WithMachine(m plan.Machine) Option {
+	m.Links = slices.Clone(m.Links)
+	for i, row := range m.Links {
+		m.Links[i] = slices.Clone(row)
+	}
+	return optionFunc(func(s *settings) error {
+		s.Machine = m
+		return nil
+	})
+}
+
+// maxScenarioCount keeps a scenario's byte counts within 64 bits.
+const maxScenarioCount = 1 << 44
+
+// Scenario is a call that a communicator might make.
+type Scenario struct {
+	Collective plan.Collective
+	// Ranks is from 1 to [plan.MaxRanks].
+	Ranks, Root int
+	DType       cftdev.DType
+	// Op is ignored by collectives that have none.
+	Op Op
+	// Count is the number of elements in the shorter buffer, or for AllToAll those for one peer: up to 2^44.
+	Count int
+	// Symmetric says that both buffers are symmetric and aligned.
+	Symmetric, InPlace bool
+}
+
+// Preview returns the plan and protocol that a call would have, or the error that it would get, on hardware
+// with all of CFT's operations. It takes a communicator's options, with 64 CTAs unless they say otherwise. It
+// needs no device, and never blocks.
+func Preview(s Scenario, options ...Option) (*plan.Plan, Protocol, error) {
+	p, protocol, err := s.preview(options)
+	if err != nil {
+		return nil, 0, fmt.Errorf("%v: %w", s.Collective, err)
+	}
+	return p, Protocol(protocol), nil
+}
+
+func (s Scenario) preview(options []Option) (*plan.Plan, engine.Protocol, error) {
+	settings, err := newSettings(options)
+	if err != nil {
+		return nil, 0, err
+	}
+	d, err := s.describe(settings.defaults)
+	if err != nil {
+		return nil, 0, err
+	}
+	m := engine.Machine{
+		Machine: settings.Machine, Ranks: s.Ranks, Inner: settings.Inner, Outer: settings.Outer, Counts: true, Multicasts: true,
+	}
+	p, err := m.Preview(&d)
+	return p, d.Protocol, err
+}
+
+func (s Scenario) describe(choice engine.Choice) (d engine.Descriptor, err error) {
+	choice.Channels = cmp.Or(choice.Channels, maxDefaultCTAs)
+	if s.Collective == plan.Barrier {
+		return barrier(choice), nil
+	}
+	d = engine.Descriptor{Collective: s.Collective, DType: device.DType(s.DType), Count: int64(s.Count), Choice: choice}
+	switch {
+	case s.Ranks < 1 || s.Ranks > plan.MaxRanks:
+		return d, fmt.Errorf("%d ranks: want 1 to %d", s.Ranks, plan.MaxRanks)
+	case d.DType.Size() == 0:
+		return d, fmt.Errorf("dtype %v is not valid", s.DType)
+	case s.Count < 0 || s.Count > maxScenarioCount:
+		return d, fmt.Errorf("count is %d: want 0 to %d", s.Count, maxScenarioCount)
+	}
+	if s.Collective.Rooted() {
+		d.Root = s.Root
+	}
+	if s.Symmetric {
+		d.Src.Allocation, d.Dst.Allocation = 2, 3
+		if s.InPlace {
+			d.Dst = d.Src
+		}
+	}
+	if s.Collective.Reduces() {
+		d.Op, _, err = s.Op.resolve(d.DType)
+	}
+	return d, err
+}

@@ -1,0 +1,81 @@
+package collectives
+
+import (
+	"fmt"
+
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// operand is a buffer with the name that errors give it.
+type operand struct {
+	device.Buffer
+	name string
+}
+
+func (c *Comm) describeBuffers(call *engine.Call, dst, src device.Buffer) error {
+	// whole is parts times as long as part, and in place this rank's part lies at index in it.
+	whole, part, parts, index := operand{dst, "dst"}, operand{src, "src"}, c.Size(), c.rank
+	switch call.Collective {
+	case plan.AllGather:
+	case plan.ReduceScatter:
+		whole, part = part, whole
+	case plan.Reduce: // Off the root, dst stands for src.
+		whole, part, parts, index = part, whole, 1, 0
+	default:
+		parts, index = 1, 0
+	}
+	for _, o := range [...]operand{whole, part} {
+		if err := o.Check(c.device); err != nil {
+			return fmt.Errorf("%s: %w", o.name, err)
+		}
+	}
+	if dst.DType() != src.DType() {
+		return fmt.Errorf("dst is %v and src is %v: want the same dtype", dst.DType(), src.DType())
+	}
+	if whole.Len()%parts != 0 || whole.Len()/parts != part.Len() {
+		return lengthError(whole, part, parts)
+	}
+	inPlace := part.Ptr() == whole.Ptr()+device.Ptr(int64(index)*part.Bytes())
+	if !inPlace && overlaps(dst, src) {
+		return fmt.Errorf("dst and src overlap: in place, %s must start at element %d of %s", part.name, index*part.Len(), whole.name)
+	}
+
+	call.DType, call.Count = src.DType(), int64(part.Len())
+	call.Input, call.Output = src.Ptr(), dst.Ptr()
+	call.Src, call.Dst = c.window(src), c.window(dst)
+	// In place, each rank's part has an offset of its own, so ranks compare only the whole buffer's.
+	if shared := c.window(whole.Buffer); inPlace && parts > 1 && shared.Allocation != 0 {
+		call.Src, call.Dst, call.InPlace = shared, shared, true
+	}
+	switch call.Collective {
+	case plan.Broadcast:
+		call.Src = engine.Window{}
+	case plan.Reduce:
+		call.Dst = engine.Window{}
+	case plan.AllToAll:
+		if src.Len()%c.Size() != 0 {
+			return fmt.Errorf("src has %d elements: want a multiple of the %d ranks", src.Len(), c.Size())
+		}
+		call.Count /= int64(c.Size())
+	default:
+	}
+	return nil
+}
+
+func lengthError(whole, part operand, parts int) error {
+	if parts == 1 {
+		return fmt.Errorf("%s has %d elements and %s has %d: want the same length", whole.name, whole.Len(), part.name, part.Len())
+	}
+	return fmt.Errorf("%s has %d elements: want %d ranks times the %d of %s", whole.name, whole.Len(), parts, part.Len(), part.name)
+}
+
+func overlaps(a, b device.Buffer) bool {
+	return a.Ptr() < b.Ptr()+device.Ptr(b.Bytes()) && b.Ptr() < a.Ptr()+device.Ptr(a.Bytes())
+}
+
+func (c *Comm) window(b device.Buffer) engine.Window {
+	allocation, offset, _ := c.group.team.Heap.Locate(b, c.rank)
+	return engine.Window{Allocation: allocation, Offset: offset}
+}

@@ -1,0 +1,143 @@
+// Moves that reduce in registers. Only the general reducer also multicasts and pre-scales.
+#pragma once
+
+#include "src/tiles.cuh"
+
+namespace weft::kernels {
+
+template <class Reducer>
+class Reducing : public Blocks {
+ public:
+  WEFT_FN Reducing(Channel& channel, const Step& step) : Blocks(channel, step), reducer_(channel.args) {}
+
+  // Each shape keeps about eight units a thread in flight, however many sources there are.
+  WEFT_FN bool moveAll() const {
+    const u32 sources = step_.sourceCount();
+    bool moved;
+    if (sources == 1 && step_.remainderCount() == 0 && !prescales()) {
+      moved = moveWhole<8, 1>();
+    } else if constexpr (kGeneral) {
+      moved = moveWhole<1, 4>();
+    } else {
+      moved = sources == 2 ? moveWhole<4, 2>() : sources <= 4 ? moveWhole<2, 4>() : moveWhole<1, 8>();
+    }
+    return moved && eachRagged([&](const Move& move, u32 offset, u32 bytes) {
+             return carry<1, 2, true>(move, offset, bytes);
+           });
+  }
+
+ private:
+  using State = typename Reducer::State;
+  static constexpr bool kGeneral = !Reducer::kLean;
+
+  WEFT_FN bool prescales() const {
+    if constexpr (kGeneral) return reducer_.prescales() && step_.ownSource() != 0;
+    return false;
+  }
+
+  template <u32 kDepth, u32 kBatch>
+  WEFT_FN bool moveWhole() const {
+    return eachWhole<kDepth>([&](const Move& move, u32 offset, u32 bytes) {
+      return carry<kDepth, kBatch, false>(move, offset, bytes);
+    });
+  }
+
+  template <u32 kDepth, u32 kBatch, bool kRagged>
+  WEFT_FN bool carry(const Move& move, u32 offset, u32 bytes) const {
+    using Lanes = Block<kDepth>;
+    const u32 units = unitsIn(bytes);
+    Lanes in[kBatch];
+    if (kBatch == 1 || ((kRagged || kGeneral) && move.sourceCount == 1 && step_.remainderCount() == 0)) {
+      if (!read<kRagged>(in, move.sources(), 1, offset, bytes)) return false;
+      putAll<kRagged>(in[0], move.destinations(), move.destinationCount, offset, bytes);
+    } else if constexpr (kBatch > 1) {
+      State states[Lanes::kSlots];
+      Lanes::eachSlot(units, [&](u32 slot) { states[slot] = reducer_.start(); });
+      u32 done = 0;
+      WEFT_NO_UNROLL
+      do {
+        const Cursor sources = move.sources() + done;
+        const u32 count = move.sourceCount - done;
+        if (!read<kRagged>(in, sources, count, offset, bytes)) return false;
+        const u32 weighted = weightedAmong<Reducer, kBatch>(sources, count);
+        Lanes::eachSlot(units, [&](u32 slot) { fold(states[slot], in, slot, count, weighted); });
+        done += kBatch;
+        // Deep shapes serve one batch only, so that their sums need no registers while loads are in flight.
+      } while (kDepth == 1 && done < move.sourceCount);
+
+      Lanes& out = in[0];
+      Lanes::eachSlot(units, [&](u32 slot) { out.slots[slot] = reducer_.result(states[slot]); });
+      putAll<kRagged>(out, move.destinations(), move.destinationCount, offset, bytes);
+      if (Reducer::kHasRemainder && step_.remainderCount() != 0) {
+        Lanes::eachSlot(
+            units, [&](u32 slot) { out.slots[slot] = reducer_.remainder(states[slot], out.slots[slot]); });
+        putAll<kRagged>(out, move.remainders(), step_.remainderCount(), offset, bytes);
+      }
+    }
+    return true;
+  }
+
+  template <u32 kDepth, u32 kBatch>
+  WEFT_FN void fold(State& state, const Block<kDepth> (&in)[kBatch], u32 slot, u32 count,
+                    u32 weighted) const {
+    Unit units[kBatch];
+    WEFT_UNROLL
+    for (u32 i = 0; i < kBatch; ++i) units[i] = in[i].slots[slot];
+    reducer_.fold(state, units, count, weighted);
+  }
+
+  template <bool kRagged, u32 kDepth, u32 kBatch>
+  WEFT_FN bool read(Block<kDepth> (&in)[kBatch], Cursor sources, u32 count, u32 offset, u32 bytes) const {
+    static_assert(kDepth * kBatch <= kPortDepth);
+    const u32 units = unitsIn(bytes);
+    const auto fetch = [&] {
+      WEFT_NO_UNROLL
+      for (u32 i = 0; i < lesser(count, kBatch); ++i) {
+        const Place from = (sources + i).place();
+        if (from.isRemote()) channel_.port.template fetch<kDepth>(i, from.remote() + offset, units);
+      }
+    };
+    if (has(WEFT_FETCHES) && !channel_.port.fetching(fetch)) return false;
+    WEFT_UNROLL
+    for (u32 i = 0; i < kBatch; ++i) {
+      in[i].clear();
+      if (i >= count) continue;
+      const Place from = (sources + i).place();
+      if (from.isRemote()) {
+        channel_.port.take(in[i], i, from.remote() + offset, units);
+      } else {
+        readLocal<kRagged>(in[i], from, offset, bytes);
+      }
+    }
+    if constexpr (kGeneral && kBatch > 1) {
+      if (prescales()) prescale(in, sources, count, units);
+    }
+    return true;
+  }
+
+  // Picks the rank's own input out of a batch, so that there is one copy of the scaling code.
+  template <u32 kBatch>
+  WEFT_FN void prescale(Block<1> (&in)[kBatch], Cursor sources, u32 count, u32 units) const {
+    u32 own = 0;
+    while (own < lesser(count, kBatch) && !(sources + own).place().isOwnInput()) ++own;
+    if (own == lesser(count, kBatch)) return;
+    Block<1>::eachSlot(units, [&](u32 slot) {
+      Unit unit{};
+      WEFT_UNROLL
+      for (u32 i = 0; i < kBatch; ++i) unit = i == own ? in[i].slots[slot] : unit;
+      unit = reducer_.prescale(unit);
+      WEFT_UNROLL
+      for (u32 i = 0; i < kBatch; ++i) in[i].slots[slot] = i == own ? unit : in[i].slots[slot];
+    });
+  }
+
+  template <bool kRagged, u32 kDepth>
+  WEFT_FN void putAll(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes) const {
+    write<kRagged, kGeneral>(out, places, count, offset, bytes,
+                             [&](Place to) { put<kRagged, kGeneral>(to, out, offset, bytes); });
+  }
+
+  Reducer reducer_;
+};
+
+}  // namespace weft::kernels
