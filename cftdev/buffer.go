@@ -14,10 +14,21 @@ const (
 	Int32    = DType(device.Int32)
 	Int64    = DType(device.Int64)
 	Uint8    = DType(device.Uint8)
+	Int8     = DType(device.Int8)
+	Uint32   = DType(device.Uint32)
+	Uint64   = DType(device.Uint64)
+
+	// Float8E4M3 has 4 exponent bits and 3 fraction bits. It reaches 448, and has no infinities.
+	Float8E4M3 = DType(device.Float8E4M3)
+	// Float8E5M2 is the upper byte of a Float16. It reaches 57344.
+	Float8E5M2 = DType(device.Float8E5M2)
 )
 
 // Size returns the bytes in one element, or 0 for an invalid DType. It does not block.
 func (t DType) Size() int { return device.DType(t).Size() }
+
+// IsFloat reports whether t is a floating-point type. It does not block.
+func (t DType) IsFloat() bool { return device.DType(t).IsFloat() }
 
 // String returns the type's name in lower case, such as "bfloat16". It does not block.
 func (t DType) String() string { return device.DType(t).String() }

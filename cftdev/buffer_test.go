@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"unsafe"
 
@@ -19,9 +20,12 @@ func TestDTypes(t *testing.T) {
 	for dtype, want := range map[cftdev.DType]string{
 		cftdev.Float32: "float32 4", cftdev.Float16: "float16 2", cftdev.BFloat16: "bfloat16 2",
 		cftdev.Float64: "float64 8", cftdev.Int32: "int32 4", cftdev.Int64: "int64 8", cftdev.Uint8: "uint8 1",
+		cftdev.Int8: "int8 1", cftdev.Uint32: "uint32 4", cftdev.Uint64: "uint64 8",
+		cftdev.Float8E4M3: "float8e4m3 1", cftdev.Float8E5M2: "float8e5m2 1",
 		0: "DType(0) 0", 200: "DType(200) 0",
 	} {
 		require.Equal(t, want, fmt.Sprint(dtype, dtype.Size()))
+		require.Equal(t, strings.Contains(want, "float"), dtype.IsFloat(), dtype)
 	}
 }
 
@@ -63,6 +67,11 @@ func TestRoundTrips(t *testing.T) {
 		roundTrip[float64](f, cftdev.Float64, n)
 		roundTrip[int32](f, cftdev.Int32, n)
 		roundTrip[uint8](f, cftdev.Uint8, n)
+		roundTrip[int8](f, cftdev.Int8, n)
+		roundTrip[uint32](f, cftdev.Uint32, n)
+		roundTrip[uint64](f, cftdev.Uint64, n)
+		roundTrip[uint8](f, cftdev.Float8E4M3, n)
+		roundTrip[uint8](f, cftdev.Float8E5M2, n)
 	}
 	// Transfers go in chunks of 4 MiB.
 	for _, n := range []int{1<<19 - 2, 1 << 19, 5<<19 + 3} {

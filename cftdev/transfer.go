@@ -11,9 +11,10 @@ import (
 )
 
 // Element is a Go type that holds a buffer's elements on the host. uint16 holds the bits of a [Float16] or
-// [BFloat16]. A slice of uint8 may also hold the raw bytes of a buffer of any type.
+// [BFloat16], and uint8 those of an 8-bit float. A slice of uint8 may also hold the raw bytes of a buffer of
+// any type.
 type Element interface {
-	constraints.Float | ~int32 | ~int64 | ~uint8 | ~uint16
+	constraints.Float | ~int8 | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint32 | ~uint64
 }
 
 // Upload queues a copy of src to dst, whose type and length must match. It has consumed src when it returns,
@@ -74,6 +75,8 @@ func hostBytes[T Element](hostName string, host []T, bufferName string, b Buffer
 func hostKind(t DType) reflect.Kind {
 	return [...]reflect.Kind{
 		Float32: reflect.Float32, Float16: reflect.Uint16, BFloat16: reflect.Uint16, Float64: reflect.Float64,
-		Int32: reflect.Int32, Int64: reflect.Int64, Uint8: reflect.Uint8,
+		Float8E4M3: reflect.Uint8, Float8E5M2: reflect.Uint8,
+		Int8: reflect.Int8, Int32: reflect.Int32, Int64: reflect.Int64,
+		Uint8: reflect.Uint8, Uint32: reflect.Uint32, Uint64: reflect.Uint64,
 	}[t]
 }

@@ -2,34 +2,99 @@ package collectives
 
 import (
 	"errors"
+	"fmt"
+	"math"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
 // Op is a reduction. The zero Op is invalid.
-type Op struct{ code engine.Op }
+//
+// Floats narrower than float32 are computed in float32, and rounded to nearest even whenever they are
+// stored or sent. The 8-bit ones saturate where others overflow to infinity. A NaN that comes of reducing
+// two or more ranks has every bit set but the sign.
+type Op struct {
+	code   engine.Op
+	factor float64
+}
 
 // The reductions. They are not to be assigned to.
 var (
 	// Sum adds. Integers wrap, and floats follow IEEE 754 with subnormals kept.
-	Sum = Op{engine.Sum}
+	Sum = Op{code: engine.Sum}
 	// Avg is the mean. It never overflows, even where the sum would. An integer mean is exact,
 	// truncated toward zero.
-	Avg = Op{engine.Avg}
+	Avg = Op{code: engine.Avg}
 	// Min is the least value. A NaN on any rank gives NaN, and -0 is less than +0.
-	Min = Op{engine.Min}
+	Min = Op{code: engine.Min}
 	// Max is the greatest value. A NaN on any rank gives NaN, and +0 is greater than -0.
-	Max = Op{engine.Max}
+	Max = Op{code: engine.Max}
+	// Prod multiplies. Integers wrap. A partial product of floats may overflow or underflow where the
+	// whole would not.
+	Prod = Op{code: engine.Prod}
+	// And is the bitwise and of integers.
+	And = Op{code: engine.And}
+	// Or is the bitwise or of integers.
+	Or = Op{code: engine.Or}
+	// Xor is the bitwise exclusive or of integers.
+	Xor = Op{code: engine.Xor}
 )
 
-// String returns "sum", "avg", "min" or "max".
-func (o Op) String() string { return o.code.String() }
+// ScaledSum is NCCL's pre-multiplied sum: each rank multiplies its input by its own factor and rounds the
+// products to the dtype, and those are summed as by [Sum]. Ranks may pass different factors.
+//
+// For floats the factor must be finite. Unless the dtype is float64, it is first rounded to float32, and
+// must be finite there too. For integers it must be a whole number that the dtype holds, and products wrap.
+// A call refuses any other factor. ScaledSum does not block.
+func ScaledSum(factor float64) Op { return Op{engine.ScaledSum, factor} }
+
+// String returns the op's name in lower case, such as "sum" or "scaled sum by 0.5". It does not block.
+func (o Op) String() string {
+	if o.code == engine.ScaledSum {
+		return fmt.Sprintf("%v by %v", o.code, o.factor)
+	}
+	return o.code.String()
+}
 
 // resolve returns the op as the kernels take it for elements of type t.
-func (o Op) resolve(device.DType) (code engine.Op, scale uint64, err error) {
-	if o.code == 0 {
-		return 0, 0, errors.New("op is the zero Op: want Sum, Avg, Min or Max")
+func (o Op) resolve(t device.DType) (code engine.Op, scale uint64, err error) {
+	switch {
+	case o.code == 0:
+		err = errors.New("op is the zero Op: want a reduction, such as Sum")
+	case o.code.IsBitwise() && t.IsFloat():
+		err = fmt.Errorf("op is %v and the dtype is %v: want an integer dtype", o, t)
+	case o.code == engine.ScaledSum && t.IsFloat():
+		scale, err = o.floatScale(t)
+	case o.code == engine.ScaledSum:
+		scale, err = o.integerScale(t)
 	}
-	return o.code, 0, nil
+	return o.code, scale, err
+}
+
+func (o Op) floatScale(t device.DType) (uint64, error) {
+	limit, bits := math.MaxFloat64, math.Float64bits(o.factor)
+	if t != device.Float64 {
+		limit, bits = math.MaxFloat32, uint64(math.Float32bits(float32(o.factor)))
+	}
+	if math.IsNaN(o.factor) || math.Abs(o.factor) > limit {
+		return 0, fmt.Errorf("op is %v and the dtype is %v: want a finite factor, of magnitude at most %v", o, t, limit)
+	}
+	return bits, nil
+}
+
+func (o Op) integerScale(t device.DType) (uint64, error) {
+	least, most := int64(0), uint64(math.MaxUint64)>>(64-8*t.Size())
+	if t.IsSigned() {
+		most /= 2
+		least = -int64(most) - 1
+	}
+	// A float64 holds most+1 exactly, but not always most.
+	if o.factor != math.Trunc(o.factor) || o.factor < float64(least) || o.factor >= 2*float64(most/2+1) {
+		return 0, fmt.Errorf("op is %v and the dtype is %v: want a whole factor from %d to %d", o, t, least, most)
+	}
+	if o.factor < 0 {
+		return uint64(int64(o.factor)), nil
+	}
+	return uint64(o.factor), nil
 }

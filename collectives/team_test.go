@@ -16,8 +16,9 @@ import (
 var (
 	dtypes = []cftdev.DType{
 		cftdev.Float32, cftdev.Float16, cftdev.BFloat16, cftdev.Float64, cftdev.Int32, cftdev.Int64, cftdev.Uint8,
+		cftdev.Int8, cftdev.Uint32, cftdev.Uint64, cftdev.Float8E4M3, cftdev.Float8E5M2,
 	}
-	ops        = []collectives.Op{collectives.Sum, collectives.Avg, collectives.Min, collectives.Max}
+	ops        = []collectives.Op{collectives.Sum, collectives.Avg, collectives.Min, collectives.Max, collectives.Prod}
 	algorithms = []collectives.Algorithm{collectives.OneShot, collectives.TwoShot, collectives.Ring}
 	protocols  = []collectives.Protocol{collectives.Packet, collectives.Counted, collectives.Bulk}
 )

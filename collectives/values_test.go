@@ -40,6 +40,9 @@ func (b *bench) reduceColumns(tr trial, columns []column, judge func(c column, r
 			tr.count *= ranks
 		case plan.ReduceScatter:
 		}
+		if tr.op == collectives.Avg && tr.dtype.IsFloat() && tr.dtype.Size() == 1 && tr.algorithm == collectives.Ring {
+			return // An 8-bit float cannot carry a partial mean.
+		}
 		outputs := b.outputs(tr, inputs)
 		for rank, output := range outputs {
 			if tr.collective == plan.AllReduce && rank > 0 {
@@ -61,7 +64,7 @@ func (f floatFormat) one() uint64 { return uint64(f.bias()) << f.fractionBits }
 // extremes returns values whose sum overflows, or whose n-th part underflows.
 func extremes(dtype cftdev.DType) []uint64 {
 	if f, isFloat := floatFormats[dtype]; isFloat {
-		values := []uint64{f.infinity() - 1, f.signBit() | (f.infinity() - 1), 1, f.signBit() | 1, 3, f.one()}
+		values := []uint64{f.largest(), f.signBit() | f.largest(), 1, f.signBit() | 1, 3, f.one()}
 		if dtype == cftdev.Float16 {
 			values = append(values, 0x7b53) // 60000
 		}
@@ -117,8 +120,8 @@ func TestAvgNeverOverflowsOrUnderflows(t *testing.T) {
 	}
 }
 
-// judgeExactly is for columns whose reduction is exact in any order. Go's own arithmetic, min and max
-// treat zeros, infinities and NaN as the ops do.
+// judgeExactly is for columns whose reduction rounds at most once, in any order. Go's own arithmetic, min
+// and max treat zeros, infinities and NaN as the ops do.
 func judgeExactly(f floatFormat, op collectives.Op) func(column, uint64) error {
 	return func(c column, result uint64) error {
 		want := f.decode(c[0])
@@ -128,12 +131,17 @@ func judgeExactly(f floatFormat, op collectives.Op) func(column, uint64) error {
 				want = min(want, value)
 			case collectives.Max:
 				want = max(want, value)
+			case collectives.Prod:
+				want *= value
 			default:
 				want += value
 			}
 		}
-		if got := f.decode(result); !closeEnough(got, want, 0) {
-			return fmt.Errorf("the result is %g (%#x): want %g", got, result, want)
+		if op == collectives.Avg {
+			want /= float64(len(c))
+		}
+		if result != f.round(want) {
+			return fmt.Errorf("the result is %g (%#x): want %g (%#x)", f.decode(result), result, want, f.round(want))
 		}
 		return nil
 	}
@@ -157,14 +165,35 @@ func TestZerosInfinitiesAndNaNs(t *testing.T) {
 		if !isFloat {
 			continue
 		}
-		minus, signalling, quiet := f.signBit(), f.infinity()|1, f.signBit()|(f.signBit()-1)
-		special := []uint64{0, minus, f.infinity(), minus | f.infinity(), signalling, quiet}
+		minus := f.signBit()
+		special := []uint64{0, minus, f.nan(), minus | f.nan()}
+		if f.hasInfinity() {
+			special = []uint64{0, minus, f.infinity(), minus | f.infinity(), f.infinity() | 1, minus | f.nan()}
+		}
 		columns := slices.Concat(triples(append(special, f.one(), minus|f.one())...), triples(0, minus, 1, minus|1))
-		for _, op := range []collectives.Op{collectives.Sum, collectives.Min, collectives.Max} {
+		for _, op := range []collectives.Op{collectives.Sum, collectives.Min, collectives.Max, collectives.Prod} {
 			b.reduceColumns(trial{dtype: dtype, op: op}, columns, judgeExactly(f, op))
 		}
-		// Each of these is its own third.
-		b.reduceColumns(trial{dtype: dtype, op: collectives.Avg}, triples(special...), judgeExactly(f, collectives.Sum))
+		b.reduceColumns(trial{dtype: dtype, op: collectives.Avg}, triples(special...), judgeExactly(f, collectives.Avg))
+	}
+}
+
+func TestOverflowIsInfiniteOrSaturates(t *testing.T) {
+	// So many 8-bit floats overflow the float32 that they are multiplied in.
+	const ranks = 16
+	b := newBench(newTeam(t, ranks, collectives.WithMaxCTAs(1)), 4<<10)
+	for _, dtype := range dtypes {
+		f, isFloat := floatFormats[dtype]
+		if !isFloat {
+			continue
+		}
+		most, least := slices.Repeat(column{f.largest()}, ranks), slices.Repeat(column{f.signBit() | f.largest()}, ranks)
+		b.reduceColumns(trial{dtype: dtype, op: collectives.Sum}, []column{most, least}, judgeExactly(f, collectives.Sum))
+		products := []column{most, slices.Concat(most[1:], least[:1])}
+		if f.saturates() {
+			products = append(products, slices.Concat(most[1:], column{0}))
+		}
+		b.reduceColumns(trial{dtype: dtype, op: collectives.Prod}, products, judgeExactly(f, collectives.Prod))
 	}
 }
 

@@ -44,6 +44,9 @@ func (t DType) IsFloat() bool {
 	return t >= Float32 && t <= Float64 || t == Float8E4M3 || t == Float8E5M2
 }
 
+// IsSigned reports whether t holds negative values.
+func (t DType) IsSigned() bool { return t.IsFloat() || t == Int8 || t == Int32 || t == Int64 }
+
 func (t DType) String() string {
 	if t.Size() == 0 {
 		return fmt.Sprintf("DType(%d)", uint8(t))

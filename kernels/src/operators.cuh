@@ -3,40 +3,15 @@
 // Each has a State, start(), add(state, value, weight) and result(state, ranks). Only means use the
 // weight: a partial mean travels as its result, weighted by the rank count, and a remainder(), which
 // together restore the partial sum although it may not fit the element type.
+//
+// Every operator costs the general kernels time to compile, so those that can serve several ops or
+// types are told which at run time.
 #pragma once
 
+#include "src/args.h"
 #include "weft/base.cuh"
 
 namespace weft::kernels {
-
-template <class T>
-struct Limits;
-
-template <>
-struct Limits<float> {
-  using Bits = u32;
-  WEFT_FN static float highest() { return bitCast<float>(0x7f800000u); }
-  WEFT_FN static float lowest() { return -highest(); }
-  static constexpr float kLargest = 0x1.fffffep127f;
-};
-
-template <>
-struct Limits<double> {
-  using Bits = u64;
-  WEFT_FN static double highest() { return bitCast<double>(0x7ffull << 52); }
-  WEFT_FN static double lowest() { return -highest(); }
-  static constexpr double kLargest = 0x1.fffffffffffffp1023;
-};
-
-template <class T>
-struct Limits {
-  static constexpr bool kSigned = T(-1) < T(1);
-  WEFT_FN static T highest() { return static_cast<T>(~0ull >> (64 - 8 * sizeof(T) + kSigned)); }
-  WEFT_FN static T lowest() { return ~highest(); }
-};
-
-template <class T>
-constexpr bool kIsFloat = T(0.5) != T(0);
 
 #if WEFT_CPU
 inline float multiplyAdd(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -46,11 +21,25 @@ WEFT_FN float multiplyAdd(float a, float b, float c) { return __fmaf_rn(a, b, c)
 WEFT_FN double multiplyAdd(double a, double b, double c) { return __fma_rn(a, b, c); }
 #endif
 
-// Integers are summed unsigned, so that they wrap.
+template <class T>
+WEFT_FN bool isFinite(T value) {
+  return value - value == 0;
+}
+
+// The finite value next to an infinity.
+WEFT_FN float largestToward(float infinity) { return bitCast<float>(bitCast<u32>(infinity) - 1); }
+WEFT_FN double largestToward(double infinity) { return bitCast<double>(bitCast<u64>(infinity) - 1); }
+
+// Finite factors give a finite product.
+WEFT_FN float saturatingProduct(float a, float b) {
+  const float product = a * b;
+  return (!isFinite(product) & isFinite(a) & isFinite(b)) ? largestToward(product) : product;
+}
+
 template <class T>
 struct Sum {
   using State = T;
-  static constexpr bool kIsMean = false;
+  static constexpr bool kHasRemainder = false;
 
   // Negative zero is the only float that adds nothing to both zeros.
   WEFT_FN static T start() { return -T(0); }
@@ -58,30 +47,58 @@ struct Sum {
   WEFT_FN static T result(T sum, u32) { return sum; }
 };
 
-// NaN wins, and -0 is below +0.
-template <class T, bool kMax>
-struct Extreme {
+// Of unsigned integers, which wrap. Signed ones have the same bits.
+template <class T>
+struct Product {
   using State = T;
-  static constexpr bool kIsMean = false;
+  static constexpr bool kHasRemainder = false;
 
-  WEFT_FN static T start() { return kMax ? Limits<T>::lowest() : Limits<T>::highest(); }
-
-  WEFT_FN static void add(T& best, T value, u32) {
-    bool wins = kMax ? value > best : value < best;
-    if constexpr (kIsFloat<T>) {
-      const bool negative = bitCast<typename Limits<T>::Bits>(value) >> (8 * sizeof(T) - 1);
-      wins |= (value != value) | ((value == best) & (negative != kMax));
-    }
-    best = wins ? value : best;
-  }
-
-  WEFT_FN static T result(T best, u32) { return best; }
+  WEFT_FN static T start() { return 1; }
+  WEFT_FN static void add(T& product, T value, u32) { product *= value; }
+  WEFT_FN static T result(T product, u32) { return product; }
 };
 
 template <class T>
-using Min = Extreme<T, false>;
-template <class T>
-using Max = Extreme<T, true>;
+struct SumOrProduct {
+  using State = T;
+  static constexpr bool kHasRemainder = false;
+
+  bool multiplies;
+
+  WEFT_FN T start() const { return multiplies ? T(1) : -T(0); }
+  WEFT_FN void add(T& total, T value, u32) const { total = multiplies ? total * value : total + value; }
+  WEFT_FN static T result(T total, u32) { return total; }
+};
+
+// The sum, product or mean of floats so narrow that their sum is always a normal float32, and their
+// multiples by a rank count are exact. 8-bit floats saturate, and have too few bits for a remainder.
+template <bool kEightBits>
+struct SmallFloatTotal {
+  using State = float;
+  static constexpr bool kHasRemainder = !kEightBits;
+
+  bool multiplies, divides;
+
+  WEFT_FN float start() const { return multiplies ? 1 : -0.0f; }
+
+  WEFT_FN void add(float& total, float value, u32 weight) const {
+    const float product = kEightBits ? saturatingProduct(total, value) : total * value;
+    total = multiplies ? product : total + value * static_cast<float>(weight);
+  }
+
+  // One correction makes a product with the reciprocal the rounded quotient, with no division per element.
+  WEFT_FN float result(float total, u32 ranks) const {
+    const float divisor = static_cast<float>(ranks), reciprocal = 1 / divisor;
+    const float estimate = total * reciprocal;
+    if (!(divides & isFinite(total))) return total;
+    return multiplyAdd(multiplyAdd(estimate, divisor, -total), -reciprocal, estimate);
+  }
+
+  WEFT_FN static float remainder(float sum, float stored, u32 ranks) {
+    const float left = sum - stored * static_cast<float>(ranks);
+    return isFinite(left) && left != 0 ? left : -0.0f;
+  }
+};
 
 // Keeps a second sum, scaled down, for when the first overflows. Scaling alone would lose subnormals.
 template <class T>
@@ -89,7 +106,7 @@ struct FloatMean {
   struct State {
     T sum, scaled;
   };
-  static constexpr bool kIsMean = true;
+  static constexpr bool kHasRemainder = true;
   static constexpr T kScale = 4096;
 
   WEFT_FN static State start() { return {-T(0), -T(0)}; }
@@ -100,33 +117,62 @@ struct FloatMean {
   }
 
   WEFT_FN static T result(const State& state, u32 ranks) {
-    const bool fits = finite(state.sum);
+    const bool fits = isFinite(state.sum);
     const T mean = (fits ? state.sum : state.scaled) / T(ranks) * (fits ? 1 : kScale);
     // Rounding must not carry a mean of finite values past the largest one.
-    if (finite(mean) || !finite(state.scaled)) return mean;
-    return mean > 0 ? Limits<T>::kLargest : -Limits<T>::kLargest;
+    return (isFinite(mean) | !isFinite(state.scaled)) ? mean : largestToward(mean);
   }
 
   WEFT_FN static T remainder(const State& state, T stored, u32 ranks) {
-    const T left = finite(state.sum) ? multiplyAdd(stored, -T(ranks), state.sum)
-                                     : multiplyAdd(stored, -T(ranks) * (1 / kScale), state.scaled) * kScale;
-    return finite(left) && left != 0 ? left : -T(0);
+    const T left = isFinite(state.sum) ? multiplyAdd(stored, -T(ranks), state.sum)
+                                       : multiplyAdd(stored, -T(ranks) * (1 / kScale), state.scaled) * kScale;
+    return isFinite(left) && left != 0 ? left : -T(0);
   }
-
-  WEFT_FN static bool finite(T value) { return value - value == 0; }
 };
 
-// The exact mean, truncated toward zero, of values whose sum fits Wide.
-template <class T, class Wide>
+// Long division by a rank count, 16 bits at a time. A GPU has no instruction that divides integers.
+class Division {
+ public:
+  WEFT_FN explicit Division(u32 ranks) : ranks_(ranks), reciprocal_(0x80000000u / ranks + 1) {}
+
+  // Brings down a digit, and returns the quotient's. The first may be up to 2^16 times the rank count.
+  WEFT_FN u32 next(u32 digit) {
+    static_assert(WEFT_MAX_RANKS <= 128, "the reciprocal is exact, and a remainder fits an int8, up to here");
+    const u32 dividend = left_ << 16 | digit;
+    const u32 quotient = static_cast<u32>(u64{2 * dividend} * reciprocal_ >> 32);
+    left_ = dividend - quotient * ranks_;
+    return quotient;
+  }
+
+ private:
+  u32 ranks_, reciprocal_, left_ = 0;
+};
+
+// The exact mean, truncated toward zero, of integers of up to 32 bits whose sum fits Wide.
+template <class Wide>
 struct IntegerMean {
   using State = Wide;
-  static constexpr bool kIsMean = true;
+  static constexpr bool kHasRemainder = true;
+
+  u32 signBit;  // 0 for an unsigned type
 
   WEFT_FN static Wide start() { return 0; }
-  WEFT_FN static void add(Wide& sum, T value, u32 weight) { sum += Wide{value} * Wide{weight}; }
-  WEFT_FN static T result(Wide sum, u32 ranks) { return static_cast<T>(sum / Wide{ranks}); }
-  WEFT_FN static T remainder(Wide sum, T stored, u32 ranks) {
-    return static_cast<T>(sum - Wide{stored} * Wide{ranks});
+
+  WEFT_FN void add(Wide& sum, u32 value, u32 weight) const {
+    sum += (static_cast<Wide>(value ^ signBit) - static_cast<Wide>(signBit)) * static_cast<Wide>(weight);
+  }
+
+  WEFT_FN static u32 result(Wide sum, u32 ranks) {
+    const Wide magnitude = sum < 0 ? -sum : sum;
+    Division division(ranks);
+    u32 mean = sizeof(Wide) == 8 ? division.next(static_cast<u32>(magnitude >> 16)) << 16 : 0;
+    mean |= division.next(magnitude & 0xffff);
+    return sum < 0 ? -mean : mean;
+  }
+
+  // Only the element's own bits count, and those do not depend on its sign.
+  WEFT_FN static u32 remainder(Wide sum, u32 stored, u32 ranks) {
+    return static_cast<u32>(sum) - stored * ranks;
   }
 };
 
@@ -136,28 +182,33 @@ struct LongMean {
     i64 upper;
     u64 lower;
   };
-  static constexpr bool kIsMean = true;
+  static constexpr bool kHasRemainder = true;
+
+  u32 signBit;  // of the upper half
 
   WEFT_FN static State start() { return {0, 0}; }
 
-  WEFT_FN static void add(State& sum, i64 value, u32 weight) {
-    sum.upper += (value >> 32) * i64{weight};
+  WEFT_FN void add(State& sum, u64 value, u32 weight) const {
+    IntegerMean<i64>{signBit}.add(sum.upper, static_cast<u32>(value >> 32), weight);
     sum.lower += u64{static_cast<u32>(value)} * weight;
   }
 
-  WEFT_FN static i64 result(const State& sum, u32 ranks) {
+  WEFT_FN static u64 result(const State& sum, u32 ranks) {
     const i64 upper = sum.upper + static_cast<i64>(sum.lower >> 32);
     const u32 lower = static_cast<u32>(sum.lower);
     const bool negative = upper < 0;
     const u64 high = negative ? -upper - (lower != 0) : upper;
     const u32 low = negative ? -lower : lower;
-    const u64 magnitude = (high / ranks << 32) + (high % ranks << 32 | low) / ranks;
-    return static_cast<i64>(negative ? -magnitude : magnitude);
+    Division division(ranks);
+    u64 mean = division.next(static_cast<u32>(high >> 16));
+    mean = mean << 16 | division.next(high & 0xffff);
+    mean = mean << 16 | division.next(low >> 16);
+    mean = mean << 16 | division.next(low & 0xffff);
+    return negative ? -mean : mean;
   }
 
-  WEFT_FN static i64 remainder(const State& sum, i64 stored, u32 ranks) {
-    return static_cast<i64>((static_cast<u64>(sum.upper) << 32) + sum.lower -
-                            static_cast<u64>(stored) * ranks);
+  WEFT_FN static u64 remainder(const State& sum, u64 stored, u32 ranks) {
+    return (static_cast<u64>(sum.upper) << 32) + sum.lower - stored * ranks;
   }
 };
 

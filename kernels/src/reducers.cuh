@@ -2,12 +2,15 @@
 //
 //   start()                              an empty State
 //   fold(state, units, count, weighted)  adds the first `count` units; bit i of `weighted` marks a partial
-//   mean result(state), remainder(state)
+//                                        mean
+//   result(state), remainder(state, result)
 #pragma once
 
 #include "src/args.h"
 #include "src/elements.cuh"
 #include "src/operators.cuh"
+#include "src/packed.cuh"
+#include "src/scaling.cuh"
 
 namespace weft::kernels {
 
@@ -16,16 +19,17 @@ class Fixed {
  public:
   using State = Array<typename Operator::State, Element::kCount>;
   static constexpr bool kLean = true;
-  static constexpr bool kHasRemainder = Operator::kIsMean;
+  static constexpr bool kHasRemainder = Operator::kHasRemainder;
 
-  WEFT_FN explicit Fixed(const weft_args& args) : ranks_(args.ranks) {}
+  WEFT_FN explicit Fixed(const weft_args& args, Element element = {}, Operator op = {})
+      : ranks_(args.ranks), element_(element), operator_(op) {}
 
   WEFT_FN static u32 elementBytes() { return kUnitBytes / Element::kCount; }
 
   WEFT_FN State start() const {
     State state;
     WEFT_UNROLL
-    for (u32 i = 0; i < Element::kCount; ++i) state.at[i] = Operator::start();
+    for (u32 i = 0; i < Element::kCount; ++i) state.at[i] = operator_.start();
     return state;
   }
 
@@ -34,32 +38,34 @@ class Fixed {
     WEFT_UNROLL
     for (u32 source = 0; source < kBatch; ++source) {
       if (source >= count) continue;
-      const auto values = Element::unpack(units[source]);
+      const auto values = element_.unpack(units[source]);
       const u32 weight = weighted >> source & 1 ? ranks_ : 1;
       WEFT_UNROLL
-      for (u32 i = 0; i < Element::kCount; ++i) Operator::add(state.at[i], values.at[i], weight);
+      for (u32 i = 0; i < Element::kCount; ++i) operator_.add(state.at[i], values.at[i], weight);
     }
   }
 
   WEFT_FN Unit result(const State& state) const {
     typename Element::Values values;
     WEFT_UNROLL
-    for (u32 i = 0; i < Element::kCount; ++i) values.at[i] = Operator::result(state.at[i], ranks_);
-    return Element::pack(values);
+    for (u32 i = 0; i < Element::kCount; ++i) values.at[i] = operator_.result(state.at[i], ranks_);
+    return element_.pack(values);
   }
 
   WEFT_FN Unit remainder([[maybe_unused]] const State& state, const Unit& result) const {
-    auto values = Element::unpack(result);
+    auto values = element_.unpack(result);
     if constexpr (kHasRemainder) {
       WEFT_UNROLL
       for (u32 i = 0; i < Element::kCount; ++i)
-        values.at[i] = Operator::remainder(state.at[i], values.at[i], ranks_);
+        values.at[i] = operator_.remainder(state.at[i], values.at[i], ranks_);
     }
-    return Element::pack(values);
+    return element_.pack(values);
   }
 
  private:
   u32 ranks_;
+  Element element_;
+  Operator operator_;
 };
 
 template <class Element>
@@ -76,13 +82,9 @@ class General {
 
   // What a rank's own input goes through before it is sent or reduced.
   WEFT_FN bool prescales() const { return args_.op == WEFT_SCALED_SUM; }
-  WEFT_FN Unit prescale(const Unit& unit) const { return unit; }
+  WEFT_FN Unit prescale(const Unit& unit) const { return scaled(unit, type(), args_.scale); }
 
-  WEFT_FN u32 elementBytes() const {
-    u32 bytes = 0;
-    dispatch([&](auto reducer) { bytes = reducer.elementBytes(); });
-    return bytes;
-  }
+  WEFT_FN u32 elementBytes() const { return type().width() / 8; }
 
   WEFT_FN State start() const {
     State state{};
@@ -138,38 +140,56 @@ class General {
     return bitCast<Typed>(words);
   }
 
+  WEFT_FN Type type() const { return {args_.type}; }
+
   template <class Visit>
   WEFT_FN void dispatch(Visit visit) const {
+    const auto use = [&](auto element, auto op) {
+      visit(Fixed<decltype(element), decltype(op)>(args_, element, op));
+    };
+    const u32 op = args_.op;
+    if (op == WEFT_MIN || op == WEFT_MAX) return use(Native<u64>{}, Extreme(type(), op == WEFT_MIN));
+    type().isFloat() ? dispatchFloat(use) : dispatchInteger(use);
+  }
+
+  template <class Use>
+  WEFT_FN void dispatchFloat(Use use) const {
+    const bool multiplies = args_.op == WEFT_PROD, divides = args_.op == WEFT_AVG;
+    const auto wide = [&](auto element) {
+      using Value = typename decltype(element)::Value;
+      divides ? use(element, FloatMean<Value>{}) : use(element, SumOrProduct<Value>{multiplies});
+    };
     switch (args_.type) {
       case WEFT_FLOAT32:
-        return dispatchOp<Float32, Float32, FloatMean<float>>(visit);
-      case WEFT_FLOAT16:
-        return dispatchOp<Float16, Float16, FloatMean<float>>(visit);
+        return wide(Float32{});
       case WEFT_BFLOAT16:
-        return dispatchOp<BFloat16, BFloat16, FloatMean<float>>(visit);
+        return wide(BFloat16{});
       case WEFT_FLOAT64:
-        return dispatchOp<Float64, Float64, FloatMean<double>>(visit);
-      case WEFT_INT32:
-        return dispatchOp<Native<i32>, Native<u32>, IntegerMean<i32, i64>>(visit);
-      case WEFT_INT64:
-        return dispatchOp<Native<i64>, Native<u64>, LongMean>(visit);
+        return wide(Float64{});
+      case WEFT_FLOAT16:
+        return use(Float16{}, SmallFloatTotal<false>{multiplies, divides});
       default:
-        return dispatchOp<Uint8, Uint8, IntegerMean<u32, u32>>(visit);
+        return use(ByteFloats(type()), SmallFloatTotal<true>{multiplies, divides});
     }
   }
 
-  template <class Element, class Wrapping, class Mean, class Visit>
-  WEFT_FN void dispatchOp(Visit visit) const {
-    using Value = typename Element::Value;
+  template <class Use>
+  WEFT_FN void dispatchInteger(Use use) const {
+    const u32 width = type().width(), isSigned = type().isSigned();
     switch (args_.op) {
       case WEFT_SUM:
-        return visit(SumOf<Wrapping>(args_));
+      case WEFT_SCALED_SUM:
+        return use(Native<u64>{}, PackedSum(type()));
       case WEFT_AVG:
-        return visit(Fixed<Element, Mean>(args_));
-      case WEFT_MIN:
-        return visit(Fixed<Element, Min<Value>>(args_));
+        if (width == 8) return use(Bytes{}, IntegerMean<i32>{isSigned << 7});
+        if (width == 32) return use(Native<u32>{}, IntegerMean<i64>{isSigned << 31});
+        return use(Native<u64>{}, LongMean{isSigned << 31});
+      case WEFT_PROD:
+        if (width == 8) return use(Bytes{}, Product<u32>{});
+        if (width == 32) return use(Native<u32>{}, Product<u32>{});
+        return use(Native<u64>{}, Product<u64>{});
       default:
-        return visit(Fixed<Element, Max<Value>>(args_));
+        return use(Native<u32>{}, Bitwise(args_.op));
     }
   }
 

@@ -78,41 +78,51 @@ struct Half {
 #endif
 };
 
-// An 8-bit float. Rounding saturates at the largest finite value, and every NaN becomes 0x7f.
-template <u32 kFractionBits, u32 kLargest>
-struct Float8 {
-  u8 bits;
+// e4m3, which has no infinities, or e5m2. Rounding is to nearest even and saturates at the largest
+// finite value. An e5m2 infinity is kept, and every NaN becomes 0x7f.
+class Float8Format {
+ public:
+  WEFT_FN explicit Float8Format(u32 fractionBits)
+      : shift_(23 - fractionBits),
+        rebias_((128 - (0x40 >> fractionBits)) << 23),
+        largest_(fractionBits == 3 ? 0x7e : 0x7b),
+        infinity_(fractionBits == 3 ? 0x7e : 0x7c) {}
 
-  WEFT_FN static float widen(u32 byte) {
-    const u32 magnitude = byte & 0x7f;
-    const bool infinite = kFractionBits == 2 && magnitude == kLargest + 1;
-    const u32 special = infinite ? 0x7f800000 : 0x7fffffff;
-    const float value = magnitude > kLargest ? bitCast<float>(special) : finite(magnitude);
-    return byte & 0x80 ? -value : value;
+  WEFT_FN float widen(u32 byte) const {
+    const u32 magnitude = byte & 0x7f, placed = magnitude << shift_;
+    // Multiplying moves the exponent to float32's bias, and normalises a subnormal.
+    const float finite = bitCast<float>(placed) * bitCast<float>(rebias_ + kOne);
+    const u32 bits = magnitude > largest_ ? placed | kInfinity : bitCast<u32>(finite);
+    return bitCast<float>(bits | (byte & 0x80) << 24);
   }
 
-  WEFT_FN static u32 round(float value) {
-    if (value != value) return 0x7f;
-    const float magnitude = value < 0 ? -value : value;
-    u32 below = 0;
-    for (u32 bit = 0x40; bit != 0; bit /= 2) {
-      if (below + bit <= kLargest && finite(below + bit) <= magnitude) below += bit;
-    }
-    const float middle = (finite(below) + finite(below + 1)) / 2;
-    const bool up = below < kLargest && (magnitude > middle || (magnitude == middle && below % 2 == 1));
-    return (below + up) | (bitCast<u32>(value) >> 24 & 0x80);
+  WEFT_FN u32 round(float value) const {
+    const u32 bits = bitCast<u32>(value), magnitude = bits & 0x7fffffff;
+    const u32 clamped = lesser(magnitude, (largest_ << shift_) + rebias_);
+    const u32 leastNormal = rebias_ + (1 << 23);
+    const u32 exponent = (clamped < leastNormal ? leastNormal : clamped) & kInfinity;
+    // The last bit of `coarse` is worth one step at this exponent, so the addition does the rounding.
+    const u32 coarse = exponent + (shift_ << 23);
+    const u32 steps = bitCast<u32>(bitCast<float>(clamped) + bitCast<float>(coarse)) - coarse;
+    const u32 rounded = magnitude == kInfinity ? infinity_ : steps + ((exponent - leastNormal) >> shift_);
+    return magnitude > kInfinity ? 0x7f : rounded | (bits >> 24 & 0x80);
   }
 
  private:
-  WEFT_FN static float finite(u32 magnitude) {
-    constexpr u32 kBias = (1 << (6 - kFractionBits)) - 1;
-    const u32 exponent = magnitude >> kFractionBits;
-    const u32 significand = magnitude % (1 << kFractionBits) + (exponent != 0 ? 1 << kFractionBits : 0);
-    return significand * bitCast<float>((127 + (exponent != 0 ? exponent : 1) - kBias - kFractionBits) << 23);
-  }
+  static constexpr u32 kOne = 0x3f800000, kInfinity = 0x7f800000;
+
+  u32 shift_, rebias_, largest_, infinity_;
 };
 
-using E4M3 = Float8<3, 0x7e>;
-using E5M2 = Float8<2, 0x7b>;
+template <u32 kFractionBits>
+struct Float8 {
+  u8 bits;
+
+  WEFT_FN static float widen(u32 byte) { return Float8Format(kFractionBits).widen(byte); }
+  WEFT_FN static u32 round(float value) { return Float8Format(kFractionBits).round(value); }
+};
+
+using E4M3 = Float8<3>;
+using E5M2 = Float8<2>;
 
 }  // namespace weft

@@ -27,23 +27,23 @@ const (
 	Xor       Op = C.WEFT_XOR + 1
 )
 
+// IsBitwise reports whether o serves only integers.
+func (o Op) IsBitwise() bool { return o == And || o == Or || o == Xor }
+
 func (o Op) String() string {
-	switch o {
-	case Sum:
-		return "sum"
-	case Avg:
-		return "avg"
-	case Min:
-		return "min"
-	case Max:
-		return "max"
+	if o < Sum || o > Xor {
+		return fmt.Sprintf("Op(%d)", uint8(o))
 	}
-	return fmt.Sprintf("Op(%d)", uint8(o))
+	return [...]string{
+		Sum: "sum", Avg: "avg", Min: "min", Max: "max", Prod: "prod", ScaledSum: "scaled sum", And: "and", Or: "or", Xor: "xor",
+	}[o]
 }
 
-func kernelType(t device.DType) C.ushort {
-	return [...]C.ushort{
-		device.Float32: C.WEFT_FLOAT32, device.Float16: C.WEFT_FLOAT16, device.BFloat16: C.WEFT_BFLOAT16,
-		device.Float64: C.WEFT_FLOAT64, device.Int32: C.WEFT_INT32, device.Int64: C.WEFT_INT64, device.Uint8: C.WEFT_UINT8,
-	}[t]
+var kernelTypes = [...]C.ushort{
+	device.Float16: C.WEFT_FLOAT16, device.BFloat16: C.WEFT_BFLOAT16, device.Float32: C.WEFT_FLOAT32, device.Float64: C.WEFT_FLOAT64,
+	device.Float8E4M3: C.WEFT_FLOAT8_E4M3, device.Float8E5M2: C.WEFT_FLOAT8_E5M2,
+	device.Int8: C.WEFT_INT8, device.Int32: C.WEFT_INT32, device.Int64: C.WEFT_INT64,
+	device.Uint8: C.WEFT_UINT8, device.Uint32: C.WEFT_UINT32, device.Uint64: C.WEFT_UINT64,
 }
+
+func kernelType(t device.DType) C.ushort { return kernelTypes[t] }
