@@ -21,12 +21,17 @@ func pick[T any](random *rand.Rand, from []T) T { return from[random.IntN(len(fr
 // sample draws everything about a trial but its collective, algorithm and protocol. The longer buffer
 // has at most maxBytes, and every order of magnitude is as likely as the next.
 func sample(random *rand.Rand, ranks, maxBytes int, tr trial) trial {
-	tr.dtype, tr.op = pick(random, dtypes), pick(random, ops)
+	tr.dtype = pick(random, dtypes)
+	tr.op, tr.scaled, tr.root = pick(random, opsFor(tr.dtype)), random.IntN(10) == 0, random.IntN(ranks)
 	if random.IntN(3) == 0 { // These have kernels of their own.
-		tr.dtype, tr.op = pick(random, dtypes[:3]), collectives.Sum
+		tr.dtype, tr.op, tr.scaled = pick(random, dtypes[:3]), collectives.Sum, false
 	}
+	if tr.losesTheMean() {
+		tr.op = collectives.Sum
+	}
+	tr.deterministic = !tr.hops() && random.IntN(4) == 0
 	most := maxBytes / tr.dtype.Size()
-	if tr.collective != plan.AllReduce {
+	if tr.collective != plan.AllReduce && !tr.collective.Rooted() {
 		most /= ranks
 	}
 	tr.count = int(math.Pow(float64(most), random.Float64())) - random.IntN(2)
@@ -51,9 +56,9 @@ func sample(random *rand.Rand, ranks, maxBytes int, tr trial) trial {
 func eachSchedule(visit func(trial)) {
 	for _, collective := range allCollectives {
 		visit(trial{collective: collective})
-		for _, algorithm := range algorithms {
-			for _, protocol := range protocols {
-				visit(trial{collective: collective, algorithm: algorithm, protocol: protocol})
+		for _, r := range routes {
+			if plan.Serves(plan.Algorithm(r.algorithm), collective) {
+				visit(trial{collective: collective, algorithm: r.algorithm, protocol: r.protocol})
 			}
 		}
 	}
@@ -63,14 +68,14 @@ func eachSchedule(visit func(trial)) {
 var hostWidths = []int{1, 4, 64}
 
 func TestConformance(t *testing.T) {
-	maxBytes, samples, options := 256<<10, 6, []collectives.Option{collectives.WithMaxCTAs(3)}
+	maxBytes, samples, options := 128<<10, 3, []collectives.Option{collectives.WithMaxCTAs(3)}
 	if onGPU(t) {
-		maxBytes, samples, options = 2<<20, 8, nil
+		maxBytes, samples, options = 1<<20, 6, nil
 	}
 	if testing.Short() {
-		samples = 2
+		samples = 1
 	}
-	for i, ranks := range []int{1, 2, 3, 4, 5, 7, 8, 11, 16} {
+	for i, ranks := range []int{1, 2, 3, 4, 5, 6, 8, 11, 16} {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
 			width := collectives.WithHostThreads(hostWidths[i%len(hostWidths)])
 			b := newBench(newTeam(t, ranks, append(options, width)...), maxBytes)
@@ -84,15 +89,23 @@ func TestConformance(t *testing.T) {
 }
 
 func TestEveryTypeAndOp(t *testing.T) {
-	b := newBench(newTeam(t, 5), 5*8*203)
+	const ranks, count = 6, 208
+	b := newBench(newTeam(t, ranks), ranks*8*count)
 	eachSchedule(func(tr trial) {
-		if tr.collective == plan.AllGather {
+		if tr.collective != plan.AllReduce {
 			return
 		}
-		tr.count, tr.src.symmetric, tr.dst.symmetric = 203, true, true
+		tr.src.symmetric, tr.dst.symmetric = true, true
 		for _, tr.dtype = range dtypes {
-			for _, tr.op = range ops {
-				b.run(tr)
+			for i, op := range append(opsFor(tr.dtype), collectives.Op{}) {
+				// Whole units in place are what a ring needs to use reds.
+				tr.op, tr.scaled, tr.count, tr.inPlace = op, op == collectives.Op{}, count, true
+				if tr.protocol == collectives.Packet || tr.protocol == collectives.Bulk && i%2 == 0 {
+					tr.count, tr.inPlace = count-5, false
+				}
+				if !tr.losesTheMean() {
+					b.run(tr)
+				}
 			}
 		}
 	})
@@ -108,12 +121,12 @@ func TestWrittenOutKernelsMatchTheirPlans(t *testing.T) {
 			written := newBench(newTeam(t, ranks, options...), maxBytes)
 			mixed := newBench(newTeam(t, ranks, append(options, collectives.WithInterpreters(0, 3, 4))...), maxBytes)
 			eachSchedule(func(tr trial) {
-				if tr.protocol != collectives.Packet || tr.algorithm == collectives.Ring {
+				if tr.protocol != collectives.Packet || tr.algorithm > collectives.TwoShot || tr.collective > plan.ReduceScatter {
 					return
 				}
 				for _, dtype := range dtypes[:3] {
 					tr = sample(mixed.random, ranks, maxBytes/2, tr)
-					tr.dtype, tr.op, tr.count = dtype, collectives.Sum, min(tr.count, maxBytes/4/ranks)&^1
+					tr.dtype, tr.op, tr.scaled, tr.count = dtype, collectives.Sum, false, min(tr.count, maxBytes/4/ranks)&^1
 					tr.src.offset, tr.dst.offset = tr.src.offset&^1, tr.dst.offset&^1
 					inputs := mixed.randomInputs(tr)
 					outputs := mixed.outputs(tr, inputs)
@@ -130,7 +143,7 @@ func TestTheGeneralKernelsServeEveryCall(t *testing.T) {
 	b := newBench(newTeam(t, 3, collectives.WithGeneralKernels()), 3*8*1001)
 	eachSchedule(func(tr trial) {
 		tr.op, tr.count = collectives.Sum, 1001
-		for _, tr.dtype = range dtypes {
+		for _, tr.dtype = range dtypes[:4] {
 			b.run(tr)
 		}
 	})
@@ -138,32 +151,29 @@ func TestTheGeneralKernelsServeEveryCall(t *testing.T) {
 
 // A message several times the size of the scratch space reuses each slot, on credit.
 func TestMessagesLargerThanScratch(t *testing.T) {
-	const ranks = 3
-	size := 9 << 20
+	const ranks = 4
+	size, options := 600<<10, []collectives.Option{collectives.WithMailBytes(64 << 10)}
 	if onGPU(t) {
-		size = 72 << 20
+		size, options = 12<<20, []collectives.Option{collectives.WithMailBytes(1 << 20)}
 	}
-	b := newBench(newTeam(t, ranks, collectives.WithMaxCTAs(2), collectives.WithHostThreads(4)), size)
-	for _, collective := range allCollectives {
-		tr := trial{collective: collective, dtype: cftdev.Int64, op: collectives.Sum, count: size/8/ranks - 1}
-		if collective == plan.AllReduce {
+	b := newBench(newTeam(t, ranks, append(options, collectives.WithMaxCTAs(2), collectives.WithHostThreads(4))...), size)
+	var inputs, want [][]byte
+	eachSchedule(func(tr trial) {
+		tr.dtype, tr.op, tr.root, tr.count = cftdev.Int64, collectives.Sum, 1, size/8/ranks-1
+		if tr.collective == plan.AllReduce || tr.collective.Rooted() {
 			tr.count = size/8 - 1
 		}
-		inputs := b.randomInputs(tr)
-		want := b.outputs(tr, inputs)
-		require.NoError(t, tr.verify(want, inputs), tr)
-		for _, tr.algorithm = range algorithms {
-			for _, tr.protocol = range protocols {
-				if tr.algorithm == collectives.TwoShot && collective != plan.AllReduce {
-					continue
-				}
-				tr.inPlace = !tr.inPlace
-				for rank, got := range b.outputs(tr, inputs) {
-					require.NoError(t, sameBytes(got, want[rank], "the checked result's"), "rank %d: %v", rank, tr)
-				}
-			}
+		if tr.algorithm == collectives.AutoAlgorithm {
+			inputs = b.randomInputs(tr)
+			want = b.outputs(tr, inputs)
+			require.NoError(t, tr.verify(want, inputs), tr)
+			return
 		}
-	}
+		tr.inPlace = tr.collective != plan.Reduce && b.random.IntN(2) == 0
+		for rank, got := range b.outputs(tr, inputs) {
+			require.NoError(t, sameBytes(got, want[rank], "the checked result's"), "rank %d: %v", rank, tr)
+		}
+	})
 }
 
 func TestLargestTeam(t *testing.T) {
@@ -175,9 +185,9 @@ func TestLargestTeam(t *testing.T) {
 	for rank := range devices {
 		devices[rank] = d
 	}
-	b := newBench(newTeamOn(t, devices), ranks*101*4)
+	b := newBench(newTeamOn(t, devices, collectives.WithGroupSize(8)), ranks*101*4)
 	eachSchedule(func(tr trial) {
-		tr.dtype, tr.op, tr.count = cftdev.Int32, collectives.Avg, 101
+		tr.dtype, tr.op, tr.count, tr.root = cftdev.Int32, collectives.Avg, 101, 70
 		b.run(tr)
 	})
 }

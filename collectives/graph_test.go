@@ -151,7 +151,7 @@ func TestAReplayThatOverlapsACallFails(t *testing.T) {
 }
 
 func TestRacingReplaysFailOrAreRight(t *testing.T) {
-	for attempt := range 2 * len(algorithms) * len(protocols) {
+	for attempt := range 2 * len(routes) {
 		t.Run(fmt.Sprint(attempt), func(t *testing.T) {
 			tm := newTeam(t, 1+attempt%2, collectives.WithTimeout(brief))
 			a, b := newSums(tm, true, 20_000), newSums(tm.on(tm.newStreams()), true, 20_000)

@@ -104,8 +104,8 @@ func TestOneRankWithDataAmongEmptyCallsGetsAMismatch(t *testing.T) {
 }
 
 func TestEverySchedulePicksUpAMismatch(t *testing.T) {
-	for i := range len(algorithms) * len(protocols) {
-		t.Run(fmt.Sprintf("%v %v", algorithms[i/len(protocols)], protocols[i%len(protocols)]), func(t *testing.T) {
+	for i := range len(routes) {
+		t.Run(fmt.Sprint(routes[i].algorithm, " ", routes[i].protocol), func(t *testing.T) {
 			sum := newSums(newTeam(t, 4), true, 5000)
 			for rank, n := range slices.Backward([]int{4996, 5000, 5000, 5000}) {
 				require.NoError(t, sum.callPrefix(rank, n, forced(i)...))

@@ -31,9 +31,11 @@ func redundantSteps() map[string]string {
 
 		"warp sync, exchange.cuh: if (channel.greets() && !Warp::all(channel.checkHellos())) return false;": vote,
 
-		"warp sync, packets.cuh: bool ok = !checksHellos || !channel.greets() || Warp::all(channel.checkHellos());": vote,
+		"warp sync, packets.cuh: bool ok = !turn.checksHellos || !channel.greets() || Warp::all(channel.checkHellos());": vote,
 
-		"CTA sync, tiles.cuh: if (channel_.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel_.watch().peersAlive()))": vote,
+		"CTA sync, signals.cuh: if (channel.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel.watch().peersAlive()))": vote,
+
+		"CTA sync, executor.cuh: if (!Cta::all(!channel.greets() || channel.checkHellos())) return false;": vote,
 
 		"warp sync, port.cuh: [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }": "it lets " +
 			"a caller reuse the queue's memory at once, and the collectives do not",
@@ -74,6 +76,21 @@ func mutationScenarios() (scenarios []scenario) {
 	add(emulating, floats(plan.AllReduce, collectives.TwoShot, collectives.Counted, 4000, false))
 	add(roomy, floats(plan.ReduceScatter, collectives.OneShot, collectives.Bulk, 3300, true))
 	add(roomy, direct, packets, bulk, packets, bulk, packets)
+	add(cramped, floats(plan.AllReduce, collectives.Tree, collectives.Counted, 4000, false))
+	add(cramped, floats(plan.AllReduce, collectives.Multimem, collectives.Counted, 4000, false))
+	pulling := emulating
+	pulling.mailBytes = roomy.mailBytes
+	add(pulling, floats(plan.AllReduce, collectives.Multimem, collectives.Bulk, 1000, true))
+	for _, tr := range []trial{
+		floats(plan.AllGather, collectives.Multimem, collectives.Bulk, 1000, true),
+		floats(plan.AllReduce, collectives.Ring, collectives.Counted, 3000, true),
+	} {
+		tr.inPlace = true
+		add(roomy, tr)
+	}
+	accumulated := floats(plan.AllReduce, collectives.Multimem, collectives.Counted, 8000, false)
+	accumulated.dtype = cftdev.Int32
+	add(cramped, accumulated)
 	add(scrubbing, small, packets, packets, packets)
 	add(scrubbing, floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 1, false), packets, packets, packets)
 	return scenarios

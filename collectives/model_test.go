@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -52,38 +51,29 @@ func (c checkedTeam) open(t *testing.T, more ...collectives.Option) *bench {
 func seededTeam(seed int) (checkedTeam, *rand.Rand) {
 	random := rand.New(rand.NewPCG(uint64(seed), 3))
 	return checkedTeam{
-		ranks: []int{2, 3, 4, 2, 3, 5, 9}[seed%7], ctas: 1 + seed%3, counts: seed%2 == 0,
+		ranks: []int{2, 3, 4, 2, 6, 5, 9}[seed%7], ctas: 1 + seed%3, counts: seed%2 == 0,
 		mailBytes: []int64{smallMail, 8 * smallMail}[random.IntN(2)], model: collectives.Model{Seed: uint64(seed)},
 	}, random
 }
 
-func anyOf[T any](random *rand.Rand, values []T) T { return values[random.IntN(len(values))] }
-
 func seededTrial(random *rand.Rand, ranks int) trial {
-	tr := trial{
-		collective: anyOf(random, allCollectives), dtype: anyOf(random, dtypes), op: anyOf(random, ops),
-		algorithm: anyOf(random, algorithms), protocol: anyOf(random, protocols), inPlace: random.IntN(3) == 0,
-	}
-	if random.IntN(2) == 0 { // These have kernels of their own.
-		tr.dtype, tr.op = anyOf(random, dtypes[:3]), collectives.Sum
-	}
-	bytes := 1 + random.IntN(modelBytes/ranks>>random.IntN(5))
-	if random.IntN(2) == 0 {
-		bytes = max(16, bytes&^15)
-	}
-	tr.count = max(1, bytes/tr.dtype.Size())
-	tr.src.symmetric = random.IntN(3) != 0
-	tr.dst.symmetric = tr.src.symmetric
-	if random.IntN(4) == 0 {
-		tr.src.offset, tr.dst.offset = random.IntN(3), random.IntN(3)
+	// The first three collectives have the most plans.
+	collective := pick(random, allCollectives[:pick(random, []int{1, 3, len(allCollectives)})])
+	r := seededRoute(random, collective)
+	tr := sample(random, ranks, modelBytes, trial{collective: collective, algorithm: r.algorithm, protocol: r.protocol})
+	tr.maxCTAs, tr.deterministic = 0, false
+	if random.IntN(2) == 0 { // Long enough for several rounds.
+		tr.count = max(tr.count, (1+random.IntN(modelBytes/ranks/16))*16/tr.dtype.Size())
 	}
 	return tr
 }
 
-// route is how a call is carried out.
-type route struct {
-	algorithm collectives.Algorithm
-	protocol  collectives.Protocol
+func seededRoute(random *rand.Rand, collective plan.Collective) route {
+	for {
+		if r := pick(random, routes); plan.Serves(plan.Algorithm(r.algorithm), collective) {
+			return r
+		}
+	}
 }
 
 // attempt makes the trial's call, and returns the communicator's failure. A rank whose Wait succeeds must
@@ -94,7 +84,9 @@ func (b *bench) attempt(tr trial, earlier ...route) (failure error) {
 	for _, r := range earlier {
 		if call := tr; !tr.inPlace {
 			call.algorithm, call.protocol = r.algorithm, r.protocol
-			calls = append(calls, call)
+			if !call.losesTheMean() {
+				calls = append(calls, call)
+			}
 		}
 	}
 	inputs := b.randomInputs(tr)
@@ -129,19 +121,6 @@ func (b *bench) attempt(tr trial, earlier ...route) (failure error) {
 	return failure
 }
 
-func (tr trial) verifyRank(rank int, output []byte, inputs [][]byte) error {
-	if tr.collective == plan.AllGather {
-		return sameBytes(output, slices.Concat(inputs...), "the inputs'")
-	}
-	parts := slices.Clone(inputs)
-	if tr.collective == plan.ReduceScatter {
-		for peer, input := range inputs {
-			parts[peer] = input[rank*len(output):][:len(output)]
-		}
-	}
-	return reduction{tr.dtype, tr.op, tr.algorithm == collectives.Ring}.verify(output, parts)
-}
-
 func modelSeeds(full int) int {
 	if testing.Short() {
 		return full / 8
@@ -161,7 +140,7 @@ func TestModelPassesTheBuiltInKernels(t *testing.T) {
 			for range 5 {
 				tr, earlier := seededTrial(random, team.ranks), make([]route, random.IntN(4))
 				for i := range earlier {
-					earlier[i] = route{anyOf(random, algorithms), anyOf(random, protocols)}
+					earlier[i] = seededRoute(random, tr.collective)
 				}
 				require.NoError(t, b.attempt(tr, earlier...), "%+v: %v after %v", team, tr, earlier)
 			}

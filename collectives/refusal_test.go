@@ -130,8 +130,8 @@ func TestNamesParseBack(t *testing.T) {
 	for _, protocol := range append(slices.Clone(protocols), collectives.AutoProtocol) {
 		require.Equal(t, protocol, made(collectives.ParseProtocol(protocol.String()))(t))
 	}
-	require.EqualError(t, errorOf(collectives.ParseAlgorithm("tree")),
-		`unknown algorithm "tree": want one of auto, one-shot, two-shot, ring`)
+	require.EqualError(t, errorOf(collectives.ParseAlgorithm("star")),
+		`unknown algorithm "star": want one of auto, one-shot, two-shot, ring, tree, multimem, hierarchical`)
 	require.EqualError(t, errorOf(collectives.ParseProtocol("")),
 		`unknown protocol "": want one of auto, packet, counted, bulk`)
 	require.Less(t, len(errorOf(collectives.ParseProtocol(strings.Repeat("x", 1<<20))).Error()), 200)

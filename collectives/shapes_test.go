@@ -221,7 +221,7 @@ func TestForeignBuffersAndStreams(t *testing.T) {
 		require.False(t, memory.Symmetric())
 	}
 	sum := newSumsIn(tm, dst, src)
-	for i := range len(algorithms) * len(protocols) {
+	for i := range len(routes) {
 		sum.run(forced(i)...)
 	}
 }

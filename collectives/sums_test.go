@@ -47,10 +47,8 @@ func made[T any](value T, err error) func(*testing.T) T {
 
 // forced returns the options for the i-th of all pairs of algorithm and protocol, over and over.
 func forced(i int) []collectives.CallOption {
-	return []collectives.CallOption{
-		collectives.WithProtocol(protocols[i%len(protocols)]),
-		collectives.WithAlgorithm(algorithms[i/len(protocols)%len(algorithms)]),
-	}
+	r := routes[i%len(routes)]
+	return []collectives.CallOption{collectives.WithProtocol(r.protocol), collectives.WithAlgorithm(r.algorithm)}
 }
 
 // newStreams returns one more stream per rank, closed when the test ends.

@@ -19,9 +19,38 @@ var (
 		cftdev.Int8, cftdev.Uint32, cftdev.Uint64, cftdev.Float8E4M3, cftdev.Float8E5M2,
 	}
 	ops        = []collectives.Op{collectives.Sum, collectives.Avg, collectives.Min, collectives.Max, collectives.Prod}
-	algorithms = []collectives.Algorithm{collectives.OneShot, collectives.TwoShot, collectives.Ring}
-	protocols  = []collectives.Protocol{collectives.Packet, collectives.Counted, collectives.Bulk}
+	algorithms = []collectives.Algorithm{
+		collectives.OneShot, collectives.TwoShot, collectives.Ring, collectives.Tree, collectives.Multimem, collectives.Hierarchical,
+	}
+	protocols = []collectives.Protocol{collectives.Packet, collectives.Counted, collectives.Bulk}
+	routes    = allRoutes()
 )
+
+// route is how a call is carried out.
+type route struct {
+	algorithm collectives.Algorithm
+	protocol  collectives.Protocol
+}
+
+func allRoutes() (routes []route) {
+	for _, algorithm := range algorithms {
+		for _, protocol := range protocols {
+			if algorithm != collectives.Multimem || protocol != collectives.Packet {
+				routes = append(routes, route{algorithm, protocol})
+			}
+		}
+	}
+	return routes
+}
+
+// smallestGroup is the group size that tests give a team, so that any can run a hierarchical plan.
+func smallestGroup(ranks int) int {
+	size := min(2, ranks)
+	for ranks%size != 0 {
+		size++
+	}
+	return size
+}
 
 // team is a communicator's ranks, each with a stream. One goroutine drives them all.
 type team struct {
@@ -38,7 +67,7 @@ func newTeam(t *testing.T, ranks int, options ...collectives.Option) *team {
 
 func newTeamOn(t *testing.T, devices []*cftdev.Device, options ...collectives.Option) *team {
 	t.Helper()
-	options = append([]collectives.Option{collectives.WithTimeout(20 * time.Second)}, options...)
+	options = append([]collectives.Option{collectives.WithTimeout(20 * time.Second), collectives.WithGroupSize(smallestGroup(len(devices)))}, options...)
 	comms, err := collectives.NewLocal(t.Context(), devices, options...)
 	require.NoError(t, err)
 	tm := &team{t: t, comms: comms}

@@ -21,7 +21,7 @@ const (
 	poison = 0xff
 )
 
-var allCollectives = []plan.Collective{plan.AllReduce, plan.AllGather, plan.ReduceScatter}
+var allCollectives = []plan.Collective{plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast, plan.Reduce, plan.AllToAll}
 
 // placement is where a buffer lies: in what kind of memory, and how many elements off alignment.
 type placement struct {
@@ -34,19 +34,55 @@ type trial struct {
 	collective plan.Collective
 	dtype      cftdev.DType
 	op         collectives.Op
-	// count is the length of the shorter buffer.
-	count     int
-	algorithm collectives.Algorithm
-	protocol  collectives.Protocol
-	maxCTAs   int // 0 leaves the default
-	src, dst  placement
+	// scaled replaces op with a ScaledSum, by a different factor on each rank.
+	scaled bool
+	// count is the length of the shorter buffer, or of one peer's part of an AllToAll.
+	count, root   int
+	deterministic bool
+	algorithm     collectives.Algorithm
+	protocol      collectives.Protocol
+	maxCTAs       int // 0 leaves the default
+	src, dst      placement
 	// inPlace puts both buffers where the longer one is placed.
 	inPlace bool
 }
 
 func (tr trial) String() string {
-	return fmt.Sprintf("%v %d x %v %v, %v %v, CTAs %d, src %+v, dst %+v, in place %t",
-		tr.collective, tr.count, tr.dtype, tr.op, tr.algorithm, tr.protocol, tr.maxCTAs, tr.src, tr.dst, tr.inPlace)
+	return fmt.Sprintf("%v %d x %v %v, root %d, %v %v, deterministic %t, CTAs %d, src %+v, dst %+v, in place %t", tr.collective,
+		tr.count, tr.dtype, tr.opOf(0), tr.root, tr.algorithm, tr.protocol, tr.deterministic, tr.maxCTAs, tr.src, tr.dst, tr.inPlace)
+}
+
+func (tr trial) factor(rank int) float64 {
+	if tr.dtype.IsFloat() {
+		return 0.3*float64(rank%5) - 0.7
+	}
+	return float64(rank%5 + 2)
+}
+
+func (tr trial) opOf(rank int) collectives.Op {
+	if tr.scaled {
+		return collectives.ScaledSum(tr.factor(rank))
+	}
+	return tr.op
+}
+
+// hops reports whether the algorithm passes partial results on.
+func (tr trial) hops() bool {
+	return tr.algorithm == collectives.Ring || tr.algorithm == collectives.Tree || tr.algorithm == collectives.Hierarchical
+}
+
+// losesTheMean reports whether the call may be refused, since an 8-bit float cannot carry a partial mean.
+func (tr trial) losesTheMean() bool {
+	return tr.op == collectives.Avg && !tr.scaled && tr.dtype.IsFloat() && tr.dtype.Size() == 1 && tr.hops()
+}
+
+func (tr trial) reduction() reduction {
+	if tr.scaled {
+		tr.op = collectives.Sum
+	}
+	switchAdds := tr.algorithm == collectives.Multimem && tr.op == collectives.Sum && !tr.scaled && !tr.deterministic
+	chains := tr.algorithm == collectives.AutoAlgorithm && tr.collective == plan.Reduce && !tr.deterministic
+	return reduction{tr.dtype, tr.op, tr.hops() || switchAdds || chains}
 }
 
 func (tr trial) lengths(ranks int) (src, dst int) {
@@ -55,45 +91,45 @@ func (tr trial) lengths(ranks int) (src, dst int) {
 		return tr.count, tr.count * ranks
 	case plan.ReduceScatter:
 		return tr.count * ranks, tr.count
+	case plan.AllToAll:
+		return tr.count * ranks, tr.count * ranks
 	default:
 		return tr.count, tr.count
 	}
 }
 
 func (tr trial) enqueue(c *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error {
-	options := []collectives.CallOption{collectives.WithAlgorithm(tr.algorithm), collectives.WithProtocol(tr.protocol)}
+	options := []collectives.CallOption{
+		collectives.WithAlgorithm(tr.algorithm), collectives.WithProtocol(tr.protocol), collectives.WithDeterministic(tr.deterministic),
+	}
 	if tr.maxCTAs != 0 {
 		options = append(options, collectives.WithMaxCTAs(tr.maxCTAs))
 	}
-	switch tr.collective {
+	switch op := tr.opOf(c.Rank()); tr.collective {
 	case plan.AllGather:
 		return c.AllGather(s, dst, src, options...)
 	case plan.ReduceScatter:
-		return c.ReduceScatter(s, dst, src, tr.op, options...)
+		return c.ReduceScatter(s, dst, src, op, options...)
+	case plan.Broadcast:
+		return c.Broadcast(s, dst, src, tr.root, options...)
+	case plan.Reduce:
+		return c.Reduce(s, dst, src, op, tr.root, options...)
+	case plan.AllToAll:
+		return c.AllToAll(s, dst, src, options...)
 	default:
-		return c.AllReduce(s, dst, src, tr.op, options...)
+		return c.AllReduce(s, dst, src, op, options...)
 	}
 }
 
 // verify checks every rank's output against all of the inputs.
 func (tr trial) verify(outputs, inputs [][]byte) error {
-	reduce := reduction{tr.dtype, tr.op, tr.algorithm == collectives.Ring}
 	var checks errgroup.Group
 	for rank, output := range outputs {
 		checks.Go(func() (err error) {
-			switch {
-			case tr.collective == plan.ReduceScatter:
-				parts := make([][]byte, len(inputs))
-				for peer, input := range inputs {
-					parts[peer] = input[rank*len(output):][:len(output)]
-				}
-				err = reduce.verify(output, parts)
-			case rank > 0:
+			if tr.collective == plan.AllReduce && rank > 0 {
 				err = sameBytes(output, outputs[0], "rank 0's")
-			case tr.collective == plan.AllGather:
-				err = sameBytes(output, slices.Concat(inputs...), "the inputs'")
-			default:
-				err = reduce.verify(output, inputs)
+			} else {
+				err = tr.verifyRank(rank, output, inputs)
 			}
 			if err != nil {
 				return fmt.Errorf("rank %d: %w", rank, err)
@@ -102,6 +138,30 @@ func (tr trial) verify(outputs, inputs [][]byte) error {
 		})
 	}
 	return checks.Wait()
+}
+
+func (tr trial) verifyRank(rank int, output []byte, inputs [][]byte) error {
+	parts := slices.Clone(inputs)
+	if size := tr.count * tr.dtype.Size(); tr.collective == plan.ReduceScatter || tr.collective == plan.AllToAll {
+		for peer, input := range inputs {
+			parts[peer] = input[rank*size:][:size]
+		}
+	}
+	switch {
+	case tr.collective == plan.Broadcast:
+		return sameBytes(output, inputs[tr.root], "the root's")
+	case !tr.collective.Reduces():
+		return sameBytes(output, slices.Concat(parts...), "the inputs'")
+	case tr.collective == plan.Reduce && rank != tr.root && tr.inPlace:
+		return sameBytes(output, inputs[rank], "the input's")
+	case tr.collective == plan.Reduce && rank != tr.root:
+		return sameBytes(output, bytes.Repeat([]byte{poison}, len(output)), "the poison's")
+	case tr.scaled:
+		for peer, part := range parts {
+			parts[peer] = prescaled(tr.dtype, tr.factor(peer), part)
+		}
+	}
+	return tr.reduction().verify(output, parts)
 }
 
 func sameBytes(got, want []byte, whose string) error {

@@ -33,15 +33,11 @@ func (b *bench) reduceColumns(tr trial, columns []column, judge func(c column, r
 	tr.src.symmetric, tr.dst.symmetric = true, true
 	eachSchedule(func(schedule trial) {
 		tr.collective, tr.algorithm, tr.protocol, tr.count = schedule.collective, schedule.algorithm, schedule.protocol, len(columns)
-		switch tr.collective {
-		case plan.AllGather:
+		if tr.collective != plan.AllReduce && tr.collective != plan.ReduceScatter || tr.losesTheMean() {
 			return
-		case plan.AllReduce:
-			tr.count *= ranks
-		case plan.ReduceScatter:
 		}
-		if tr.op == collectives.Avg && tr.dtype.IsFloat() && tr.dtype.Size() == 1 && tr.algorithm == collectives.Ring {
-			return // An 8-bit float cannot carry a partial mean.
+		if tr.collective == plan.AllReduce {
+			tr.count *= ranks
 		}
 		outputs := b.outputs(tr, inputs)
 		for rank, output := range outputs {

@@ -115,12 +115,19 @@ struct Reduction : Spelling<kOperation, T> {
   }
 
  private:
+  // A GPU's float addition gives one NaN only.
+  template <class Value>
+  WEFT_FN static Value canonical(Value sum) {
+    if constexpr (WEFT_CPU && kSame<Value, float>) return sum != sum ? bitCast<float>(0x7fffffffu) : sum;
+    return sum;
+  }
+
   template <class Value>
   WEFT_FN static Value apply(Value a, Value b) {
     if constexpr (kOp == Op::kSum && Value(0.5) == Value(0)) {
       return static_cast<Value>(static_cast<u64>(a) + static_cast<u64>(b));
     } else if constexpr (kOp == Op::kSum) {
-      return a + b;
+      return canonical(a + b);
     } else if constexpr (kOp == Op::kMin) {
       return b < a ? b : a;
     } else if constexpr (kOp == Op::kMax) {
