@@ -83,6 +83,7 @@ func mutationScenarios() (scenarios []scenario) {
 	add(pulling, floats(plan.AllReduce, collectives.Multimem, collectives.Bulk, 1000, true))
 	for _, tr := range []trial{
 		floats(plan.AllGather, collectives.Multimem, collectives.Bulk, 1000, true),
+		floats(plan.ReduceScatter, collectives.Multimem, collectives.Bulk, 1000, true),
 		floats(plan.AllReduce, collectives.Ring, collectives.Counted, 3000, true),
 	} {
 		tr.inPlace = true

@@ -17,13 +17,13 @@
   X(weft_two_shot_sum_##type, Exchange<Shape::kTwoShot, SumOf<Element>>) \
   X(weft_scatter_sum_##type, Exchange<Shape::kScatter, SumOf<Element>>)
 
-#define WEFT_EACH_KERNEL(X)                                    \
-  X(weft_tiles_general, Interpreter<Tiles<Reducing<General>>>) \
-  X(weft_tiles_offloading, Interpreter<Tiles<Offloading>>)     \
-  X(weft_packets_general, Interpreter<Packets<General>>)       \
-  X(weft_gather, Exchange<Shape::kGather, SumOf<Float32>>)     \
-  WEFT_EACH_SUM(X, float32, Float32)                           \
-  WEFT_EACH_SUM(X, float16, Float16)                           \
+#define WEFT_EACH_KERNEL(X)                                          \
+  X(weft_tiles_general, Interpreter<Tiles<Reducing<General>>>)       \
+  X(weft_tiles_offloading, Interpreter<Tiles<Offloading<kAnyPull>>>) \
+  X(weft_packets_general, Interpreter<Packets<General>>)             \
+  X(weft_gather, Exchange<Shape::kGather, SumOf<Float32>>)           \
+  WEFT_EACH_SUM(X, float32, Float32)                                 \
+  WEFT_EACH_SUM(X, float16, Float16)                                 \
   WEFT_EACH_SUM(X, bfloat16, BFloat16)
 
 WEFT_EACH_KERNEL(WEFT_COLLECTIVE)

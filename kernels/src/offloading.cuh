@@ -1,48 +1,51 @@
 // Moves that leave their arithmetic to the fabric: reds, pullReds and multicast copies. Each has one source.
-// They have a kernel of their own, since a pullRed takes most of a thread's registers.
 #pragma once
 
 #include "src/tiles.cuh"
 
 namespace weft::kernels {
 
+// On fabric a pullRed takes 140 registers, and a second one in the same loop spills. So there each
+// weft_offload has a kernel that does that pullRed and no red, and one more kernel does the rest.
+constexpr int kNoPull = -1, kAnyPull = -2;
+
+template <int kPull>
 class Offloading : public Blocks {
  public:
   using Blocks::Blocks;
 
   WEFT_FN bool moveAll() const {
-    const auto whole = [&](const Move& move, u32 offset, u32 bytes) {
-      return carry<4, false>(move, offset, bytes);
-    };
-    const auto ragged = [&](const Move& move, u32 offset, u32 bytes) {
-      return carry<1, true>(move, offset, bytes);
-    };
-    return eachWhole<4>(whole) && eachRagged(ragged);
+    return step_.eachBlock(
+        channel_.args.piece_bytes, Lanes::kBytes,
+        [&](const Move& move, u32 block, u32 bytes) { return carry(move, block * Lanes::kBytes, bytes); });
   }
 
  private:
-  template <u32 kDepth, bool kRagged>
+  using Lanes = Block<4>;
+
   WEFT_FN bool carry(const Move& move, u32 offset, u32 bytes) const {
     const u32 units = unitsIn(bytes);
+    const bool ragged = has(WEFT_MISALIGNED) || bytes % kUnitBytes != 0;
     const Place from = move.sources().place();
-    Block<kDepth> block;
+    Lanes block;
     block.clear();
-    if (!from.isEveryone()) {
-      readLocal<kRagged>(block, from, offset, bytes);
-    } else if (!channel_.port.pulling(block, units, [&] { pull(block, from.everyone() + offset, units); })) {
+    if (kPull == kNoPull || !from.isEveryone()) {
+      readLocal(block, from, offset, bytes, ragged);
+    } else if (!pull(block, from.everyone() + offset, units)) {
       return false;
+    } else if (has(WEFT_IN_PLACE) && !from.isMailbox() && !move.destinations().place().isRemote()) {
+      channel_.port.fenceOwnPull();
     }
-    if (has(WEFT_ACCUMULATES)) accumulate(block, from, offset, units);
-    write<kRagged, true>(block, move.destinations(), move.destinationCount, offset, bytes, [&](Place to) {
-      if (!step_.reds()) return put<kRagged, true>(to, block, offset, bytes);
+    if (kPull < 0 && has(WEFT_ACCUMULATES)) accumulate(block, from, offset, units);
+    write<true>(block, move.destinations(), move.destinationCount, offset, bytes, ragged, [&](Place to) {
+      if (kPull >= 0 || !step_.reds()) return put<true>(to, block, offset, bytes, ragged);
       reach<true>(to, offset, [&](auto at) { red(at, block, units); });
     });
     return true;
   }
 
   // Translates to or from an accumulator's form, and empties one that has been read.
-  template <u32 kDepth>
-  WEFT_FN void accumulate(Block<kDepth>& block, Place from, u32 offset, u32 units) const {
+  WEFT_FN void accumulate(Lanes& block, Place from, u32 offset, u32 units) const {
     block.eachUnit(units, [&](u32 slot, u32 unit) {
       WEFT_UNROLL
       for (u32 word = 0; word < 4; ++word)
@@ -51,16 +54,17 @@ class Offloading : public Blocks {
     });
   }
 
-  template <u32 kDepth>
-  WEFT_FN void pull(Block<kDepth>& block, Multicast from, u32 units) const {
-    dispatch([&](auto reduction) {
-      if constexpr (reduction.kPull) channel_.port.template pull<decltype(reduction)>(block, from, units);
+  WEFT_FN bool pull(Lanes& block, Multicast from, u32 units) const {
+    return channel_.port.pull(block, from, units, [&](auto visit) {
+      dispatch([&](auto reduction) {
+        if constexpr (reduction.kPull) visit(reduction);
+      });
     });
   }
 
   // Only exact reductions are multicast, since their order of arrival does not show.
-  template <class To, u32 kDepth>
-  WEFT_FN void red(To to, const Block<kDepth>& block, u32 units) const {
+  template <class To>
+  WEFT_FN void red(To to, const Lanes& block, u32 units) const {
     dispatch([&](auto reduction) {
       using R = decltype(reduction);
       using T = typename R::Element;
@@ -73,7 +77,7 @@ class Offloading : public Blocks {
   template <class Visit>
   WEFT_FN void dispatch(Visit visit) const {
     // clang-format off
-    switch (channel_.args.offload) {
+    switch (kPull >= 0 ? kPull : channel_.args.offload) {
       case WEFT_SUM_U32:  return visit(Reduction<Op::kSum, u32>{});
       case WEFT_SUM_U64:  return visit(Reduction<Op::kSum, u64>{});
       case WEFT_SUM_F16:  return visit(Reduction<Op::kSum, Half>{});

@@ -35,6 +35,29 @@ class Reducing : public Blocks {
     return false;
   }
 
+  // Calls carry(move, offset, bytes) for the whole units of every move, unless they are misaligned.
+  template <u32 kDepth, class Carry>
+  WEFT_FN bool eachWhole(Carry carry) const {
+    const auto visit = [&](const Move& move, u32 block, u32 bytes) {
+      const u32 whole = bytes - bytes % kUnitBytes;
+      return whole == 0 || carry(move, block * Block<kDepth>::kBytes, whole);
+    };
+    return has(WEFT_MISALIGNED) || step_.eachBlock(channel_.args.piece_bytes, Block<kDepth>::kBytes, visit);
+  }
+
+  // The same for what eachWhole leaves, in blocks of depth 1 that may have any length and alignment.
+  template <class Carry>
+  WEFT_FN bool eachRagged(Carry carry) const {
+    const bool onlyTails = !has(WEFT_MISALIGNED);
+    if (onlyTails && channel_.args.message_bytes % kUnitBytes == 0) return true;
+    const u32 blockBytes = onlyTails ? channel_.args.piece_bytes : Block<1>::kBytes;
+    return step_.eachBlock(
+        channel_.args.piece_bytes, blockBytes, [&](const Move& move, u32 block, u32 bytes) {
+          const u32 skipped = onlyTails ? bytes - bytes % kUnitBytes : 0;
+          return skipped == bytes || carry(move, block * blockBytes + skipped, bytes - skipped);
+        });
+  }
+
   template <u32 kDepth, u32 kBatch>
   WEFT_FN bool moveWhole() const {
     return eachWhole<kDepth>([&](const Move& move, u32 offset, u32 bytes) {
@@ -106,7 +129,7 @@ class Reducing : public Blocks {
       if (from.isRemote()) {
         channel_.port.take(in[i], i, from.remote() + offset, units);
       } else {
-        readLocal<kRagged>(in[i], from, offset, bytes);
+        readLocal(in[i], from, offset, bytes, kRagged);
       }
     }
     if constexpr (kGeneral && kBatch > 1) {
@@ -133,8 +156,8 @@ class Reducing : public Blocks {
 
   template <bool kRagged, u32 kDepth>
   WEFT_FN void putAll(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes) const {
-    write<kRagged, kGeneral>(out, places, count, offset, bytes,
-                             [&](Place to) { put<kRagged, kGeneral>(to, out, offset, bytes); });
+    write<kGeneral>(out, places, count, offset, bytes, kRagged,
+                    [&](Place to) { put<kGeneral>(to, out, offset, bytes, kRagged); });
   }
 
   Reducer reducer_;

@@ -20,7 +20,7 @@ struct Tiles {
   }
 };
 
-// What movers share: dealing out blocks, and reading and writing them.
+// What movers share: reading and writing blocks. A ragged one may have any length and local alignment.
 class Blocks {
  public:
   WEFT_FN Blocks(Channel& channel, const Step& step) : channel_(channel), step_(step) {}
@@ -28,33 +28,10 @@ class Blocks {
  protected:
   WEFT_FN bool has(weft_flag flag) const { return channel_.args.flags & flag; }
 
-  // Calls carry(move, offset, bytes) for the whole units of every move, unless they are misaligned.
-  template <u32 kDepth, class Carry>
-  WEFT_FN bool eachWhole(Carry carry) const {
-    const auto visit = [&](const Move& move, u32 block, u32 bytes) {
-      const u32 whole = bytes - bytes % kUnitBytes;
-      return whole == 0 || carry(move, block * Block<kDepth>::kBytes, whole);
-    };
-    return has(WEFT_MISALIGNED) || step_.eachBlock(channel_.args.piece_bytes, Block<kDepth>::kBytes, visit);
-  }
-
-  // The same for what eachWhole leaves, in blocks of depth 1 that may have any length and alignment.
-  template <class Carry>
-  WEFT_FN bool eachRagged(Carry carry) const {
-    const bool onlyTails = !has(WEFT_MISALIGNED);
-    if (onlyTails && channel_.args.message_bytes % kUnitBytes == 0) return true;
-    const u32 blockBytes = onlyTails ? channel_.args.piece_bytes : Block<1>::kBytes;
-    return step_.eachBlock(
-        channel_.args.piece_bytes, blockBytes, [&](const Move& move, u32 block, u32 bytes) {
-          const u32 skipped = onlyTails ? bytes - bytes % kUnitBytes : 0;
-          return skipped == bytes || carry(move, block * blockBytes + skipped, bytes - skipped);
-        });
-  }
-
   // A peer's buffer and a mailbox are aligned and padded, so only a local buffer can be ragged.
-  template <bool kRagged, u32 kDepth>
-  WEFT_FN static void readLocal(Block<kDepth>& in, Place from, u32 offset, u32 bytes) {
-    if (kRagged && !from.isMailbox()) {
+  template <u32 kDepth>
+  WEFT_FN static void readLocal(Block<kDepth>& in, Place from, u32 offset, u32 bytes, bool ragged) {
+    if (ragged && !from.isMailbox()) {
       in.loadBytes(from.local() + offset, bytes);
     } else {
       in.load(from.local() + offset, unitsIn(bytes));
@@ -62,14 +39,14 @@ class Blocks {
   }
 
   // Calls send(place) for each place but the first if that is local.
-  template <bool kRagged, bool kMulticasts, u32 kDepth, class Send>
-  WEFT_FN void write(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes,
+  template <bool kMulticasts, u32 kDepth, class Send>
+  WEFT_FN void write(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes, bool ragged,
                      Send send) const {
     const u32 units = unitsIn(bytes);
     const Place first = places.place();
     const u32 own = !first.isRemote();
     if (own)
-      kRagged ? out.storeBytes(first.local() + offset, bytes) : out.store(first.local() + offset, units);
+      ragged ? out.storeBytes(first.local() + offset, bytes) : out.store(first.local() + offset, units);
     if (own == count) return;
     // A multicast in place comes back over the input that this warp has just read.
     if (kMulticasts && first.isEveryone() && !first.isMailbox() && has(WEFT_IN_PLACE) &&
@@ -81,10 +58,10 @@ class Blocks {
     });
   }
 
-  template <bool kRagged, bool kMulticasts, u32 kDepth>
-  WEFT_FN void put(Place to, const Block<kDepth>& out, u32 offset, u32 bytes) const {
+  template <bool kMulticasts, u32 kDepth>
+  WEFT_FN void put(Place to, const Block<kDepth>& out, u32 offset, u32 bytes, bool ragged) const {
     reach<kMulticasts>(to, offset, [&](auto at) {
-      if (kRagged && !to.isMailbox() && !has(WEFT_COUNTED)) {
+      if (ragged && !to.isMailbox() && !has(WEFT_COUNTED)) {
         channel_.port.sendBytes(at, out, bytes);
       } else {
         sendUnits<Copy>(at, out, unitsIn(bytes));

@@ -8,9 +8,10 @@
 //   fetching(calls)                    runs calls(), which fetches blocks, and waits for them
 //     fetch<kDepth>(bay, from, units)  blocks fetched together take different bays
 //   take(block, bay, from, units)      afterwards, with the same arguments: fills the block
-//   pulling(block, units, calls)       runs calls(), which makes one pull, and fills the block
-//     pull<R>(block, from, units)      a pullRed of a Multicast, for a Reduction R
-//   sending(block, units, calls)       runs calls(), which sends the block to Remote or Multicast places
+//   pull(block, from, units, choose)   a pullRed of a Multicast. choose(visit) calls visit(R{}) for a
+//   Reduction R fenceOwnPull()                     due before a block is stored over the place that it was
+//   pulled from sending(block, units, calls)       runs calls(), which sends the block to Remote or Multicast
+//   places
 //     send<R>(to, block, units)        a put, or with a Reduction for R a red
 //     sendBytes(to, block, bytes)      writes nothing past `bytes`
 //     sendCounted<R>(to, counter, block, units)
@@ -59,22 +60,19 @@ class BasicPort {
     block.load(staging_ + bay * Block<kDepth>::kBytes, units);
   }
 
-  template <u32 kDepth, class Calls>
-  [[nodiscard]] WEFT_FN bool pulling(Block<kDepth>& block, u32 units, Calls calls) {
-    if (!fetching(calls)) return false;
-    block.load(staging_, units);
-    return true;
-  }
-
-  template <class R, u32 kDepth>
-  WEFT_FN void pull(Block<kDepth>&, Multicast from, u32 units) {
-    queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);
-  }
-
   WEFT_FN void fenceOwnReads() {
     Warp::sync();
+    if (Warp::rank() != 0) return;
     releaseToPeers();
     acquireFromPeers();
+  }
+
+  WEFT_FN void fenceOwnPull() {
+    if (Warp::rank() == 0) {
+      releaseTransfers();
+      acquireTransfers();
+    }
+    Warp::sync();
   }
 
   // A lane overwrites only units that it has itself taken, so no sync is due after take().
@@ -109,6 +107,20 @@ class BasicPort {
   [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }
 
  protected:
+  WEFT_FN const Endpoints& endpoints() const { return queue_.endpoints(); }
+
+  template <u32 kDepth, class Choose>
+  WEFT_FN bool pullThroughSwitch(Block<kDepth>& block, Multicast from, u32 units, Choose choose) {
+    const bool pulled = fetching([&] {
+      choose([&](auto reduction) {
+        using R = decltype(reduction);
+        queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);
+      });
+    });
+    if (pulled) block.load(staging_, units);
+    return pulled;
+  }
+
   Shared staging_;
   // A phase holds one block for each rank at most.
   Queue<Warp, false> queue_;
@@ -133,36 +145,9 @@ class BasicPort {
     block.load(isa::mapped(from), units);
   }
 
-  template <u32 kDepth, class Calls>
-  [[nodiscard]] WEFT_FN bool pulling(Block<kDepth>&, u32, Calls calls) {
-    calls();
-    return true;
-  }
-
-  template <class R, u32 kDepth>
-  WEFT_FN void pull(Block<kDepth>& block, Multicast from, u32 units) {
-    if constexpr (impl::kSwitchPulls<R>) {
-      if (endpoints_.has(kHardwareMulticast)) {
-        isa::fenceAliases();
-        block.eachUnit(units, [&](u32 slot, u32 unit) {
-          block.slots[slot] = impl::pullUnit<R>(endpoints_.multimem(from + unit * kUnitBytes));
-        });
-        return isa::fenceAliases();
-      }
-    }
-    block.load(isa::mapped(endpoints_.at(0, from.offset())), units);
-    WEFT_NO_UNROLL
-    for (u32 rank = 1; rank < endpoints_.ranks; ++rank) {
-      Block<kDepth> next;
-      next.clear();
-      next.load(isa::mapped(endpoints_.at(rank, from.offset())), units);
-      block.eachSlot(
-          units, [&](u32 slot) { block.slots[slot] = R::combineUnits(block.slots[slot], next.slots[slot]); });
-    }
-  }
-
   // Each lane stores over what it has itself loaded.
   WEFT_FN void fenceOwnReads() {}
+  WEFT_FN void fenceOwnPull() {}
 
   // The release fence that must follow is what waits for plain stores.
   template <u32 kDepth, class Calls>
@@ -191,17 +176,64 @@ class BasicPort {
   [[nodiscard]] WEFT_FN bool healthy() const { return true; }
   [[nodiscard]] WEFT_FN bool close() { return true; }
 
+ protected:
+  WEFT_FN const Endpoints& endpoints() const { return endpoints_; }
+
+  template <u32 kDepth, class Choose>
+  WEFT_FN bool pullThroughSwitch(Block<kDepth>& block, Multicast from, u32 units, Choose choose) {
+    isa::fenceAliases();
+    choose([&](auto reduction) {
+      block.eachUnit(units, [&](u32 slot, u32 unit) {
+        block.slots[slot] =
+            impl::pullUnit<decltype(reduction)>(endpoints_.multimem(from + unit * kUnitBytes));
+      });
+    });
+    isa::fenceAliases();
+    return true;
+  }
+
  private:
   Endpoints endpoints_;
 };
 
 #endif
 
-#if WEFT_MAPPED
-
-class Port : public BasicPort {
+// Adds what is the same whether or not blocks are staged.
+class PullingPort : public BasicPort {
  public:
   using BasicPort::BasicPort;
+
+  // Where multicast is emulated it gets each rank's block in turn, and rounds after each as a switch may.
+  template <u32 kDepth, class Choose>
+  [[nodiscard]] WEFT_FN bool pull(Block<kDepth>& block, Multicast from, u32 units, Choose choose) {
+    if constexpr (!WEFT_MAPPED || WEFT_SM90) {
+      if (endpoints().has(kHardwareMulticast)) return pullThroughSwitch(block, from, units, choose);
+    }
+    WEFT_NO_UNROLL
+    for (u32 rank = 0; rank < endpoints().ranks; ++rank) {
+      const Remote at = endpoints().at(rank, from.offset());
+      if (!fetching([&] { fetch<kDepth>(0, at, units); })) return false;
+      Block<kDepth> next;
+      next.clear();
+      take(next, 0, at, units);
+      if (rank != 0) {
+        choose([&](auto reduction) {
+          next.eachSlot(units, [&](u32 slot) {
+            next.slots[slot] = reduction.combineUnits(block.slots[slot], next.slots[slot]);
+          });
+        });
+      }
+      next.eachSlot(units, [&](u32 slot) { block.slots[slot] = next.slots[slot]; });
+    }
+    return true;
+  }
+};
+
+#if WEFT_MAPPED
+
+class Port : public PullingPort {
+ public:
+  using PullingPort::PullingPort;
 
   // Whether sendCounted can differ from send.
   static constexpr bool kCanCount = false;
@@ -238,9 +270,9 @@ class Port : public BasicPort {
 
 #else
 
-class Port : public BasicPort {
+class Port : public PullingPort {
  public:
-  using BasicPort::BasicPort;
+  using PullingPort::PullingPort;
 
   static constexpr bool kCanCount = true;
 
@@ -277,7 +309,7 @@ class Port : public BasicPort {
   }
 
  private:
-  WEFT_FN bool counts() const { return queue_.endpoints().has(kHardwareCounting); }
+  WEFT_FN bool counts() const { return endpoints().has(kHardwareCounting); }
 
   // Stages make(i), and calls issue(i, where it is staged), for each i below count.
   template <class Make, class Issue>

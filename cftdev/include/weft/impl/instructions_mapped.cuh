@@ -107,13 +107,17 @@ WEFT_FN Word multimemLoadReduce(Remote from) {
   return value;
 }
 
-// For floats.
-template <class R>
-WEFT_FN Unit multimemLoadReduceUnit(Remote from) {
+// The sum of floats.
+template <class T>
+WEFT_FN Unit multimemLoadSum(Remote from) {
+  static constexpr char kFloat[] = "f32", kHalf[] = "f16x2", kBFloat[] = "bf16x2";
   Unit unit;
-  asm volatile("multimem.ld_reduce.relaxed.sys.global.v4%4 {%0, %1, %2, %3}, [%5];"
+  asm volatile("multimem.ld_reduce.relaxed.sys.global.add.v4.%4 {%0, %1, %2, %3}, [%5];"
                : "=r"(unit.words[0]), "=r"(unit.words[1]), "=r"(unit.words[2]), "=r"(unit.words[3])
-               : "C"(R::kWordName), "l"(from.handle())
+               : "C"(kSame<T, float>  ? kFloat
+                     : kSame<T, Half> ? kHalf
+                                      : kBFloat),
+                 "l"(from.handle())
                : "memory");
   return unit;
 }

@@ -13,6 +13,11 @@ constexpr bool kSwitchWrites<Copy> = WEFT_SM90;
 template <class R>
 constexpr bool kSwitchPulls = WEFT_SM90 && sizeof(typename R::Element) > 1;
 
+// These have instructions that take a whole unit.
+template <class R>
+constexpr bool kAddsFloats =
+    R::kOp == Op::kSum && (kSame<typename R::Element, float> || sizeof(typename R::Element) == 2);
+
 // A float red flushes subnormals, which can change the sum only with an operand below 2^-100.
 WEFT_FN bool outweighsSubnormals(u32 bits) { return (bits >> 23 & 0xff) >= 127 - 100; }
 
@@ -53,7 +58,7 @@ WEFT_FN void writeUnit(Remote to, const Unit& unit) {
     reduceInto<R, kMultimem>(to + 8, bitCast<UnitHalves>(unit).high);
   } else {
     using T = typename R::Element;
-    if constexpr (WEFT_SM90 && !kMultimem && R::kOp == Op::kSum && (kSame<T, float> || sizeof(T) == 2)) {
+    if constexpr (WEFT_SM90 && !kMultimem && kAddsFloats<R>) {
       bool exact = true;
       WEFT_UNROLL
       for (const u32 word : unit.words) exact &= sizeof(T) == 2 || outweighsSubnormals(word);
@@ -70,8 +75,8 @@ WEFT_FN Unit pullUnit(Remote from) {
   if constexpr (sizeof(T) == 8) {
     return bitCast<Unit>(
         UnitHalves{isa::multimemLoadReduce<R, u64>(from), isa::multimemLoadReduce<R, u64>(from + 8)});
-  } else if constexpr (kSame<T, float> || sizeof(T) == 2) {
-    return isa::multimemLoadReduceUnit<R>(from);
+  } else if constexpr (kAddsFloats<R>) {
+    return isa::multimemLoadSum<T>(from);
   } else {
     Unit unit;
     WEFT_UNROLL
