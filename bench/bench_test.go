@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
 )
 
 func smallConfig(c collective) Config {
@@ -77,9 +78,12 @@ func TestTableHasTheShapeOfNCCLTests(t *testing.T) {
 		allReduce:     {{"8", "2", "float", "sum", "-1"}, {"1000", "250", "float", "sum", "-1"}},
 		allGather:     {{"0", "0", "float", "none", "-1"}, {"960", "80", "float", "none", "-1"}},
 		reduceScatter: {{"0", "0", "float", "sum", "-1"}, {"960", "80", "float", "sum", "-1"}},
+		broadcast:     {{"8", "2", "float", "none", "2"}, {"1000", "250", "float", "none", "2"}},
+		reduce:        {{"8", "2", "float", "sum", "2"}, {"1000", "250", "float", "sum", "2"}},
+		allToAll:      {{"0", "0", "float", "none", "-1"}, {"960", "80", "float", "none", "-1"}},
 	} {
 		config := smallConfig(c)
-		config.Ranks, config.Sizes = 3, []int{8, 1000}
+		config.Ranks, config.Root, config.Sizes = 3, 2, []int{8, 1000}
 		_, output, err := runSweep(t, config)
 		require.NoError(t, err)
 		rows := tableRows(t, output)
@@ -100,10 +104,12 @@ func TestSettingsGiveRightResults(t *testing.T) {
 		"ring mean":         func(c *Config) { c.Algorithm, c.DTypes, c.Ops = "ring", []string{"bfloat16"}, []string{"avg"} },
 		"graphs":            func(c *Config) { c.Replays, c.Calls, c.Checks = 2, 2, 2 },
 		"plain, unaligned":  func(c *Config) { c.PlainBuffers, c.Unalign = true, 3 },
+		"every root":        func(c *Config) { c.AllRoots = true },
+		"deterministic":     func(c *Config) { c.Deterministic = true },
 		"one rank":          func(c *Config) { c.Ranks = 1 },
 		"several periods":   func(c *Config) { c.DTypes, c.Sizes = []string{"uint8"}, []int{7 * patternPeriod} },
 	} {
-		for _, c := range []collective{allReduce, allGather, reduceScatter} {
+		for _, c := range allCollectives {
 			t.Run(name+"/"+string(c), func(t *testing.T) {
 				config := smallConfig(c)
 				config.Ranks = 3
@@ -123,10 +129,10 @@ func TestSettingsGiveRightResults(t *testing.T) {
 }
 
 func TestOneWrongElementFailsTheRun(t *testing.T) {
-	for _, c := range []collective{allReduce, allGather, reduceScatter} {
+	for _, c := range allCollectives {
 		for replays := range 2 {
 			config := smallConfig(c)
-			config.Replays, config.hooks.wrapWeft = replays, corruptLastElement
+			config.Root, config.Replays, config.hooks.wrapWeft = 1, replays, corruptLastElement
 			_, output, err := runSweep(t, config)
 			require.EqualError(t, err, "wrong elements in Weft's results: 2")
 			row := tableRows(t, output)[0]
@@ -134,6 +140,59 @@ func TestOneWrongElementFailsTheRun(t *testing.T) {
 			assert.Contains(t, output, "# Out of bounds values : 2 FAILED")
 		}
 	}
+}
+
+func TestAReduceThatWritesBeyondItsRootFails(t *testing.T) {
+	config := smallConfig(reduce)
+	config.hooks.wrapWeft = func(l library) library {
+		return tampered{l, func(inner library, r *rank, w *workload, dst, src cftdev.Buffer) error {
+			everywhere := *w
+			everywhere.Collective = allReduce
+			return inner.enqueue(r, &everywhere, dst, src)
+		}}
+	}
+	_, _, err := runSweep(t, config)
+	assert.EqualError(t, err, "wrong elements in Weft's results: 512", "1 rank, 2 placements, 256 elements")
+}
+
+func TestRowsGoByTypeThenOpThenRoot(t *testing.T) {
+	config := smallConfig(reduce)
+	config.DTypes, config.Ops, config.AllRoots = []string{"UINT32", "int8"}, []string{"or", "mulsum"}, true
+	_, output, err := runSweep(t, config)
+	require.NoError(t, err)
+	var rows []string
+	for _, row := range tableRows(t, output) {
+		rows = append(rows, strings.Join(row[2:5], " "))
+	}
+	assert.Equal(t, []string{
+		"uint32 or 0", "uint32 or 1", "uint32 mulsum 0", "uint32 mulsum 1", "int8 or 0", "int8 or 1", "int8 mulsum 0", "int8 mulsum 1",
+	}, rows)
+}
+
+func TestAllSkipsWhatCannotGoTogether(t *testing.T) {
+	for lists, want := range map[[2]string]int{{"all", "all"}: 6*9 + 6*6, {"half", "all"}: 6, {"all", "xor"}: 6} {
+		config := Config{Collective: string(allReduce), DTypes: []string{lists[0]}, Ops: []string{lists[1]}}
+		pairings, err := config.pairings()
+		require.NoError(t, err)
+		assert.Len(t, pairings, want, lists)
+	}
+}
+
+func TestNames(t *testing.T) {
+	for name, want := range map[string]cftdev.DType{"Half": cftdev.Float16, "FLOAT16": cftdev.Float16, "f8e5m2": cftdev.Float8E5M2} {
+		got, err := ParseDType(name)
+		require.NoError(t, err)
+		assert.Equal(t, want, got)
+	}
+	for name, want := range map[string]collectives.Op{"PROD": collectives.Prod, "mulsum": collectives.ScaledSum(2)} {
+		got, err := ParseOp(name)
+		require.NoError(t, err)
+		assert.Equal(t, want, got)
+	}
+	_, err := ParseDType("all")
+	assert.ErrorContains(t, err, `dtype: unknown value "all"; use int8, `)
+	_, err = ParseOp("")
+	assert.ErrorContains(t, err, `op: unknown value ""; use sum, `)
 }
 
 func TestALibraryThatDoesNothingFails(t *testing.T) {
@@ -223,8 +282,15 @@ func TestBadConfigsAreRefusedBeforeAnyOutput(t *testing.T) {
 	dir := t.TempDir()
 	for want, change := range map[string]func(*Config){
 		`collective: unknown value "scan"`:     func(c *Config) { c.Collective = "scan" },
-		`--datatype: unknown value "int8"`:     func(c *Config) { c.DTypes = []string{"float32", "int8"} },
-		`--op: unknown value "prod"`:           func(c *Config) { c.Ops = []string{"prod"} },
+		`--datatype: unknown value "int16"`:    func(c *Config) { c.DTypes = []string{"float32", "int16"} },
+		`--op: unknown value "mod"`:            func(c *Config) { c.Ops = []string{"mod"} },
+		"--op: xor needs an integer type":      func(c *Config) { c.DTypes, c.Ops = []string{"int8", "half"}, []string{"xor"} },
+		"--root: 2 is not one of the 2 ranks":  func(c *Config) { c.Root = 2 },
+		"--root: -1 is negative":               func(c *Config) { c.Root = -1 },
+		"--inner":                              func(c *Config) { c.Inner = "star" },
+		"--outer":                              func(c *Config) { c.Outer = "star" },
+		"--group-size: -1 is negative":         func(c *Config) { c.GroupSize = -1 },
+		"the number of rows":                   func(c *Config) { c.Sizes, c.Ops, c.DTypes = make([]int, maxSizes), []string{"all"}, []string{"all"} },
 		"--algo":                               func(c *Config) { c.Algorithm = "star" },
 		"--protocol":                           func(c *Config) { c.Protocol = "pigeon" },
 		`--transport: unknown value "tcp"`:     func(c *Config) { c.Transport = "tcp" },

@@ -56,7 +56,7 @@ func (d *driver) checkRound(ctx context.Context, single *loop, p *pattern) (int,
 		},
 		func(ctx context.Context, r *rank) (err error) {
 			dst, _ := d.arenas[r.index].raw.place(d.w, r.index, single.mode, 0)
-			wrong[r.index], err = verify(ctx, r, dst, p)
+			wrong[r.index], err = verify(ctx, r, dst, p, single.mode)
 			return err
 		},
 	} {
@@ -86,11 +86,11 @@ func fill(r *rank, dst cftdev.Buffer, tile []byte) error {
 	return err
 }
 
-func verify(ctx context.Context, r *rank, output cftdev.Buffer, p *pattern) (wrong int, err error) {
+func verify(ctx context.Context, r *rank, output cftdev.Buffer, p *pattern, m mode) (wrong int, err error) {
 	if r.host == nil {
 		r.host = make([]byte, chunkBytes)
 	}
-	for _, s := range p.expected(r.index) {
+	for _, s := range p.expected(r.index, m) {
 		step := chunkBytes / len(s.tile) * len(s.tile)
 		for at := 0; at < s.length; at += step {
 			if ctx.Err() != nil {

@@ -28,10 +28,10 @@ func (r *report) comparison(results *Results) {
 	r.comment(`A ratio is NCCL's time over Weft's, so above 1 Weft is faster. "=" marks a tie: under 5% or 0.2 us apart.`)
 	r.comment("The floor moves the same bytes with no synchronisation. Rotating calls never find their buffers in L2.")
 	r.comment("")
-	widths := []int{11, 9, 6, 9, 9, 8, 7, 9, 7, 7, 9, 9, 9, 9, 7}
+	widths := []int{11, 9, 6, 5, 9, 9, 8, 7, 9, 7, 7, 9, 9, 9, 9, 7}
 	table := func(cells ...string) { r.line("#" + alignRight(cells, widths)[1:]) }
-	table("", "", "", "", "NCCL", "", "", "NCCL", "", "NCCL", "", "device", "rotating", "rotating", "")
-	table("size", "type", "redop", "Weft", "best", "set-up", "ratio ", "plain", "ratio ", "#wrong", "floor", "copy", "Weft", "NCCL", "ratio ")
+	table("", "", "", "", "", "NCCL", "", "", "NCCL", "", "NCCL", "", "device", "rotating", "rotating", "")
+	table("size", "type", "redop", "root", "Weft", "best", "set-up", "ratio ", "plain", "ratio ", "#wrong", "floor", "copy", "Weft", "NCCL", "ratio ")
 	for _, row := range rows {
 		weft, best, plain := row.best(subjectWeft, outOfPlace), row.best(subjectNCCL, outOfPlace), row.best(subjectNCCLPlain, outOfPlace)
 		coldWeft, coldBest := row.cold(subjectWeft), row.cold(subjectNCCL)
@@ -42,7 +42,7 @@ func (r *report) comparison(results *Results) {
 				wrong = strconv.Itoa(row.wrong(subjectNCCL))
 			}
 		}
-		table(strconv.Itoa(row.Bytes), row.DType, row.Op, formatTime(weft),
+		table(strconv.Itoa(row.Bytes), row.DType, row.Op, strconv.Itoa(row.Root), formatTime(weft),
 			formatTime(best), setup, formatRatio(best, weft), formatTime(plain), formatRatio(plain, weft), wrong,
 			formatTime(row.best(subjectFloor, outOfPlace)), formatTime(row.best(subjectCopy, outOfPlace)),
 			formatTime(coldWeft), formatTime(coldBest), formatRatio(coldBest, coldWeft))
@@ -65,7 +65,12 @@ func formatRatio(theirs, ours *Series) string {
 }
 
 func (r *report) warnings(rows []Row) {
+	noted := map[string]bool{"": true}
 	for _, row := range rows {
+		if !noted[row.NCCLLacks] {
+			noted[row.NCCLLacks] = true
+			r.comment("NOTE: " + row.NCCLLacks + ", so those rows show only Weft and the floor")
+		}
 		floor, copied := row.best(subjectFloor, outOfPlace), row.best(subjectCopy, outOfPlace)
 		if floor != nil && copied != nil && floor.Median > floorSlack*copied.Median {
 			r.comment(fmt.Sprintf("WARNING: at %d bytes of %s the floor takes %.0f%% longer than a device copy, so it is a loose bound",

@@ -7,24 +7,25 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
-	"github.com/weft-gpu/weft/internal/nccl"
 )
 
 // Config describes a sweep. Only Collective is required. Errors name a field by
 // the flag of "weft bench" that sets it.
 type Config struct {
-	// Collective is "allreduce", "allgather" or "reducescatter".
+	// Collective is "allreduce", "allgather", "reducescatter", "broadcast", "reduce" or "alltoall".
 	Collective string `json:"collective"`
 	// Sizes are the bytes of each row's larger buffer. The default is a short sweep.
 	Sizes []int `json:"sizes"`
 	// DTypes and Ops hold nccl-tests' names, or "all". The defaults are float and sum.
 	DTypes []string `json:"dtypes"`
 	Ops    []string `json:"ops"`
+	// Root is the root of a broadcast or a reduce. AllRoots gives every rank a turn instead.
+	Root     int  `json:"root"`
+	AllRoots bool `json:"all_roots,omitempty"`
 	// Ranks defaults to one per device, and at least 2.
 	Ranks int `json:"ranks"`
-	// Devices are names for [cftdev.Open], dealt to the ranks in turn. The
+	// Devices are names for cftdev.Open, dealt to the ranks in turn. The
 	// default, "auto", is every visible GPU, or cpu where there is none.
 	Devices []string `json:"devices"`
 	// Transport is "auto", "fabric", "mapped" or "cpu".
@@ -32,6 +33,13 @@ type Config struct {
 	// Algorithm and Protocol force Weft's choices. They default to "auto".
 	Algorithm string `json:"algorithm"`
 	Protocol  string `json:"protocol"`
+	// GroupSize is the ranks in each group of the hierarchical algorithm. The default follows the hardware.
+	GroupSize int `json:"group_size,omitempty"`
+	// Inner and Outer force its algorithms within and across the groups. They default to "auto".
+	Inner string `json:"inner"`
+	Outer string `json:"outer"`
+	// Deterministic turns on [collectives.WithDeterministic].
+	Deterministic bool `json:"deterministic,omitempty"`
 	// MaxCTAs is each rank's CTA budget. The default is the communicator's.
 	MaxCTAs int `json:"max_ctas"`
 	// Calls is the length of a timed loop. The default depends on the size.
@@ -78,6 +86,7 @@ const (
 	maxRanks   = 16
 	maxBytes   = 1 << 40
 	maxSizes   = 1 << 16
+	maxRows    = 1 << 20
 	maxCalls   = 100_000
 	maxUnalign = 1 << 20
 	maxCTAs    = 256
@@ -86,112 +95,108 @@ const (
 	maxModelBytes = 8 << 20
 )
 
-type collective string
+type named interface{ names() []string }
 
-const (
-	allReduce     collective = "allreduce"
-	allGather     collective = "allgather"
-	reduceScatter collective = "reducescatter"
-)
-
-// elementType is a dtype with its name in nccl-tests.
-type elementType struct {
-	name      string
-	dtype     cftdev.DType
-	nccl      nccl.DataType
-	precision int // every whole number below 2^precision is exact
-	float     bool
-}
-
-func elementTypes() []elementType {
-	return []elementType{
-		{"uint8", cftdev.Uint8, nccl.Uint8, 8, false},
-		{"int32", cftdev.Int32, nccl.Int32, 31, false},
-		{"int64", cftdev.Int64, nccl.Int64, 62, false},
-		{"half", cftdev.Float16, nccl.Float16, 11, true},
-		{"float", cftdev.Float32, nccl.Float32, 24, true},
-		{"double", cftdev.Float64, nccl.Float64, 53, true},
-		{"bfloat16", cftdev.BFloat16, nccl.BFloat16, 8, true},
+// find returns the entry that has the given name, in any case.
+func find[T named](what string, known []T, name string) (T, error) {
+	var names []string
+	for _, entry := range known {
+		if slices.Contains(entry.names(), strings.ToLower(name)) {
+			return entry, nil
+		}
+		names = append(names, entry.names()[0])
 	}
+	var none T
+	return none, fmt.Errorf("%s: unknown value %.64q; use %s", what, name, strings.Join(names, ", "))
 }
 
-func (t elementType) names() []string { return []string{t.name, t.dtype.String()} }
-
-// reduction is an op with its name in nccl-tests.
-type reduction struct {
-	name string
-	op   collectives.Op
-	nccl nccl.Op
-}
-
-func reductions() []reduction {
-	return []reduction{
-		{"sum", collectives.Sum, nccl.Sum},
-		{"max", collectives.Max, nccl.Max},
-		{"min", collectives.Min, nccl.Min},
-		{"avg", collectives.Avg, nccl.Avg},
-	}
-}
-
-func (r reduction) names() []string { return []string{r.name} }
+func isAll(name string) bool { return strings.EqualFold(name, "all") }
 
 // choose returns the entries that have the given names, each once.
-func choose[T interface{ names() []string }](flag string, known []T, given []string) ([]T, error) {
-	var picks []int
+func choose[T named](flag string, known []T, given []string) ([]T, error) {
+	var chosen []T
 	for _, name := range given {
-		found := false
-		for i, entry := range known {
-			if name == "all" || slices.Contains(entry.names(), name) {
-				found = true
-				if !slices.Contains(picks, i) {
-					picks = append(picks, i)
-				}
+		picks := known
+		if !isAll(name) {
+			pick, err := find(flag, known, name)
+			if err != nil {
+				return nil, fmt.Errorf("%w or all", err)
+			}
+			picks = []T{pick}
+		}
+		for _, pick := range picks {
+			if !slices.ContainsFunc(chosen, func(entry T) bool { return entry.names()[0] == pick.names()[0] }) {
+				chosen = append(chosen, pick)
 			}
 		}
-		if !found {
-			var names []string
-			for _, entry := range known {
-				names = append(names, entry.names()[0])
-			}
-			return nil, fmt.Errorf("%s: unknown value %q; use %s or all", flag, name, strings.Join(names, ", "))
-		}
-	}
-	chosen := make([]T, len(picks))
-	for i, pick := range picks {
-		chosen[i] = known[pick]
 	}
 	return chosen, nil
+}
+
+// pairing is a dtype and an op that go together.
+type pairing struct {
+	elementType
+	reduction
+}
+
+// pairings leaves out what cannot go together if either list holds "all", and otherwise refuses it.
+func (c *Config) pairings() ([]pairing, error) {
+	types, typeErr := choose("--datatype", elementTypes(), c.DTypes)
+	ops, opErr := choose("--op", reductions(), c.Ops)
+	if err := errors.Join(typeErr, opErr); err != nil {
+		return nil, err
+	}
+	if !collective(c.Collective).reduces() {
+		ops = reductions()[:1] // more ops would repeat the rows
+	}
+	var pairings []pairing
+	for _, t := range types {
+		for _, r := range ops {
+			switch {
+			case !r.bitwise || !t.dtype.IsFloat():
+				pairings = append(pairings, pairing{t, r})
+			case !c.sweepsAll():
+				return nil, fmt.Errorf("--op: %s needs an integer type, and --datatype has %s", r.name, t.name)
+			}
+		}
+	}
+	return pairings, nil
+}
+
+func (c *Config) sweepsAll() bool {
+	return slices.ContainsFunc(c.DTypes, isAll) || slices.ContainsFunc(c.Ops, isAll)
 }
 
 // settings is a valid Config with its names resolved.
 type settings struct {
 	Config
-	types     []elementType
-	ops       []reduction
-	algorithm collectives.Algorithm
-	protocol  collectives.Protocol
+	pairings                []pairing
+	algorithm, inner, outer collectives.Algorithm
+	protocol                collectives.Protocol
 }
 
 func (c Config) resolve() (settings, error) {
 	c.fillDefaults()
 	s := settings{Config: c}
-	var typeErr, opErr, algorithmErr, protocolErr error
-	s.types, typeErr = choose("--datatype", elementTypes(), c.DTypes)
-	s.ops, opErr = choose("--op", reductions(), c.Ops)
-	if s.algorithm, algorithmErr = collectives.ParseAlgorithm(c.Algorithm); algorithmErr != nil {
-		algorithmErr = fmt.Errorf("--algo: %w", algorithmErr)
+	var pairingErr, algorithmErr, innerErr, outerErr, protocolErr error
+	s.pairings, pairingErr = c.pairings()
+	s.algorithm, algorithmErr = collectives.ParseAlgorithm(c.Algorithm)
+	s.inner, innerErr = collectives.ParseAlgorithm(c.Inner)
+	s.outer, outerErr = collectives.ParseAlgorithm(c.Outer)
+	s.protocol, protocolErr = collectives.ParseProtocol(c.Protocol)
+	return s, errors.Join(pairingErr, inFlag("--algo", algorithmErr), inFlag("--inner", innerErr), inFlag("--outer", outerErr),
+		inFlag("--protocol", protocolErr), c.checkLimits())
+}
+
+func inFlag(flag string, err error) error {
+	if err == nil {
+		return nil
 	}
-	if s.protocol, protocolErr = collectives.ParseProtocol(c.Protocol); protocolErr != nil {
-		protocolErr = fmt.Errorf("--protocol: %w", protocolErr)
-	}
-	if opErr == nil && collective(c.Collective) == allGather {
-		s.ops = s.ops[:1] // nothing is reduced, so more ops would repeat the rows
-	}
-	return s, errors.Join(typeErr, opErr, algorithmErr, protocolErr, c.checkLimits())
+	return fmt.Errorf("%s: %w", flag, err)
 }
 
 func (c *Config) fillDefaults() {
-	for _, name := range []*string{&c.Transport, &c.Algorithm, &c.Protocol} {
+	for _, name := range []*string{&c.Transport, &c.Algorithm, &c.Inner, &c.Outer, &c.Protocol} {
 		if *name == "" {
 			*name = "auto"
 		}
@@ -221,10 +226,12 @@ func (c *Config) fillDefaults() {
 
 func (c *Config) checkLimits() error {
 	problems := []error{
-		oneOf("collective", c.Collective, string(allReduce), string(allGather), string(reduceScatter)),
+		oneOf("collective", collective(c.Collective), allCollectives...),
 		oneOf("--transport", c.Transport, "auto", "fabric", "mapped", "cpu"),
 		upTo("--ngpus", c.Ranks, maxRanks),
 		upTo("--device: the number of devices", len(c.Devices), maxRanks),
+		upTo("--root", c.Root, maxRanks-1),
+		upTo("--group-size", c.GroupSize, maxRanks),
 		upTo("--max-ctas", c.MaxCTAs, maxCTAs),
 		upTo("--iters", c.Calls, maxCalls),
 		upTo("--warmup_iters", c.Warmup, maxCalls),
@@ -259,11 +266,15 @@ func (c *Config) checkModel() error {
 	}
 }
 
-func oneOf(flag, value string, known ...string) error {
-	if slices.Contains(known, value) {
-		return nil
+func oneOf[T ~string](flag string, value T, known ...T) error {
+	var names []string
+	for _, name := range known {
+		if name == value {
+			return nil
+		}
+		names = append(names, string(name))
 	}
-	return fmt.Errorf("%s: unknown value %q; use one of %s", flag, value, strings.Join(known, ", "))
+	return fmt.Errorf("%s: unknown value %q; use one of %s", flag, value, strings.Join(names, ", "))
 }
 
 func upTo[T int | time.Duration](flag string, value, limit T) error {

@@ -1,5 +1,6 @@
 // The floor: the memory traffic of a collective with none of its synchronisation. A rank reads its share
-// from SOURCES ranks and writes the sum to DESTINATIONS ranks, so each byte moves once.
+// from SOURCES ranks and writes the sum to DESTINATIONS ranks, so each byte moves once. With no
+// DESTINATIONS it sums nothing, and writes what it read side by side in its own output.
 
 struct Arguments {
   // The share's address on the first source and on the first destination.
@@ -49,6 +50,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm) floor_traffic
         sum.y += loaded[step][rank].y;
         sum.z += loaded[step][rank].z;
         sum.w += loaded[step][rank].w;
+        if (DESTINATIONS == 0 && unit < args.units)
+          *unit_at(args.destination, rank * args.units + unit) = loaded[step][rank];
       }
 #pragma unroll
       for (int rank = 0; rank < DESTINATIONS; rank++) {

@@ -26,10 +26,12 @@ type floorArguments struct{ Source, Destination, RankStride, Units uint64 }
 func floorSource(c collective, ranks int) device.KernelSource {
 	sources, destinations := ranks, ranks
 	switch c {
-	case allGather:
+	case allGather, broadcast:
 		sources = 1
-	case reduceScatter:
+	case reduceScatter, reduce:
 		destinations = 1
+	case allToAll:
+		destinations = 0
 	case allReduce:
 	}
 	text := fmt.Sprintf("#define SOURCES %d\n#define DESTINATIONS %d\n%s", sources, destinations, floorText)
@@ -111,8 +113,12 @@ func floorShare(w *workload, rank int, args floorArguments) floorArguments {
 	switch own := uint64(rank) * args.RankStride; w.Collective {
 	case allGather:
 		fromShare = own
-	case reduceScatter:
+	case reduceScatter, allToAll:
 		toShare = own
+	case broadcast:
+		fromShare += uint64(w.Root) * args.RankStride
+	case reduce:
+		toShare += uint64(w.Root) * args.RankStride
 	case allReduce:
 	}
 	args.Source += fromShare
@@ -123,12 +129,11 @@ func floorShare(w *workload, rank int, args floorArguments) floorArguments {
 
 func (floor) wait(ctx context.Context, r *rank) error { return r.stream.Sync(ctx) }
 
-// deviceCopy has the driver move as many bytes as a rank's input and output hold together.
+// deviceCopy has the driver move a rank's share of the collective's traffic.
 type deviceCopy struct{ arenas []arena }
 
 func (c deviceCopy) enqueue(r *rank, w *workload, _, _ cftdev.Buffer) error {
-	in, out := w.counts()
-	bytes, raw := (in+out)*w.dtype.Size()/2, c.arenas[r.index].raw
+	bytes, raw := w.traffic()/w.Ranks/2, c.arenas[r.index].raw
 	return cftdev.Copy(r.stream, raw.receive.Slice(0, bytes), raw.send.Slice(0, bytes))
 }
 

@@ -38,7 +38,7 @@ func TestFloorKernelCompiles(t *testing.T) {
 			for _, shape := range []struct {
 				collective collective
 				ranks      int
-			}{{allReduce, 2}, {allReduce, 8}, {allReduce, maxRanks}, {allGather, 8}, {reduceScatter, 3}} {
+			}{{allReduce, 2}, {allReduce, 8}, {allReduce, maxRanks}, {allGather, 8}, {reduceScatter, 3}, {allToAll, 3}, {allToAll, maxRanks}} {
 				t.Run(fmt.Sprint(library.Version(), " ", target, " ", shape), func(t *testing.T) {
 					source := floorSource(shape.collective, shape.ranks)
 					output, err := kernelcache.Inspect(library, target, kernelcache.Source{Name: "floor.cu", Text: source.Text})
@@ -56,20 +56,27 @@ func TestFloorShares(t *testing.T) {
 	rankZero := floorArguments{Source: 1000, Destination: 2000, RankStride: 10000}
 	shares := func(c collective, count int) (all []floorArguments) {
 		for rank := range 2 {
-			all = append(all, floorShare(testWorkload(t, c, "float", "sum", 2, count), rank, rankZero))
+			w := testWorkload(t, c, "float", "sum", 2, count)
+			w.Root = 1
+			all = append(all, floorShare(w, rank, rankZero))
 		}
 		return all
 	}
 	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 1}, {1016, 2016, 10000, 2}}, shares(allReduce, 9))
 	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 2}, {11000, 2032, 10000, 2}}, shares(allGather, 8))
 	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 2}, {1032, 12000, 10000, 2}}, shares(reduceScatter, 8))
+	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 2}, {1032, 12000, 10000, 2}}, shares(allToAll, 8))
+	assert.Equal(t, []floorArguments{{11000, 2000, 10000, 1}, {11016, 2016, 10000, 2}}, shares(broadcast, 9))
+	assert.Equal(t, []floorArguments{{1000, 12000, 10000, 1}, {1016, 12016, 10000, 2}}, shares(reduce, 9))
 }
 
 // The host orders the ranks during a check, and then the floor is a correct int32 sum.
 func TestFloorMovesEveryByte(t *testing.T) {
 	testdev.RequireGPU(t)
-	for _, c := range []collective{allReduce, allGather, reduceScatter} {
-		config := Config{Collective: string(c), Ranks: 3, DTypes: []string{"int32"}, Sizes: []int{1000, largeBytes + 1000}, Checks: 1, Replays: 1}
+	for _, c := range allCollectives {
+		config := Config{
+			Collective: string(c), Ranks: 3, Root: 1, DTypes: []string{"int32"}, Sizes: []int{1000, largeBytes + 1000}, Checks: 1, Replays: 1,
+		}
 		settings, err := config.resolve()
 		require.NoError(t, err)
 		s := &sweep{settings: settings}
@@ -102,7 +109,9 @@ func TestComparisonWithRealNCCL(t *testing.T) {
 	})
 	require.NoError(t, err, output)
 	for _, row := range results.Rows {
-		assert.Equal(t, new(0), row.best(subjectNCCL, outOfPlace).Wrong)
+		if row.NCCLLacks == "" {
+			assert.Equal(t, new(0), row.best(subjectNCCL, outOfPlace).Wrong)
+		}
 		assert.Positive(t, row.best(subjectFloor, outOfPlace).Median)
 	}
 }

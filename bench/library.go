@@ -35,6 +35,10 @@ func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error
 	}
 	options := []collectives.Option{
 		collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol), collectives.WithTransport(transport),
+		collectives.WithLevels(s.inner, s.outer), collectives.WithDeterministic(s.Deterministic),
+	}
+	if s.GroupSize > 0 {
+		options = append(options, collectives.WithGroupSize(s.GroupSize))
 	}
 	if s.CheckModel {
 		options = append(options, collectives.WithModel(collectives.Model{Seed: s.Seed}))
@@ -60,14 +64,20 @@ func (l *weftLibrary) alloc(ctx context.Context, r *rank, bytes int) (cftdev.Buf
 }
 
 func (l *weftLibrary) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
-	comm := l.comms[r.index]
+	comm, op := l.comms[r.index], w.reduction.opOf(r.index)
 	switch w.Collective {
 	case allGather:
 		return comm.AllGather(r.stream, dst, src)
 	case reduceScatter:
-		return comm.ReduceScatter(r.stream, dst, src, w.reduction.op)
+		return comm.ReduceScatter(r.stream, dst, src, op)
+	case broadcast:
+		return comm.Broadcast(r.stream, dst, src, w.Root)
+	case reduce:
+		return comm.Reduce(r.stream, dst, src, op, w.Root)
+	case allToAll:
+		return comm.AllToAll(r.stream, dst, src)
 	default:
-		return comm.AllReduce(r.stream, dst, src, w.reduction.op)
+		return comm.AllReduce(r.stream, dst, src, op)
 	}
 }
 
@@ -93,6 +103,8 @@ type ncclLibrary struct {
 	nccl    *nccl.Library
 	comms   []*nccl.Comm
 	windows bool
+	// scaledSums holds the ops that each rank has made for mulsum.
+	scaledSums []map[nccl.DataType]nccl.Op
 }
 
 func openNCCL(ctx context.Context, t *team, spec *workerSpec) (*driver, error) {
@@ -109,6 +121,9 @@ func openNCCL(ctx context.Context, t *team, spec *workerSpec) (*driver, error) {
 		return nil, err
 	}
 	l := &ncclLibrary{nccl: loaded, comms: make([]*nccl.Comm, len(t.ranks)), windows: spec.Windows}
+	for range t.ranks {
+		l.scaledSums = append(l.scaledSums, map[nccl.DataType]nccl.Op{})
+	}
 	err = t.each(ctx, func(_ context.Context, r *rank) (err error) {
 		if err := nccl.UseGPU(slices.Index(gpus, r.device.Info().ID)); err != nil {
 			return err
@@ -136,16 +151,39 @@ func (l *ncclLibrary) alloc(_ context.Context, r *rank, bytes int) (cftdev.Buffe
 	return r.device.WrapBuffer(cftdev.Ptr(memory), cftdev.Uint8, bytes)
 }
 
+func (l *ncclLibrary) op(rank int, w *workload) (op nccl.Op, err error) {
+	if w.Op != scaledSum {
+		return w.reduction.nccl, nil
+	}
+	op, made := l.scaledSums[rank][w.nccl]
+	if !made {
+		if op, err = l.comms[rank].PreMulSum(w.appendQuotient(nil, w.reduction.scale(rank), 1), w.nccl); err == nil {
+			l.scaledSums[rank][w.nccl] = op
+		}
+	}
+	return op, err
+}
+
 func (l *ncclLibrary) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
 	comm, stream := l.comms[r.index], nccl.Stream(r.stream.Handle())
 	to, from := nccl.Ptr(dst.Ptr()), nccl.Ptr(src.Ptr())
+	op, err := l.op(r.index, w)
+	if err != nil {
+		return err
+	}
 	switch w.Collective {
 	case allGather:
 		return comm.AllGather(stream, to, from, w.Count, w.nccl)
 	case reduceScatter:
-		return comm.ReduceScatter(stream, to, from, w.Count, w.nccl, w.reduction.nccl)
+		return comm.ReduceScatter(stream, to, from, w.Count, w.nccl, op)
+	case broadcast:
+		return comm.Broadcast(stream, to, from, w.Count, w.nccl, w.Root)
+	case reduce:
+		return comm.Reduce(stream, to, from, w.Count, w.nccl, op, w.Root)
+	case allToAll:
+		return comm.AllToAll(stream, to, from, w.Count, w.nccl)
 	default:
-		return comm.AllReduce(stream, to, from, w.Count, w.nccl, w.reduction.nccl)
+		return comm.AllReduce(stream, to, from, w.Count, w.nccl, op)
 	}
 }
 

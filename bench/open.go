@@ -35,7 +35,9 @@ func (s *sweep) open(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	s.rows = s.workloads(s.machine)
+	if s.rows, err = s.workloads(s.machine); err != nil {
+		return err
+	}
 	arenaBytes := 0
 	for _, w := range s.rows {
 		arenaBytes = max(arenaBytes, w.arenaBytes())

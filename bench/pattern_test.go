@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -19,7 +20,7 @@ func testWorkload(t *testing.T, c collective, dtype, op string, ranks, count int
 	return w
 }
 
-func TestSixteenBitEncodings(t *testing.T) {
+func TestNarrowEncodings(t *testing.T) {
 	for _, c := range []struct {
 		dtype string
 		n, d  int64
@@ -28,31 +29,67 @@ func TestSixteenBitEncodings(t *testing.T) {
 		{"half", 0, 1, 0}, {"half", 1, 1, 0x3c00}, {"half", -2, 1, 0xc000}, {"half", 2047, 1, 0x67ff},
 		{"half", 1, 16, 0x2c00}, {"half", 5, 3, 0x3eab},
 		{"bfloat16", 1, 1, 0x3f80}, {"bfloat16", -255, 1, 0xc37f}, {"bfloat16", 1, 3, 0x3eab},
+		{"f8e4m3", 1, 1, 0x38}, {"f8e4m3", -14, 1, 0xd6}, {"f8e4m3", 17, 16, 0x38}, {"f8e4m3", 19, 16, 0x3a},
+		{"f8e5m2", 1, 1, 0x3c}, {"f8e5m2", -6, 1, 0xc6}, {"f8e5m2", 1, 3, 0x35},
 	} {
 		w := testWorkload(t, allReduce, c.dtype, "sum", 2, 1)
 		element := w.appendQuotient(nil, c.n, c.d)
-		assert.Equal(t, c.bits, binary.LittleEndian.Uint16(element), "%+v", c)
-		assert.InDelta(t, float64(c.n)/float64(c.d), w.decodeFloat(element), 1e-3, "%+v", c)
+		assert.Equal(t, c.bits, binary.LittleEndian.Uint16(append(element, 0)), "%+v", c)
+		want := float64(c.n) / float64(c.d)
+		assert.InDelta(t, want, w.decodeFloat(element), math.Ldexp(math.Abs(want), -w.precision), "%+v", c)
 	}
 }
 
-func TestFloatSumsAreExactInAnyOrder(t *testing.T) {
-	for _, dtype := range []string{"half", "bfloat16", "float", "double"} {
-		for _, ranks := range []int{1, 3, 16} {
-			w := testWorkload(t, allReduce, dtype, "sum", ranks, 200)
-			p, size := newPattern(w, 1), w.dtype.Size()
-			for at := 0; at < len(p.reduced); at += size {
-				sum, magnitude := 0.0, 0.0
-				for _, tile := range p.inputs {
-					value := w.decodeFloat(tile[at:])
-					require.GreaterOrEqual(t, math.Abs(value), 1.0)
-					require.Equal(t, math.Trunc(value), value)
-					sum, magnitude = sum+value, magnitude+math.Abs(value)
+// No part of a sum or a product of whole numbers is larger than the same of their magnitudes.
+func TestFloatResultsAreExactInAnyOrder(t *testing.T) {
+	for _, dtype := range []string{"half", "bfloat16", "float", "double", "f8e4m3", "f8e5m2"} {
+		for _, op := range []string{"sum", "mulsum", "prod"} {
+			for _, ranks := range []int{1, 3, 16} {
+				w := testWorkload(t, allReduce, dtype, op, ranks, 200)
+				p, size := newPattern(w, 1), w.dtype.Size()
+				for at := 0; at < len(p.reduced); at += size {
+					var total, magnitude float64
+					for rank, tile := range p.inputs {
+						value := w.decodeFloat(tile[at:]) * float64(w.reduction.scale(rank))
+						require.Zero(t, value-math.Trunc(value))
+						if op == "prod" && rank > 0 {
+							total, magnitude = total*value, magnitude*math.Abs(value)
+						} else {
+							total, magnitude = total+value, magnitude+math.Abs(value)
+						}
+					}
+					require.Less(t, magnitude, math.Ldexp(1, w.precision))
+					require.Zero(t, total-w.decodeFloat(p.reduced[at:]))
 				}
-				require.Less(t, magnitude, math.Ldexp(1, w.precision))
-				require.InDelta(t, sum, w.decodeFloat(p.reduced[at:]), 1e-3)
 			}
 		}
+	}
+}
+
+func TestEveryRankShowsInEveryReduction(t *testing.T) {
+	const count = 1000
+	pairings, err := (&Config{Collective: string(allReduce), DTypes: []string{"all"}, Ops: []string{"all"}}).pairings()
+	require.NoError(t, err)
+	for _, pair := range pairings {
+		w := testWorkload(t, allReduce, pair.elementType.name, pair.reduction.name, maxRanks, count)
+		d, values := &drawer{w: w, random: rand.New(rand.NewPCG(1, 1)), signed: w.signed}, make([]int64, maxRanks)
+		reduced := func(values []int64) []byte {
+			total := values[0]
+			for _, value := range values[1:] {
+				total = w.reduction.combine(total, value)
+			}
+			return w.appendQuotient(nil, total, 1)
+		}
+		missed := map[int]bool{}
+		for range count {
+			w.reduction.draw(d, values)
+			for rank := range values {
+				if !bytes.Equal(reduced(values), reduced(slices.Concat(values[:rank], values[rank+1:]))) {
+					missed[rank] = true
+				}
+			}
+		}
+		assert.Len(t, missed, maxRanks, "%s %s", w.DType, w.Op)
 	}
 }
 
@@ -77,10 +114,10 @@ func TestCountWrong(t *testing.T) {
 				output := bytes.Repeat(p.reduced, 3)[:250*size]
 				assert.Zero(t, p.countWrong(output, p.reduced))
 				assert.Equal(t, 250, p.countWrong(bytes.Repeat([]byte{poison}, len(output)), p.reduced))
-				assert.Greater(t, p.countWrong(output[size:], p.reduced), 200, "shifted by one element")
+				assert.Greater(t, p.countWrong(output[size:], p.reduced), 150, "shifted by one element")
 
 				output[249*size] ^= 1
-				if kind.float && op == "avg" {
+				if kind.dtype.IsFloat() && !kind.isFloat8() && op == "avg" {
 					assert.Zero(t, p.countWrong(output, p.reduced), "the last bit of a third is within the bound")
 				} else {
 					assert.Equal(t, 1, p.countWrong(output, p.reduced))

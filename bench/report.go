@@ -63,7 +63,10 @@ func (r *report) header(results *Results, reason string) {
 	}
 	r.field("Timer", fmt.Sprintf("%s; slowest rank; median of %d repeats", timer, repeats))
 	r.field("CTA budget", fmt.Sprintf("%d per rank", c.MaxCTAs))
-	r.field("Choice", fmt.Sprintf("algorithm %s, protocol %s", c.Algorithm, c.Protocol))
+	r.field("Choice", describeChoice(c))
+	if !results.Transport.Multicast && slices.Contains([]string{c.Algorithm, c.Inner, c.Outer}, "multimem") {
+		r.field("Multimem", "multicast is emulated, with a transfer per peer: these times say nothing about a switch")
+	}
 	buffers := "symmetric (-R 2)"
 	if c.PlainBuffers {
 		buffers = "plain (-R 0)"
@@ -109,6 +112,20 @@ func (r *report) ncclHeader(results *Results) {
 
 func (r *report) failure(name, cause string) {
 	r.comment(fmt.Sprintf("ERROR: %s failed and is left out from here on: %s", name, cause))
+}
+
+func describeChoice(c *Config) string {
+	text := fmt.Sprintf("algorithm %s, protocol %s", c.Algorithm, c.Protocol)
+	if c.GroupSize > 0 {
+		text += fmt.Sprintf(", groups of %d", c.GroupSize)
+	}
+	if c.Inner != "auto" || c.Outer != "auto" {
+		text += fmt.Sprintf(", inner %s, outer %s", c.Inner, c.Outer)
+	}
+	if c.Deterministic {
+		text += ", deterministic"
+	}
+	return text
 }
 
 func describeRanks(results *Results) string {
@@ -158,7 +175,7 @@ func alignRight(cells []string, widths []int) string {
 }
 
 func (r *report) row(row *Row, busFactor float64) {
-	cells := []string{strconv.Itoa(row.Bytes), strconv.Itoa(row.Count), row.DType, row.Op, "-1"}
+	cells := []string{strconv.Itoa(row.Bytes), strconv.Itoa(row.Count), row.DType, row.Op, strconv.Itoa(row.Root)}
 	for _, m := range []mode{outOfPlace, inPlace} {
 		series, bandwidth, wrong := row.best(subjectWeft, m), 0.0, "N/A"
 		if series.Median > 0 {

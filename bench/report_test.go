@@ -9,7 +9,7 @@ import (
 
 // madeUpRow has a series per entry of times. A subject that ends in "/r" is rotating.
 func madeUpRow(bytes int, times map[string]float64) Row {
-	row := Row{Bytes: bytes, Count: bytes / 4, DType: "float", Op: "sum"}
+	row := Row{Bytes: bytes, Count: bytes / 4, DType: "float", Op: "sum", Root: noRoot}
 	for name, time := range times {
 		series := Series{Subject: name, Mode: string(outOfPlace), Median: time, Wrong: new(0)}
 		if subject, ok := strings.CutSuffix(name, "/r"); ok {
@@ -52,12 +52,30 @@ func TestHeaderStatesTheConditions(t *testing.T) {
 	}
 }
 
+func TestHeaderSaysWhenMultimemIsEmulated(t *testing.T) {
+	results := sharedGPUResults()
+	header := func() string { return printed(func(r *report) { r.header(results, "") }) }
+	assert.NotContains(t, header(), "multicast is emulated")
+	results.Config.Algorithm = "multimem"
+	assert.Contains(t, header(), "multicast is emulated")
+
+	c := &results.Config
+	c.Algorithm, c.Protocol, c.GroupSize, c.Inner, c.Outer, c.Deterministic = "hierarchical", "bulk", 2, "multimem", "ring", true
+	assert.Contains(t, header(), "algorithm hierarchical, protocol bulk, groups of 2, inner multimem, outer ring, deterministic\n")
+	assert.Contains(t, header(), "multicast is emulated")
+	results.Transport.Multicast = true
+	assert.NotContains(t, header(), "multicast is emulated")
+}
+
 func TestBandwidthColumns(t *testing.T) {
 	row := madeUpRow(1_000_000, map[string]float64{subjectWeft: 10})
 	row.Series = append(row.Series, Series{Subject: subjectWeft, Mode: string(inPlace), Median: 20, Wrong: new(3)})
 	for c, want := range map[collective]string{
 		allReduce: "10.00 100.00 150.00 0 20.00 50.00 75.00 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 112.5\n",
 		allGather: "10.00 100.00 75.00 0 20.00 50.00 37.50 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 56.25\n",
+		allToAll:  "10.00 100.00 75.00 0 20.00 50.00 37.50 3\n",
+		broadcast: "10.00 100.00 100.00 0 20.00 50.00 50.00 3\n",
+		reduce:    "10.00 100.00 100.00 0 20.00 50.00 50.00 3\n",
 	} {
 		assert.Contains(t, printed(func(r *report) {
 			r.row(&row, (&workload{Collective: c, Ranks: 4}).busFactor())
@@ -80,8 +98,8 @@ func TestComparisonTable(t *testing.T) {
 	output := printed(func(r *report) { r.comparison(results) })
 	assert.Empty(t, tableRows(t, output))
 	for _, want := range []string{
-		"# 1024 float sum 2.00 8.00 windows 4.00 16.00 8.00 0 1.50 - 3.00 27.00 9.00\n",
-		"# 134217728 float sum 400.0 400.0 wide 1.00= 800.0 2.00 0 390.0 300.0 400.0 400.0 1.00=\n",
+		"# 1024 float sum -1 2.00 8.00 windows 4.00 16.00 8.00 0 1.50 - 3.00 27.00 9.00\n",
+		"# 134217728 float sum -1 400.0 400.0 wide 1.00= 800.0 2.00 0 390.0 300.0 400.0 400.0 1.00=\n",
 		"WARNING: at 134217728 bytes of float the floor takes 30% longer",
 		"all sizes (2 measured): best 2.00, plain 4.00, rotating 3.00",
 		"1 KiB to 4 MiB (1 measured): best 4.00, plain 8.00, rotating 9.00",

@@ -67,12 +67,16 @@ type Device struct {
 	CacheBytes      int64  `json:"cache_bytes,omitempty"`
 }
 
-// Row is one size, dtype and op. Bytes and Count are nccl-tests' size and count.
+// Row is one size, dtype, op and root. Bytes and Count are nccl-tests' size and count.
 type Row struct {
 	Bytes int    `json:"bytes"`
 	Count int    `json:"count"`
 	DType string `json:"dtype"`
 	Op    string `json:"op"`
+	// Root is -1 for a collective that has none.
+	Root int `json:"root"`
+	// NCCLLacks says why a comparison has no series of NCCL's, if NCCL cannot run the row.
+	NCCLLacks string `json:"nccl_lacks,omitempty"`
 	// Calls is the length of the timed loop.
 	Calls  int      `json:"calls"`
 	Series []Series `json:"series"`

@@ -54,11 +54,29 @@ func (s *sweep) run(ctx context.Context) error {
 	return nil
 }
 
+// ncclLacks says why a comparison leaves NCCL out of a row, if it does.
+func (s *sweep) ncclLacks(w *workload) string {
+	beforeHopper := func(dev Device) bool { return dev.Arch != 0 && dev.Arch < 90 }
+	switch {
+	case s.NCCL == nil || !w.Collective.reduces():
+		return ""
+	case w.reduction.bitwise:
+		return "NCCL has no bitwise ops"
+	case w.isFloat8() && slices.ContainsFunc(s.results.Devices, beforeHopper):
+		return "NCCL reduces 8-bit floats only from sm_90 on"
+	default:
+		return ""
+	}
+}
+
 // tailor returns what a subject runs of w. With no modes it sits the row out.
 func (s *sweep) tailor(name string, w workload) workload {
 	w.Modes = []mode{outOfPlace}
-	switch {
-	case name == subjectWeft || strings.HasPrefix(name, subjectNCCL):
+	switch isNCCL := strings.HasPrefix(name, subjectNCCL); {
+	case isNCCL && s.ncclLacks(&w) != "":
+		w.Modes = nil
+	case name == subjectWeft || isNCCL:
+		w.PrescalesMeans = isNCCL
 		if name == subjectWeft {
 			w.Modes = append(w.Modes, inPlace)
 		}
@@ -79,8 +97,8 @@ func (s *sweep) tailor(name string, w workload) workload {
 // measure interleaves the subjects' repeats, so that a drift in clocks or
 // temperature reaches them all.
 func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
-	row := Row{Bytes: w.bytes(), Count: w.Count, DType: w.DType, Op: w.Op, Calls: w.Calls}
-	if w.Collective == allGather {
+	row := Row{Bytes: w.bytes(), Count: w.Count, DType: w.DType, Op: w.Op, Root: w.Root, Calls: w.Calls, NCCLLacks: s.ncclLacks(&w)}
+	if !w.Collective.reduces() {
 		row.Op = "none"
 	}
 	var owners []contender // of each series

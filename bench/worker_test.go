@@ -106,6 +106,23 @@ func TestComparisonRunsEverySetUp(t *testing.T) {
 	}
 }
 
+func TestNCCLSitsOutWhatItLacks(t *testing.T) {
+	config := comparisonConfig("works")
+	config.Collective, config.Root, config.Sizes = string(reduce), 1, config.Sizes[:1]
+	config.DTypes, config.Ops = []string{"int8"}, []string{"xor", "mulsum"}
+	results, output, err := runSweep(t, config)
+	require.NoError(t, err)
+	assert.Nil(t, results.Rows[0].best(subjectNCCL, outOfPlace))
+	assert.Equal(t, new(0), results.Rows[1].best(subjectNCCL, outOfPlace).Wrong)
+	assert.Contains(t, output, "# NOTE: NCCL has no bitwise ops")
+
+	s, w := &sweep{settings: settings{Config: config}}, testWorkload(t, reduce, "f8e4m3", "sum", 2, 1)
+	s.results.Devices = []Device{{Arch: 90}}
+	assert.Empty(t, s.ncclLacks(w))
+	s.results.Devices = []Device{{Arch: 90}, {Arch: 89}}
+	assert.Contains(t, s.ncclLacks(w), "only from sm_90")
+}
+
 func TestAFailedSetUpIsReportedAndTheOthersGoOn(t *testing.T) {
 	for fault, want := range map[string]string{
 		"does not start": "no windows",

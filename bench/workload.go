@@ -2,6 +2,7 @@ package bench
 
 import (
 	"errors"
+	"fmt"
 	"time"
 )
 
@@ -28,7 +29,8 @@ type workload struct {
 	Collective     collective
 	DType, Op      string
 	Ranks          int
-	Count          int // elements; one rank's share, except in allreduce
+	Root           int
+	Count          int // elements; see inShares
 	Unalign        int
 	Calls, Replays int
 	Warmup, Checks int
@@ -36,24 +38,23 @@ type workload struct {
 	RotationBytes  int // how much memory a rotation must cover
 	Modes          []mode
 	Timeout        time.Duration
+	// PrescalesMeans says that the library multiplies each input of a mean by a rounded 1/ranks.
+	PrescalesMeans bool
 	elementType    `json:"-"`
 	reduction      reduction
 }
 
 // resolve fills the fields that JSON leaves out.
 func (w *workload) resolve() error {
-	types, typeErr := choose("dtype", elementTypes(), []string{w.DType})
-	ops, opErr := choose("op", reductions(), []string{w.Op})
-	if err := errors.Join(typeErr, opErr); err != nil {
-		return err
-	}
-	w.elementType, w.reduction = types[0], ops[0]
-	return nil
+	var typeErr, opErr error
+	w.elementType, typeErr = find("dtype", elementTypes(), w.DType)
+	w.reduction, opErr = find("op", reductions(), w.Op)
+	return errors.Join(typeErr, opErr)
 }
 
 // setSize rounds as nccl-tests does: a rank's share is a multiple of 16 bytes.
 func (w *workload) setSize(bytes int) {
-	if w.Collective != allReduce {
+	if w.Collective.inShares() {
 		bytes = bytes / w.Ranks &^ 15
 	}
 	w.Count = bytes / w.dtype.Size()
@@ -66,6 +67,8 @@ func (w *workload) counts() (in, out int) {
 		return w.Count, w.Count * w.Ranks
 	case reduceScatter:
 		return w.Count * w.Ranks, w.Count
+	case allToAll:
+		return w.Count * w.Ranks, w.Count * w.Ranks
 	default:
 		return w.Count, w.Count
 	}
@@ -73,6 +76,15 @@ func (w *workload) counts() (in, out int) {
 
 // bytes is the size of the larger buffer.
 func (w *workload) bytes() int { return max(w.counts()) * w.dtype.Size() }
+
+// traffic is the bytes that all ranks together must read and write.
+func (w *workload) traffic() int {
+	if w.Collective.hasRoot() {
+		return (w.Ranks + 1) * w.bytes()
+	}
+	in, out := w.counts()
+	return w.Ranks * (in + out) * w.dtype.Size()
+}
 
 // slotBytes is the distance between the buffers of two rotating calls.
 func (w *workload) slotBytes() int {
@@ -92,10 +104,14 @@ func (w *workload) arenaBytes() int { return (1 + w.rotatingSlots()) * w.slotByt
 // busFactor turns algorithm bandwidth into nccl-tests' bus bandwidth.
 func (w *workload) busFactor() float64 {
 	share := float64(w.Ranks-1) / float64(w.Ranks)
-	if w.Collective == allReduce {
+	switch {
+	case w.Collective.hasRoot():
+		return 1
+	case w.Collective == allReduce:
 		return 2 * share
+	default:
+		return share
 	}
-	return share
 }
 
 func divideUp(a, b int) int { return (a + b - 1) / b }
@@ -125,15 +141,36 @@ func defaultSizes(gpu bool) []int {
 	return sizes
 }
 
-// workloads lists the rows in nccl-tests' order: by dtype, then op, then size.
-func (s *settings) workloads(m *machine) []workload {
+func (s *settings) roots() ([]int, error) {
+	switch {
+	case s.Root >= s.Ranks:
+		return nil, fmt.Errorf("--root: %d is not one of the %d ranks", s.Root, s.Ranks)
+	case !collective(s.Collective).hasRoot():
+		return []int{noRoot}, nil
+	case !s.AllRoots:
+		return []int{s.Root}, nil
+	}
+	roots := make([]int, s.Ranks)
+	for rank := range roots {
+		roots[rank] = rank
+	}
+	return roots, nil
+}
+
+// workloads lists the rows in nccl-tests' order: by dtype, then op, then root, then size.
+func (s *settings) workloads(m *machine) ([]workload, error) {
+	roots, err := s.roots()
+	if err := errors.Join(err, upTo("the number of rows", len(s.pairings)*len(roots)*len(s.Sizes), maxRows)); err != nil {
+		return nil, err
+	}
 	var rows []workload
-	for _, t := range s.types {
-		for _, r := range s.ops {
+	for _, p := range s.pairings {
+		for _, root := range roots {
 			for _, size := range s.Sizes {
 				w := workload{
-					Collective: collective(s.Collective), DType: t.name, Op: r.name, elementType: t, reduction: r,
-					Ranks: len(m.ranks), Unalign: s.Unalign, Calls: s.calls(m.gpu(), size), Replays: s.Replays,
+					Collective: collective(s.Collective), DType: p.elementType.name, Op: p.reduction.name,
+					elementType: p.elementType, reduction: p.reduction,
+					Ranks: s.Ranks, Root: root, Unalign: s.Unalign, Calls: s.calls(m.gpu(), size), Replays: s.Replays,
 					Warmup: s.Warmup, Checks: s.Checks, Seed: uint64(len(rows)), Timeout: s.Timeout,
 				}
 				if s.NCCL != nil {
@@ -144,5 +181,5 @@ func (s *settings) workloads(m *machine) []workload {
 			}
 		}
 	}
-	return rows
+	return rows, nil
 }

@@ -35,7 +35,7 @@ func newBenchCommand() *cobra.Command {
 		Long:    "Time and check a collective, alone or beside NCCL.\n\n" + benchHelp,
 		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", "allreduce"),
 		RunE: func(_ *cobra.Command, args []string) error {
-			const known = "allreduce, allgather or reducescatter"
+			const known = "allreduce, allgather, reducescatter, broadcast, reduce or alltoall"
 			if len(args) > 0 {
 				return fmt.Errorf("unknown collective %q; use %s", args[0], known)
 			}
@@ -47,6 +47,9 @@ func newBenchCommand() *cobra.Command {
 		newCollectiveCommand("allreduce", "Time AllReduce: every rank gets the reduction of all inputs"),
 		newCollectiveCommand("allgather", "Time AllGather: every rank gets all inputs, in rank order"),
 		newCollectiveCommand("reducescatter", "Time ReduceScatter: each rank gets its share of the reduction"),
+		newCollectiveCommand("broadcast", "Time Broadcast: every rank gets the root's input"),
+		newCollectiveCommand("reduce", "Time Reduce: the root gets the reduction of all inputs"),
+		newCollectiveCommand("alltoall", "Time AllToAll: each rank gets its share of every input"),
 	)
 	return cmd
 }
@@ -89,9 +92,10 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.IntVarP(&c.Ranks, "ngpus", "g", 0, "ranks, dealt to the devices in turn (default one per device, at least 2)")
 	flags.IntVarP(&c.Calls, "iters", "n", 0, "calls per timed loop (default 100, 10 from 32M, 2 on cpu)")
 	flags.IntVarP(&c.Warmup, "warmup_iters", "w", 1, "untimed calls before each row")
-	flags.StringSliceVarP(&c.DTypes, "datatype", "d", []string{"float"}, "`list` of float, half, bfloat16, double, int32, int64, uint8, or all")
-	flags.StringSliceVarP(&c.Ops, "op", "o", []string{"sum"}, "`list` of sum, avg, min, max, or all")
-	flags.StringVarP(&f.root, "root", "r", "0", "root `rank`, or all; this collective has none")
+	flags.StringSliceVarP(&c.DTypes, "datatype", "d", []string{"float"},
+		"`list` of float, half, bfloat16, double, f8e4m3, f8e5m2, int8, uint8, int32, uint32, int64, uint64, or all")
+	flags.StringSliceVarP(&c.Ops, "op", "o", []string{"sum"}, "`list` of sum, prod, min, max, avg, mulsum, and, or, xor; or all")
+	flags.StringVarP(&f.root, "root", "r", "0", "root `rank` of broadcast and reduce, or all")
 	flags.IntVarP(&c.Checks, "check", "c", 1, "checked calls per row and placement")
 	flags.IntVarP(&c.Replays, "cudagraph", "G", 0, "capture the loop as a graph and replay it this often (default 0, or 1 with --vs)")
 	flags.IntVarP(&f.register, "local_register", "R", 2, "2 for symmetric buffers; 0 or 1 for plain ones")
@@ -100,7 +104,11 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.StringVarP(&c.JSONPath, "output_file", "J", "", "save the results as JSON in this `file`")
 	flags.StringSliceVar(&c.Devices, "device", []string{"auto"}, "auto, cpu, or a `list` such as cuda:0,cuda:1")
 	flags.StringVar(&c.Transport, "transport", "auto", "auto, fabric, mapped or cpu")
-	flags.StringVar(&c.Algorithm, "algo", "auto", "auto, one-shot, two-shot or ring")
+	flags.StringVar(&c.Algorithm, "algo", "auto", "auto, one-shot, two-shot, ring, tree, multimem or hierarchical")
+	flags.IntVar(&c.GroupSize, "group-size", 0, "ranks in each group of the hierarchical algorithm (default the hardware's)")
+	flags.StringVar(&c.Inner, "inner", "auto", "its `algorithm` within a group")
+	flags.StringVar(&c.Outer, "outer", "auto", "its `algorithm` across the groups")
+	flags.BoolVar(&c.Deterministic, "deterministic", false, "make an element's bits independent of its position and the size")
 	flags.StringVar(&c.Protocol, "protocol", "auto", "auto, packet, counted or bulk")
 	flags.IntVar(&c.MaxCTAs, "max-ctas", 0, "CTA budget of each rank (default the communicator's)")
 	flags.BoolVar(&c.CheckModel, "check-model", false, "run on cpu under the checking model, which stops at a broken rule of CFT")
@@ -119,14 +127,17 @@ func (f *benchFlags) finish(given func(flag string) bool) (err error) {
 	for flag, unset := range map[string]bool{
 		"ngpus": c.Ranks == 0, "iters": c.Calls == 0, "max-ctas": c.MaxCTAs == 0, "stepfactor": f.sizes.factor == 0,
 		"datatype": len(c.DTypes) == 0, "op": len(c.Ops) == 0, "device": len(c.Devices) == 0, "output_file": c.JSONPath == "",
+		"group-size": c.GroupSize == 0,
 	} {
 		if unset && given(flag) {
 			return fmt.Errorf("--%s: cannot be zero or empty", flag)
 		}
 	}
 	c.Unchecked = c.Checks == 0
-	if root, err := strconv.Atoi(f.root); f.root != "all" && (err != nil || root < 0 || (c.Ranks > 0 && root >= c.Ranks)) {
-		return fmt.Errorf("--root: %q is neither one of the ranks nor all", f.root)
+	if c.AllRoots = strings.EqualFold(f.root, "all"); !c.AllRoots {
+		if c.Root, err = strconv.Atoi(f.root); err != nil {
+			return fmt.Errorf("--root: %q is neither one of the ranks nor all", f.root)
+		}
 	}
 	if f.register < 0 || f.register > 2 {
 		return fmt.Errorf("--local_register: unknown value %d; use 0, 1 or 2", f.register)

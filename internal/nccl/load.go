@@ -35,7 +35,10 @@ type Library struct {
 
 	errorString, lastError, uniqueID, initRank, asyncError unsafe.Pointer
 	memAlloc, windowRegister                               unsafe.Pointer
-	allReduce, allGather, reduceScatter                    unsafe.Pointer
+	allReduce, allGather, reduceScatter, broadcast, reduce unsafe.Pointer
+	send, receive, groupStart, groupEnd, preMulSum         unsafe.Pointer
+	// allToAll is nil in a library that is too old for it.
+	allToAll unsafe.Pointer
 }
 
 // Load opens the library at path. With no path it takes the file that
@@ -98,10 +101,20 @@ func load(names []string) (*Library, error) {
 		{"ncclAllReduce", &l.allReduce},
 		{"ncclAllGather", &l.allGather},
 		{"ncclReduceScatter", &l.reduceScatter},
+		{"ncclBroadcast", &l.broadcast},
+		{"ncclReduce", &l.reduce},
+		{"ncclSend", &l.send},
+		{"ncclRecv", &l.receive},
+		{"ncclGroupStart", &l.groupStart},
+		{"ncclGroupEnd", &l.groupEnd},
+		{"ncclRedOpCreatePreMulSum", &l.preMulSum},
 	} {
 		if *symbol.address, err = shared.Lookup(symbol.name); err != nil {
 			return nil, err
 		}
+	}
+	if address, err := shared.Lookup("ncclAlltoAll"); err == nil {
+		l.allToAll = address
 	}
 	return l, nil
 }

@@ -36,6 +36,20 @@ static int weft_nccl_gather(void *f, uintptr_t src, uintptr_t dst, size_t count,
                             uintptr_t comm, uintptr_t stream) {
 	return ((int (*)(uintptr_t, uintptr_t, size_t, int, uintptr_t, uintptr_t))f)(src, dst, count, type, comm, stream);
 }
+static int weft_nccl_reduce_to(void *f, uintptr_t src, uintptr_t dst, size_t count, int type, int op, int root,
+                               uintptr_t comm, uintptr_t stream) {
+	return ((int (*)(uintptr_t, uintptr_t, size_t, int, int, int, uintptr_t, uintptr_t))f)(
+		src, dst, count, type, op, root, comm, stream);
+}
+static int weft_nccl_transfer(void *f, uintptr_t memory, size_t count, int type, int peer,
+                              uintptr_t comm, uintptr_t stream) {
+	return ((int (*)(uintptr_t, size_t, int, int, uintptr_t, uintptr_t))f)(memory, count, type, peer, comm, stream);
+}
+static int weft_nccl_group(void *f) { return ((int (*)(void))f)(); }
+static int weft_nccl_pre_mul_sum(void *f, int *op, void *scalar, int type, uintptr_t comm) {
+	const int host_immediate = 1;
+	return ((int (*)(int *, void *, int, int, uintptr_t))f)(op, scalar, type, host_immediate, comm);
+}
 static int weft_nccl_use_gpu(void *get, void *retain, void *set_current, int ordinal) {
 	int device = 0;
 	void *context = NULL;
@@ -63,26 +77,39 @@ type Stream uintptr
 // DataType is an ncclDataType_t.
 type DataType int
 
-// The element types that Weft also has.
+// The element types.
 const (
-	Uint8    DataType = 1
-	Int32    DataType = 2
-	Int64    DataType = 4
-	Float16  DataType = 6
-	Float32  DataType = 7
-	Float64  DataType = 8
-	BFloat16 DataType = 9
+	Int8 DataType = iota
+	Uint8
+	Int32
+	Uint32
+	Int64
+	Uint64
+	Float16
+	Float32
+	Float64
+	BFloat16
+	Float8E4M3
+	Float8E5M2
 )
+
+func (t DataType) size() int {
+	return [...]int{
+		Int8: 1, Uint8: 1, Int32: 4, Uint32: 4, Int64: 8, Uint64: 8,
+		Float16: 2, Float32: 4, Float64: 8, BFloat16: 2, Float8E4M3: 1, Float8E5M2: 1,
+	}[t]
+}
 
 // Op is an ncclRedOp_t.
 type Op int
 
-// The reductions that Weft also has.
+// The built-in reductions.
 const (
-	Sum Op = 0
-	Max Op = 2
-	Min Op = 3
-	Avg Op = 4
+	Sum Op = iota
+	Prod
+	Max
+	Min
+	Avg
 )
 
 // ID names a communicator that is being formed.
@@ -92,6 +119,7 @@ type ID struct{ c C.weft_nccl_id }
 type Comm struct {
 	library *Library
 	handle  C.uintptr_t
+	ranks   int
 }
 
 func readVersion(getVersion unsafe.Pointer) (Version, error) {
@@ -135,7 +163,7 @@ func (l *Library) InitRank(id ID, rank, ranks int) (*Comm, error) {
 	if err := l.check("ncclCommInitRank", C.weft_nccl_init_rank(l.initRank, &handle, C.int(ranks), &id.c, C.int(rank))); err != nil {
 		return nil, err
 	}
-	return &Comm{library: l, handle: handle}, nil
+	return &Comm{library: l, handle: handle, ranks: ranks}, nil
 }
 
 // Alloc returns memory on this thread's GPU that can become a window.
@@ -176,6 +204,51 @@ func (c *Comm) ReduceScatter(s Stream, dst, src Ptr, count int, t DataType, op O
 func (c *Comm) AllGather(s Stream, dst, src Ptr, count int, t DataType) error {
 	return c.library.check("ncclAllGather", C.weft_nccl_gather(c.library.allGather,
 		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), c.handle, C.uintptr_t(s)))
+}
+
+// Broadcast enqueues a copy of root's count elements to every rank.
+func (c *Comm) Broadcast(s Stream, dst, src Ptr, count int, t DataType, root int) error {
+	// The root stands where a reduction has its op.
+	return c.library.check("ncclBroadcast", C.weft_nccl_reduce(c.library.broadcast,
+		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(root), c.handle, C.uintptr_t(s)))
+}
+
+// Reduce enqueues a reduction of count elements that only root gets.
+func (c *Comm) Reduce(s Stream, dst, src Ptr, count int, t DataType, op Op, root int) error {
+	return c.library.check("ncclReduce", C.weft_nccl_reduce_to(c.library.reduce,
+		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(op), C.int(root), c.handle, C.uintptr_t(s)))
+}
+
+// AllToAll enqueues an exchange of count elements with each rank. Where the library has no call
+// for that, it is a group of sends and receives.
+func (c *Comm) AllToAll(s Stream, dst, src Ptr, count int, t DataType) error {
+	l := c.library
+	if l.allToAll != nil {
+		return l.check("ncclAlltoAll", C.weft_nccl_gather(l.allToAll,
+			C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), c.handle, C.uintptr_t(s)))
+	}
+	if err := l.check("ncclGroupStart", C.weft_nccl_group(l.groupStart)); err != nil {
+		return err
+	}
+	var err error
+	for peer := 0; peer < c.ranks && err == nil; peer++ {
+		transfer := func(f unsafe.Pointer, buffer Ptr) C.int {
+			part := C.uintptr_t(buffer) + C.uintptr_t(peer*count*t.size())
+			return C.weft_nccl_transfer(f, part, C.size_t(count), C.int(t), C.int(peer), c.handle, C.uintptr_t(s))
+		}
+		err = errors.Join(l.check("ncclSend", transfer(l.send, src)), l.check("ncclRecv", transfer(l.receive, dst)))
+	}
+	return errors.Join(err, l.check("ncclGroupEnd", C.weft_nccl_group(l.groupEnd)))
+}
+
+// PreMulSum makes an op for elements of type t, which multiplies this rank's input by the
+// element in factor and then sums. The op lasts as long as c.
+func (c *Comm) PreMulSum(factor []byte, t DataType) (Op, error) {
+	var scalar [8]byte
+	var op C.int
+	copy(scalar[:], factor)
+	status := C.weft_nccl_pre_mul_sum(c.library.preMulSum, &op, unsafe.Pointer(&scalar), C.int(t), c.handle)
+	return Op(op), c.library.check("ncclRedOpCreatePreMulSum", status)
 }
 
 // Err returns the failure of a call that was already enqueued, if there is one.

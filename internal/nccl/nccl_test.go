@@ -87,5 +87,26 @@ func TestArgumentsReachTheLibrary(t *testing.T) {
 		"reducescatter src=0xa dst=0xd count=6 type=7 op=3 comm=0x43 stream=0x5")
 	assert.ErrorContains(t, comm.AllGather(stream, dst, src, 6, nccl.Int64),
 		"allgather src=0xa dst=0xd count=6 type=4 op=-1 comm=0x43 stream=0x5")
+	assert.ErrorContains(t, comm.Broadcast(stream, dst, src, 6, nccl.Float8E5M2, 2),
+		"broadcast root=2 src=0xa dst=0xd count=6 type=11 op=-1 comm=0x43 stream=0x5")
+	assert.ErrorContains(t, comm.Reduce(stream, dst, src, 6, nccl.Uint64, nccl.Prod, 2),
+		"reduce root=2 src=0xa dst=0xd count=6 type=5 op=1 comm=0x43 stream=0x5")
+	assert.ErrorContains(t, comm.AllToAll(stream, dst, src, 6, nccl.Int8),
+		"alltoall src=0xa dst=0xd count=6 type=0 op=-1 comm=0x43 stream=0x5")
 	assert.ErrorContains(t, comm.Err(), "invalid argument")
+
+	op, err := comm.PreMulSum([]byte{0, 64}, nccl.Float16)
+	require.NoError(t, err)
+	assert.Equal(t, nccl.Op(61064), op)
+}
+
+func TestAnOldLibraryExchangesWithSendsAndReceives(t *testing.T) {
+	library, err := nccl.Load(buildStub(t, 22700))
+	require.NoError(t, err)
+	id, err := library.NewID()
+	require.NoError(t, err)
+	comm, err := library.InitRank(id, 1, 2)
+	require.NoError(t, err)
+	assert.ErrorContains(t, comm.AllToAll(0x5, 0xd00, 0xa00, 8, nccl.Uint32),
+		"group; send 0xa00 8 3 0 0x21 0x5; recv 0xd00 8 3 0 0x21 0x5; send 0xa20 8 3 1 0x21 0x5; recv 0xd20 8 3 1 0x21 0x5")
 }

@@ -63,3 +63,53 @@ int ncclReduceScatter(const void* src, void* dst, size_t count, int type, int op
 int ncclAllGather(const void* src, void* dst, size_t count, int type, void* comm, void* stream) {
   return describe("allgather", src, dst, count, type, -1, comm, stream);
 }
+
+int ncclBroadcast(const void* src, void* dst, size_t count, int type, int root, void* comm, void* stream) {
+  char name[32];
+  snprintf(name, sizeof name, "broadcast root=%d", root);
+  return describe(name, src, dst, count, type, -1, comm, stream);
+}
+
+int ncclReduce(const void* src, void* dst, size_t count, int type, int op, int root, void* comm,
+               void* stream) {
+  char name[32];
+  snprintf(name, sizeof name, "reduce root=%d", root);
+  return describe(name, src, dst, count, type, op, comm, stream);
+}
+
+#if VERSION >= 22800
+int ncclAlltoAll(const void* src, void* dst, size_t count, int type, void* comm, void* stream) {
+  return describe("alltoall", src, dst, count, type, -1, comm, stream);
+}
+#endif
+
+// The op's digits are the type, the residence and the scalar's second byte.
+int ncclRedOpCreatePreMulSum(int* op, void* scalar, int type, int residence, void* comm) {
+  *op = type * 10000 + residence * 1000 + ((unsigned char*)scalar)[1];
+  return comm ? 0 : 4;
+}
+
+// A group fails at its end, and describes its members.
+static int grouped;
+
+int ncclGroupStart(void) {
+  grouped = snprintf(last_error, sizeof last_error, "group");
+  return 0;
+}
+
+static int add_to_group(const char* name, const void* memory, size_t count, int type, int peer, void* comm,
+                        void* stream) {
+  grouped += snprintf(last_error + grouped, sizeof last_error - grouped, "; %s %p %zu %d %d %p %p", name,
+                      memory, count, type, peer, comm, stream);
+  return 0;
+}
+
+int ncclSend(const void* src, size_t count, int type, int peer, void* comm, void* stream) {
+  return add_to_group("send", src, count, type, peer, comm, stream);
+}
+
+int ncclRecv(void* dst, size_t count, int type, int peer, void* comm, void* stream) {
+  return add_to_group("recv", dst, count, type, peer, comm, stream);
+}
+
+int ncclGroupEnd(void) { return 4; }

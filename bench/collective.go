@@ -1,0 +1,24 @@
+package bench
+
+type collective string
+
+const (
+	allReduce     collective = "allreduce"
+	allGather     collective = "allgather"
+	reduceScatter collective = "reducescatter"
+	broadcast     collective = "broadcast"
+	reduce        collective = "reduce"
+	allToAll      collective = "alltoall"
+)
+
+var allCollectives = []collective{allReduce, allGather, reduceScatter, broadcast, reduce, allToAll}
+
+// noRoot is the root of a collective that has none, as nccl-tests prints it.
+const noRoot = -1
+
+func (c collective) reduces() bool { return c == allReduce || c == reduceScatter || c == reduce }
+
+func (c collective) hasRoot() bool { return c == broadcast || c == reduce }
+
+// inShares says that the count is one rank's share of the larger buffer.
+func (c collective) inShares() bool { return c == allGather || c == reduceScatter || c == allToAll }
