@@ -101,7 +101,6 @@ func TestTableHasTheShapeOfNCCLTests(t *testing.T) {
 func TestSettingsGiveRightResults(t *testing.T) {
 	for name, change := range map[string]func(*Config){
 		"every type and op": func(c *Config) { c.DTypes, c.Ops = []string{"all"}, []string{"all"} },
-		"ring mean":         func(c *Config) { c.Algorithm, c.DTypes, c.Ops = "ring", []string{"bfloat16"}, []string{"avg"} },
 		"graphs":            func(c *Config) { c.Replays, c.Calls, c.Checks = 2, 2, 2 },
 		"plain, unaligned":  func(c *Config) { c.PlainBuffers, c.Unalign = true, 3 },
 		"every root":        func(c *Config) { c.AllRoots = true },
@@ -124,6 +123,25 @@ func TestSettingsGiveRightResults(t *testing.T) {
 					}
 				}
 			})
+		}
+	}
+}
+
+func TestResultsAreExactUnderEveryAlgorithm(t *testing.T) {
+	for _, algorithm := range []string{"ring", "tree", "multimem", "hierarchical"} {
+		config := smallConfig(allReduce)
+		config.Ranks, config.Sizes, config.Algorithm = 6, []int{256}, algorithm
+		config.DTypes, config.Ops = []string{"bfloat16", "f8e5m2"}, []string{"all"}
+		if algorithm == "hierarchical" {
+			config.GroupSize, config.Inner, config.Outer = 2, "multimem", "tree"
+		}
+		results, output, err := runSweep(t, config)
+		require.NoError(t, err, algorithm)
+		if algorithm == "multimem" {
+			assert.Len(t, results.Rows, 12)
+		} else {
+			assert.Len(t, results.Rows, 11)
+			assert.Regexp(t, "# Left out +f8e5m2 avg: .*"+algorithm, output)
 		}
 	}
 }
@@ -281,17 +299,21 @@ func TestResultsAreSaved(t *testing.T) {
 func TestBadConfigsAreRefusedBeforeAnyOutput(t *testing.T) {
 	dir := t.TempDir()
 	for want, change := range map[string]func(*Config){
-		`collective: unknown value "scan"`:     func(c *Config) { c.Collective = "scan" },
-		`--datatype: unknown value "int16"`:    func(c *Config) { c.DTypes = []string{"float32", "int16"} },
-		`--op: unknown value "mod"`:            func(c *Config) { c.Ops = []string{"mod"} },
-		"--op: xor needs an integer type":      func(c *Config) { c.DTypes, c.Ops = []string{"int8", "half"}, []string{"xor"} },
-		"--root: 2 is not one of the 2 ranks":  func(c *Config) { c.Root = 2 },
-		"--root: -1 is negative":               func(c *Config) { c.Root = -1 },
-		"--inner":                              func(c *Config) { c.Inner = "star" },
-		"--outer":                              func(c *Config) { c.Outer = "star" },
-		"--group-size: -1 is negative":         func(c *Config) { c.GroupSize = -1 },
-		"the number of rows":                   func(c *Config) { c.Sizes, c.Ops, c.DTypes = make([]int, maxSizes), []string{"all"}, []string{"all"} },
-		"--algo":                               func(c *Config) { c.Algorithm = "star" },
+		`collective: unknown value "scan"`:    func(c *Config) { c.Collective = "scan" },
+		`--datatype: unknown value "int16"`:   func(c *Config) { c.DTypes = []string{"float32", "int16"} },
+		`--op: unknown value "mod"`:           func(c *Config) { c.Ops = []string{"mod"} },
+		"--op: xor needs an integer type":     func(c *Config) { c.DTypes, c.Ops = []string{"int8", "half"}, []string{"xor"} },
+		"--root: 2 is not one of the 2 ranks": func(c *Config) { c.Root = 2 },
+		"--root: -1 is negative":              func(c *Config) { c.Root = -1 },
+		"--inner":                             func(c *Config) { c.Inner = "star" },
+		"--outer":                             func(c *Config) { c.Outer = "star" },
+		"--group-size: -1 is negative":        func(c *Config) { c.GroupSize = -1 },
+		"the number of rows":                  func(c *Config) { c.Sizes, c.Ops, c.DTypes = make([]int, maxSizes), []string{"all"}, []string{"all"} },
+		"--algo":                              func(c *Config) { c.Algorithm = "star" },
+		"--algo: f8e4m3 avg: AllReduce: ring": func(c *Config) {
+			c.Ranks, c.Algorithm, c.DTypes, c.Ops = 3, "ring", []string{"f8e4m3"}, []string{"avg"}
+		},
+		"ring is not deterministic":            func(c *Config) { c.Ranks, c.Algorithm, c.Deterministic = 3, "ring", true },
 		"--protocol":                           func(c *Config) { c.Protocol = "pigeon" },
 		`--transport: unknown value "tcp"`:     func(c *Config) { c.Transport = "tcp" },
 		"--transport: mapped is not available": func(c *Config) { c.Transport = "mapped" },

@@ -1,5 +1,7 @@
 package bench
 
+import "github.com/weft-gpu/weft/collectives/plan"
+
 type collective string
 
 const (
@@ -15,6 +17,13 @@ var allCollectives = []collective{allReduce, allGather, reduceScatter, broadcast
 
 // noRoot is the root of a collective that has none, as nccl-tests prints it.
 const noRoot = -1
+
+func (c collective) planned() plan.Collective {
+	return map[collective]plan.Collective{
+		allReduce: plan.AllReduce, allGather: plan.AllGather, reduceScatter: plan.ReduceScatter,
+		broadcast: plan.Broadcast, reduce: plan.Reduce, allToAll: plan.AllToAll,
+	}[c]
+}
 
 func (c collective) reduces() bool { return c == allReduce || c == reduceScatter || c == reduce }
 

@@ -133,40 +133,6 @@ func choose[T named](flag string, known []T, given []string) ([]T, error) {
 	return chosen, nil
 }
 
-// pairing is a dtype and an op that go together.
-type pairing struct {
-	elementType
-	reduction
-}
-
-// pairings leaves out what cannot go together if either list holds "all", and otherwise refuses it.
-func (c *Config) pairings() ([]pairing, error) {
-	types, typeErr := choose("--datatype", elementTypes(), c.DTypes)
-	ops, opErr := choose("--op", reductions(), c.Ops)
-	if err := errors.Join(typeErr, opErr); err != nil {
-		return nil, err
-	}
-	if !collective(c.Collective).reduces() {
-		ops = reductions()[:1] // more ops would repeat the rows
-	}
-	var pairings []pairing
-	for _, t := range types {
-		for _, r := range ops {
-			switch {
-			case !r.bitwise || !t.dtype.IsFloat():
-				pairings = append(pairings, pairing{t, r})
-			case !c.sweepsAll():
-				return nil, fmt.Errorf("--op: %s needs an integer type, and --datatype has %s", r.name, t.name)
-			}
-		}
-	}
-	return pairings, nil
-}
-
-func (c *Config) sweepsAll() bool {
-	return slices.ContainsFunc(c.DTypes, isAll) || slices.ContainsFunc(c.Ops, isAll)
-}
-
 // settings is a valid Config with its names resolved.
 type settings struct {
 	Config

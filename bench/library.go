@@ -28,18 +28,24 @@ type weftLibrary struct {
 	plain bool
 }
 
-func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error) {
-	transport, err := collectives.ParseTransport(cmp.Or(s.Transport, "auto"))
-	if err != nil {
-		return nil, err
-	}
+// choices returns the options that decide which plan a call gets.
+func (s *settings) choices() []collectives.Option {
 	options := []collectives.Option{
-		collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol), collectives.WithTransport(transport),
+		collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol),
 		collectives.WithLevels(s.inner, s.outer), collectives.WithDeterministic(s.Deterministic),
 	}
 	if s.GroupSize > 0 {
 		options = append(options, collectives.WithGroupSize(s.GroupSize))
 	}
+	return options
+}
+
+func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error) {
+	transport, err := collectives.ParseTransport(cmp.Or(s.Transport, "auto"))
+	if err != nil {
+		return nil, err
+	}
+	options := append(s.choices(), collectives.WithTransport(transport))
 	if s.CheckModel {
 		options = append(options, collectives.WithModel(collectives.Model{Seed: s.Seed}))
 	}

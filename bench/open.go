@@ -35,6 +35,9 @@ func (s *sweep) open(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	if s.results.LeftOut, err = s.dropUnserved(); err != nil {
+		return err
+	}
 	if s.rows, err = s.workloads(s.machine); err != nil {
 		return err
 	}

@@ -67,6 +67,9 @@ func (r *report) header(results *Results, reason string) {
 	if !results.Transport.Multicast && slices.Contains([]string{c.Algorithm, c.Inner, c.Outer}, "multimem") {
 		r.field("Multimem", "multicast is emulated, with a transfer per peer: these times say nothing about a switch")
 	}
+	for _, reason := range results.LeftOut {
+		r.field("Left out", reason)
+	}
 	buffers := "symmetric (-R 2)"
 	if c.PlainBuffers {
 		buffers = "plain (-R 0)"

@@ -45,7 +45,9 @@ type Results struct {
 	NCCLVariables map[string][]string `json:"nccl_variables,omitempty"`
 	// Failures holds the error of each NCCL set-up that did not finish the sweep.
 	Failures map[string]string `json:"failures,omitempty"`
-	Rows     []Row             `json:"rows"`
+	// LeftOut holds each dtype and op of "all" that the forced algorithm refused, with the reason.
+	LeftOut []string `json:"left_out,omitempty"`
+	Rows    []Row    `json:"rows"`
 }
 
 // Transport is how Weft's ranks reached each other: see collectives.TransportInfo.
