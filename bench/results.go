@@ -45,7 +45,9 @@ type Results struct {
 	NCCLVariables map[string][]string `json:"nccl_variables,omitempty"`
 	// Failures holds the error of each NCCL set-up that did not finish the sweep.
 	Failures map[string]string `json:"failures,omitempty"`
-	Rows     []Row             `json:"rows"`
+	// LeftOut holds each dtype and op of "all" that the forced algorithm refused, with the reason.
+	LeftOut []string `json:"left_out,omitempty"`
+	Rows    []Row    `json:"rows"`
 }
 
 // Transport is how Weft's ranks reached each other: see collectives.TransportInfo.
@@ -67,12 +69,16 @@ type Device struct {
 	CacheBytes      int64  `json:"cache_bytes,omitempty"`
 }
 
-// Row is one size, dtype and op. Bytes and Count are nccl-tests' size and count.
+// Row is one size, dtype, op and root. Bytes and Count are nccl-tests' size and count.
 type Row struct {
 	Bytes int    `json:"bytes"`
 	Count int    `json:"count"`
 	DType string `json:"dtype"`
 	Op    string `json:"op"`
+	// Root is -1 for a collective that has none.
+	Root int `json:"root"`
+	// NCCLLacks says why a comparison has no series of NCCL's, if NCCL cannot run the row.
+	NCCLLacks string `json:"nccl_lacks,omitempty"`
 	// Calls is the length of the timed loop.
 	Calls  int      `json:"calls"`
 	Series []Series `json:"series"`
