@@ -35,7 +35,7 @@ var (
 // Error is a failure that involves other ranks. It matches one of [ErrTimeout], [ErrMismatch],
 // [ErrAborted], [ErrFabric] and [ErrViolation], and the cause given to [Comm.Abort].
 //
-// One from Alloc, Register or Reserve may only have refused that call: [Comm.Err] tells.
+// One from Alloc, Register, Reserve or Split may only have refused that call: [Comm.Err] tells.
 type Error struct {
 	// Rank is the rank that reports the error.
 	Rank int
@@ -43,7 +43,7 @@ type Error struct {
 	// or that aborted. It is empty if none can be named.
 	Ranks []int
 	// Call is the number of the collective that failed, counting from 1 as they run, replays included.
-	// It is 0 if the failure was not a collective's.
+	// It is 0 if the failure was not a collective's: sends and receives take no such number.
 	Call uint64
 	// FabricReport is the hardware's own account of an [ErrFabric]. NVIDIA does not document its bits.
 	FabricReport uint8
@@ -86,7 +86,9 @@ func diagnose(rank int, report engine.Report) *Error {
 	switch report.Fault {
 	case engine.Mismatch, engine.Timeout:
 		// Ranks that disagree may wait for different things, and a third may be absent too.
-		if e = disagreement(report.Hellos); e == nil {
+		if len(report.Legs) > 0 {
+			e = diagnoseLegs(rank, report)
+		} else if e = disagreement(report.Hellos); e == nil {
 			e = stall(rank, report)
 		}
 	case engine.Overlap:

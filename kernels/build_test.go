@@ -25,13 +25,13 @@ func TestMappedBuilds(t *testing.T) {
 
 // The staged paths differ only in the header, so one kernel of each protocol covers them.
 func TestStagedBuilds(t *testing.T) {
-	sources := buildtest.Named(t, kernels.Sources(device.Mapped, 0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32")
+	sources := buildtest.Named(t, kernels.Sources(device.Mapped, 0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32", "weft_pair")
 	for _, target := range []string{"sm_80", "sm_90"} {
 		build := buildtest.Mapped(target, "WEFT_STAGED=1")
 		buildtest.Each(t, buildtest.Compilers(t)[0], build, sources, func(t *testing.T, built buildtest.Output) {
 			buildtest.RequireSystemScope(t, built)
 			built.Require(t, "st.relaxed.sys.global.b128")
-			if target == "sm_90" && built.Name == sources[0].Name {
+			if target == "sm_90" && built.Name != sources[1].Name {
 				built.Require(t, "cp.async.bulk.global.shared::cta", "fence.proxy.async.shared::cta", "fence.proxy.async.global")
 			}
 		})
@@ -47,8 +47,10 @@ func TestFabricBuilds(t *testing.T) {
 			assert.NotContains(t, built.PTX, "st.relaxed.sys.global.b128", "only CFT's instructions may reach a peer")
 			assert.NotContains(t, built.PTX, "trap;")
 			if built.Name == "weft_tiles_general" {
-				built.Require(t, "fabric.try_get.async", ".counted::bytes", ".cp_mask",
-					"fence.proxy.generic::fabric.alias.release.sys", "fence.proxy.generic::fabric.alias.acquire.sys",
+				built.Require(t, "fabric.try_get.async", ".counted::bytes", ".cp_mask")
+			}
+			if built.Name == "weft_tiles_general" || built.Name == "weft_pair" {
+				built.Require(t, "fence.proxy.generic::fabric.alias.release.sys", "fence.proxy.generic::fabric.alias.acquire.sys",
 					"fence.proxy.fabric::generic.alias.acquire.sys")
 			}
 		})

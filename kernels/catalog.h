@@ -14,6 +14,9 @@ struct weft_kernel {
 // Returns the number of kernels.
 int weft_catalog(const struct weft_kernel** kernels);
 
+// Returns the host build of weft_pair, which is no collective and so not in the catalog.
+void* weft_pair_on_host(void);
+
 #ifdef __cplusplus
 }
 #endif

@@ -13,7 +13,6 @@ import (
 	"embed"
 	"fmt"
 	"io/fs"
-	"slices"
 	"strings"
 	"unsafe"
 
@@ -31,21 +30,20 @@ var headers embed.FS
 // The fabric transport gets no specialised packet kernels: they save instructions, and there a small call
 // spends its time in blocking submits.
 func Sources(transport device.Transport, threads, sharedBytes int) []device.KernelSource {
+	var sources []device.KernelSource
+	add := func(name, text string, host unsafe.Pointer) {
+		sources = append(sources, device.KernelSource{
+			Name: name, Text: text, Headers: []fs.FS{headers}, Threads: threads, SharedBytes: sharedBytes, Host: cpurt.NewEntry(host),
+		})
+	}
 	var first *C.struct_weft_kernel
 	count := C.weft_catalog(&first)
-	sources := make([]device.KernelSource, count)
-	for i, kernel := range unsafe.Slice(first, count) {
+	for _, kernel := range unsafe.Slice(first, count) {
 		name := C.GoString(kernel.name)
-		sources[i] = device.KernelSource{
-			Name:        name,
-			Text:        fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, C.GoString(kernel.body)),
-			Headers:     []fs.FS{headers},
-			Threads:     threads,
-			SharedBytes: sharedBytes,
-			Host:        cpurt.NewEntry(kernel.host),
+		if transport != device.Fabric || strings.HasPrefix(name, "weft_tiles_") || strings.HasSuffix(name, "_general") {
+			add(name, fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, C.GoString(kernel.body)), kernel.host)
 		}
 	}
-	return slices.DeleteFunc(sources, func(s device.KernelSource) bool {
-		return transport == device.Fabric && !strings.HasPrefix(s.Name, "weft_tiles_") && !strings.HasSuffix(s.Name, "_general")
-	})
+	add("weft_pair", "#include \"src/pair.cuh\"\n", C.weft_pair_on_host())
+	return sources
 }

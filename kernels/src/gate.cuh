@@ -4,6 +4,7 @@
 // whatever makes the launch's total 2^56, which carries into the call number. In between, the low
 // bits hold plus or minus a small multiple of the share, and name that multiple in their last ten.
 // A CTA that finds anything else has met another launch. This costs one atomic's latency a call.
+// A launch that takes no number makes its total zero instead.
 #pragma once
 
 #include "src/args.h"
@@ -13,7 +14,8 @@ namespace weft::kernels {
 
 // Offsets in weft_control and weft_report. NVRTC has no offsetof.
 constexpr u64 kGateAt = 0, kNextCallAt = 8, kVerdictAt = 16, kStoppedAt = 24;
-constexpr u64 kOrdersAt = 0, kReportedVerdictAt = 8, kReportedCallAt = 16, kReportedHellosAt = 32;
+constexpr u64 kOrdersAt = 0, kReportedVerdictAt = 8, kReportedCallAt = 16, kReportedLegsAt = 24,
+              kReportedHellosAt = 32;
 #if WEFT_CPU
 static_assert(kGateAt == __builtin_offsetof(weft_control, gate));
 static_assert(kNextCallAt == __builtin_offsetof(weft_control, next_call));
@@ -22,6 +24,7 @@ static_assert(kStoppedAt == __builtin_offsetof(weft_control, stopped));
 static_assert(kOrdersAt == __builtin_offsetof(weft_report, orders));
 static_assert(kReportedVerdictAt == __builtin_offsetof(weft_report, verdict));
 static_assert(kReportedCallAt == __builtin_offsetof(weft_report, call));
+static_assert(kReportedLegsAt == __builtin_offsetof(weft_report, unused));
 static_assert(kReportedHellosAt == __builtin_offsetof(weft_report, hellos));
 #endif
 
@@ -56,15 +59,21 @@ class Gate {
   }
 
   WEFT_FN static void leave(const weft_args& args, u64 call) {
-    const bool closes = Cta::index() == 0;
-    if (closes) Local(args.control + kNextCallAt).post(call + 1);
-    const u64 rest = (1ull << WEFT_GATE_SHIFT) - (2 * Cta::count() - 1) * share(args);
-    Local(args.control + kGateAt).fetchAdd(closes ? rest : share(args));
+    if (Cta::index() == 0) Local(args.control + kNextCallAt).post(call + 1);
+    leaveWith(args, 1ull << WEFT_GATE_SHIFT);
   }
+
+  // For a launch that is no collective. The call in its tickets means nothing.
+  WEFT_FN static void leaveUnnumbered(const weft_args& args) { leaveWith(args, 0); }
 
  private:
   static constexpr u32 kMultiples = 1024;
   static_assert(2 * WEFT_MAX_CHANNELS <= kMultiples);
+
+  WEFT_FN static void leaveWith(const weft_args& args, u64 total) {
+    const u64 rest = total - (2 * Cta::count() - 1) * share(args);
+    Local(args.control + kGateAt).fetchAdd(Cta::index() == 0 ? rest : share(args));
+  }
 
   // The grid's id tells apart two instances of one captured launch.
   WEFT_FN static u64 share(const weft_args& args) {

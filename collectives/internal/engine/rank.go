@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "src/pair_args.h"
 */
 import "C"
 
@@ -14,7 +14,7 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// Rank is one rank's device state. The caller serialises Enqueue.
+// Rank is one rank's device state. The caller serialises Enqueue and EnqueuePair.
 type Rank struct {
 	team       *Team
 	index      int
@@ -34,21 +34,27 @@ type Rank struct {
 	captures atomic.Uint64
 
 	// Kept here so that a call allocates nothing.
-	args   C.struct_weft_args
-	launch device.Launch
+	args     C.struct_weft_args
+	pairArgs C.struct_weft_pair_args
+	launch   device.Launch
 }
 
 // Enqueue launches one kernel for a call whose arguments have been checked.
 func (r *Rank) Enqueue(s *device.Stream, call Call, dst, src device.Buffer) error {
+	r.prepare(&call)
+	return r.submit(s, &r.args, dst, src)
+}
+
+// submit queues r.launch, whose arguments begin with args.
+func (r *Rank) submit(s *device.Stream, args *C.struct_weft_args, dst, src device.Buffer) error {
 	captured, err := s.Capturing()
 	if err != nil {
 		return err
 	}
-	r.prepare(&call)
 	// Eager launches are ordered among themselves, so they can share an id.
-	r.args.launch_id = 0
+	args.launch_id = 0
 	if captured {
-		r.args.launch_id = C.uint(r.captures.Add(1))
+		args.launch_id = C.uint(r.captures.Add(1))
 		s.Uses(dst, src)
 	}
 	return r.order.Launch(s, &r.launch, captured)

@@ -41,6 +41,8 @@ type Report struct {
 	Call   uint64
 	// Hellos holds each rank's version of the call, or nil for a rank that had not been heard from.
 	Hellos []*Descriptor
+	// Legs holds the sending and receiving that a kernel had begun, if it was not a collective.
+	Legs []LegReport
 }
 
 // orders returns the words through which the host reaches running kernels.
@@ -85,6 +87,10 @@ func (r *Rank) Report() Report {
 		Detail: int(int32(verdict >> 32)),
 		Call:   uint64(r.report.call),
 		Hellos: make([]*Descriptor, len(r.team.Ranks)),
+	}
+	if r.report.unused != 0 {
+		report.Legs = r.legReports()
+		return report
 	}
 	for rank := range report.Hellos {
 		var h hello

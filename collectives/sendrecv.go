@@ -1,0 +1,148 @@
+package collectives
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// Send sends src, bit for bit, to another rank, whose next [Comm.Recv] from this one must have the same
+// dtype and length. No third rank takes part.
+//
+// It only enqueues, as [Comm.AllReduce] does. The call finishes on s only once the receiver has begun its
+// own, and the rank's later calls wait for it, so two ranks that both send first need [Comm.SendRecv].
+// Once it has finished, src may be overwritten.
+func (c *Comm) Send(s *cftdev.Stream, src cftdev.Buffer, to int) error {
+	return c.transfer("Send", s, sending(src, to), end{})
+}
+
+// Recv fills dst from another rank's next [Comm.Send] to this one. It only enqueues, as [Comm.AllReduce] does.
+func (c *Comm) Recv(s *cftdev.Stream, dst cftdev.Buffer, from int) error {
+	return c.transfer("Recv", s, end{}, receiving(dst, from))
+}
+
+// SendRecv is a [Comm.Send] and a [Comm.Recv] that run side by side, so that neither waits for the other.
+// They may differ in peer, dtype and length, and each peer may answer with either form. dst and src do not overlap.
+//
+// If from and to are both this rank it copies src to dst, which then have the same dtype and length and may
+// be the same buffer. It only enqueues, as [Comm.AllReduce] does.
+func (c *Comm) SendRecv(s *cftdev.Stream, dst cftdev.Buffer, from int, src cftdev.Buffer, to int) error {
+	return c.transfer("SendRecv", s, sending(src, to), receiving(dst, from))
+}
+
+// end is a leg with the names that errors give its parts. The zero end is one that the call does not have.
+type end struct {
+	engine.Leg
+	bufferName, peerName string
+}
+
+func sending(src cftdev.Buffer, to int) end {
+	return end{engine.Leg{Buffer: device.Buffer(src), Peer: to}, "src", "to"}
+}
+
+func receiving(dst cftdev.Buffer, from int) end {
+	return end{engine.Leg{Buffer: device.Buffer(dst), Peer: from}, "dst", "from"}
+}
+
+func (e *end) exists() bool { return e.bufferName != "" }
+
+func (c *Comm) transfer(name string, s *cftdev.Stream, out, in end) error {
+	if err := c.enqueueTransfer((*device.Stream)(s), out, in); err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	return nil
+}
+
+func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
+	if !c.valid() {
+		return errNoComm
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.Err(); err != nil {
+		return err
+	}
+	if err := s.Check(c.device); err != nil {
+		return err
+	}
+	paired := out.exists() && in.exists()
+	copies := paired && out.Peer == c.rank && in.Peer == c.rank
+	for _, e := range [...]*end{&in, &out} {
+		if !e.exists() {
+			e.Peer = c.rank
+		} else if err := c.checkEnd(e, copies); err != nil {
+			return err
+		}
+	}
+	if paired {
+		if err := checkPaired(in.Buffer, out.Buffer, copies); err != nil {
+			return err
+		}
+	}
+	c.stream.Store(s)
+	return c.engine.EnqueuePair(s, out.Leg, in.Leg)
+}
+
+func (c *Comm) checkEnd(e *end, copies bool) error {
+	switch err := e.Buffer.Check(c.device); {
+	case err != nil:
+		return fmt.Errorf("%s: %w", e.bufferName, err)
+	case e.Peer < 0 || e.Peer >= c.Size():
+		return fmt.Errorf("%s is %d: want a rank from 0 to %d", e.peerName, e.Peer, c.Size()-1)
+	case e.Peer == c.rank && !copies:
+		return fmt.Errorf("%s is %d, this rank: only a SendRecv that names it as both peers can reach it", e.peerName, e.Peer)
+	}
+	return nil
+}
+
+func checkPaired(dst, src device.Buffer, copies bool) error {
+	switch {
+	case copies && (dst.DType() != src.DType() || dst.Len() != src.Len()):
+		return fmt.Errorf("dst is %d x %v and src is %d x %v: want the same, to copy within a rank",
+			dst.Len(), dst.DType(), src.Len(), src.DType())
+	case dst.Len() == 0 || src.Len() == 0 || copies && dst.Ptr() == src.Ptr():
+		return nil
+	case overlaps(dst, src):
+		return errors.New("dst and src overlap")
+	}
+	return nil
+}
+
+// diagnoseLegs explains a mismatch or a timeout of a rank's Send, Recv or SendRecv.
+func diagnoseLegs(rank int, report engine.Report) *Error {
+	e := &Error{kind: ErrTimeout}
+	var absences []string
+	for _, leg := range report.Legs {
+		sender, receiver, answer := rank, leg.Peer, "receive"
+		sent, received := &leg.Own, leg.Theirs
+		if !leg.Sends {
+			sender, receiver, answer = receiver, sender, "send"
+			sent, received = received, sent
+		}
+		name := fmt.Sprintf("transfer %d from rank %d to rank %d", leg.Number, sender, receiver)
+		switch {
+		case leg.Theirs == nil:
+			e.Ranks = append(e.Ranks, leg.Peer)
+			absences = append(absences, fmt.Sprintf("rank %d never began to %s %s (%v)", leg.Peer, answer, name, leg.Own))
+		case *sent != *received:
+			// As in a collective, a tie goes to the lower rank.
+			detail := fmt.Sprintf("in %s, rank %d sends %v, but rank %d receives %v", name, sender, sent, receiver, received)
+			return &Error{Ranks: []int{max(sender, receiver)}, kind: ErrMismatch, detail: detail}
+		}
+	}
+	switch {
+	case len(absences) > 0:
+		e.Ranks, e.detail = slices.Compact(slices.Sorted(slices.Values(e.Ranks))), strings.Join(absences, ", and ")
+	case report.Detail >= 0:
+		e.Ranks = []int{report.Detail}
+		e.detail = fmt.Sprintf("rank %d began a transfer with rank %d but stopped answering", report.Detail, rank)
+	default:
+		e.detail = fmt.Sprintf("a transfer of rank %d never completed", rank)
+	}
+	return e
+}
