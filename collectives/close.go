@@ -22,8 +22,8 @@ const (
 // It blocks for that long at most, or if kernels have to be interrupted, for up to a few seconds more.
 //
 // The scratch space is freed once every rank has closed and its kernels have ended. Buffers from
-// [Comm.Alloc] stay valid, as plain memory. Closing the device closes its ranks. Closing a rank again
-// does nothing.
+// [Comm.Alloc] stay valid, as plain memory, and communicators from [Comm.Split] stay open. Closing the
+// device closes its ranks. Closing a rank again does nothing.
 func (c *Comm) Close() (err error) {
 	if !c.valid() {
 		return errNoComm
@@ -59,7 +59,7 @@ func (c *Comm) close() error {
 	if unhook := c.unhook.Load(); unhook != nil {
 		defer (*unhook)()
 	}
-	err := g.ledger.leave(c.rank)
+	err := errors.Join(g.ledger.leave(c.rank), g.splits.leave(c.rank))
 	if c.engine.Captured() {
 		if stopErr := c.stopReplays(); stopErr != nil {
 			return errors.Join(err, stopErr) // What a replay might touch stays until the device closes.

@@ -20,6 +20,9 @@ type group struct {
 	choice transport.Choice
 	comms  []*Comm
 	ledger ledger
+	splits splits
+	// settings are what the group was made with, and what its children inherit.
+	settings settings
 
 	failure atomic.Pointer[Error]
 	// holders counts the ranks whose kernels may still reach the team's memory.
@@ -31,9 +34,12 @@ type group struct {
 	attached []bool
 }
 
-func newGroup(team *engine.Team, choice transport.Choice) *group {
+func newGroup(team *engine.Team, choice transport.Choice, s settings) *group {
 	n := len(team.Ranks)
-	g := &group{team: team, choice: choice, comms: make([]*Comm, n), attached: make([]bool, n), ledger: newLedger(n)}
+	g := &group{
+		team: team, choice: choice, comms: make([]*Comm, n), ledger: newLedger(n), splits: newSplits(n), settings: s,
+		attached: make([]bool, n),
+	}
 	for rank := range g.attached {
 		g.attached[rank] = true
 	}

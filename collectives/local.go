@@ -9,6 +9,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/transport"
 )
 
 const (
@@ -55,6 +56,11 @@ func newLocal(ctx context.Context, public []*cftdev.Device, options []Option) ([
 	if err != nil {
 		return nil, err
 	}
+	return s.newComms(ctx, devices, heap, choice)
+}
+
+// newComms makes a rank on each device. It takes over the heap, even if it fails.
+func (s *settings) newComms(ctx context.Context, devices []*device.Device, heap *device.Heap, choice transport.Choice) ([]*Comm, error) {
 	loaded, releases, err := s.loadAndReserve(ctx, devices, choice.Mode.Transport)
 	if err != nil {
 		return nil, errors.Join(err, heap.Close())
@@ -64,7 +70,7 @@ func newLocal(ctx context.Context, public []*cftdev.Device, options []Option) ([
 		callAll(releases)
 		return nil, err
 	}
-	g := newGroup(team, choice)
+	g := newGroup(team, choice, *s)
 	for rank, d := range devices {
 		g.comms[rank] = &Comm{
 			group: g, rank: rank, device: d, engine: team.Ranks[rank], defaults: s.defaults,
@@ -78,12 +84,12 @@ func newLocal(ctx context.Context, public []*cftdev.Device, options []Option) ([
 }
 
 // loadAndReserve loads each rank's kernels, settles the cap on CTAs, and reserves that many.
-func (s *settings) loadAndReserve(ctx context.Context, devices []*device.Device, transport device.Transport) (
+func (s *settings) loadAndReserve(ctx context.Context, devices []*device.Device, t device.Transport) (
 	loaded []*engine.Kernels, releases []func(), err error,
 ) {
 	loaded = make([]*engine.Kernels, len(devices))
 	for rank, d := range devices {
-		if loaded[rank], err = engine.Load(ctx, d, transport); err != nil {
+		if loaded[rank], err = engine.Load(ctx, d, t); err != nil {
 			return nil, nil, err
 		}
 	}

@@ -3,6 +3,8 @@ package collectives
 import (
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/transport"
@@ -75,4 +77,17 @@ func (s *settings) openHeap(ctx context.Context, devices []*device.Device) (*dev
 	}
 	heap, err := device.NewHeap(ctx, devices, *s.mode)
 	return heap, transport.Choice{Mode: *s.mode}, err
+}
+
+// inheritHeap opens a heap for some of a parent's ranks, whose links have been tried already. It gives up
+// multicast if they cannot have it, as a lone rank cannot.
+func inheritHeap(ctx context.Context, devices []*device.Device, choice transport.Choice) (*device.Heap, transport.Choice, error) {
+	heap, err := device.NewHeap(ctx, devices, choice.Mode)
+	if err != nil && choice.Mode.Multicast && ctx.Err() == nil {
+		skip := transport.Skip{Mode: choice.Mode, Reason: strings.ReplaceAll(err.Error(), "\n", "; ")}
+		choice.Skipped = append(slices.Clone(choice.Skipped), skip)
+		choice.Mode.Multicast = false
+		heap, err = device.NewHeap(ctx, devices, choice.Mode)
+	}
+	return heap, choice, err
 }

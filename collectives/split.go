@@ -1,0 +1,242 @@
+package collectives
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// Split returns this rank's part of a new communicator. ranks lists its members by their numbers in this
+// one, in their new order, with this rank among them. An empty list gives a nil Comm and no error.
+//
+// Every rank makes the same number of Split calls. Members pass the same list and options; one that differs
+// from an earlier caller gets [ErrMismatch] and may try again. The first member to call blocks while it sets
+// up the communicator for all, but Split waits neither for peers nor for kernels, and compiles nothing.
+//
+// The child has the options that this communicator was made with, and then the given ones, except that
+// [WithMaxCTAs] defaults to half of this one's and the transport cannot change. It has scratch space of its
+// own, and fails and closes independently.
+func (c *Comm) Split(ctx context.Context, ranks []int, options ...Option) (*Comm, error) {
+	child, err := c.split(ctx, ranks, options)
+	if err != nil {
+		return nil, fmt.Errorf("Split: %w", err)
+	}
+	return child, nil
+}
+
+func (c *Comm) split(ctx context.Context, ranks []int, options []Option) (*Comm, error) {
+	if err := c.ready(ctx); err != nil {
+		return nil, err
+	}
+	if err := c.checkMembers(ranks); err != nil {
+		return nil, err
+	}
+	g := c.group
+	s, err := g.childSettings(ranks, options)
+	if err != nil {
+		return nil, err
+	}
+	return g.splits.claim(&splitRequest{c.rank, slices.Clone(ranks), s}, func() ([]*Comm, error) {
+		devices := make([]*device.Device, len(ranks))
+		for i, rank := range ranks {
+			devices[i] = g.comms[rank].device
+		}
+		if err := s.checkModel(devices); err != nil {
+			return nil, err
+		}
+		heap, choice, err := inheritHeap(ctx, devices, g.choice)
+		if err != nil {
+			return nil, err
+		}
+		return s.newComms(ctx, devices, heap, choice)
+	})
+}
+
+func (c *Comm) checkMembers(ranks []int) error {
+	if len(ranks) > c.Size() {
+		return fmt.Errorf("ranks has %d entries: want at most the communicator's %d", len(ranks), c.Size())
+	}
+	for i, rank := range ranks {
+		if rank < 0 || rank >= c.Size() {
+			return fmt.Errorf("ranks[%d] is %d: want 0 to %d", i, rank, c.Size()-1)
+		}
+		if slices.Contains(ranks[:i], rank) {
+			return fmt.Errorf("ranks lists rank %d twice", rank)
+		}
+	}
+	if len(ranks) > 0 && !slices.Contains(ranks, c.rank) {
+		return fmt.Errorf("ranks is %v: want this rank, %d, among them, or none", ranks, c.rank)
+	}
+	return nil
+}
+
+func (g *group) childSettings(ranks []int, options []Option) (settings, error) {
+	if i := slices.Index(options, nil); i >= 0 {
+		return settings{}, fmt.Errorf("option %d is nil", i)
+	}
+	inherit := optionFunc(func(s *settings) error {
+		*s = g.settings
+		// A default parent takes half of a GPU, so it and two such children fit.
+		s.defaults.Channels = max(1, s.defaults.Channels/2)
+		s.Machine.GroupSize, s.Machine.GroupMulticast, s.Machine.Links = 0, false, linksAmong(s.Machine.Links, ranks)
+		if s.Model != nil {
+			s.Model = new(*s.Model)
+		}
+		return nil
+	})
+	s, err := newSettings(append([]Option{inherit}, options...))
+	if own := g.choice.Mode.Transport; err == nil && s.transport != 0 && s.transport != own {
+		err = fmt.Errorf("WithTransport(%v): a child keeps its parent's transport, %v", s.transport, own)
+	}
+	s.transport = 0 // Naming the parent's is no disagreement with a member that names none.
+	return s, err
+}
+
+func linksAmong(links [][]float64, ranks []int) [][]float64 {
+	if links == nil {
+		return nil
+	}
+	among := make([][]float64, len(ranks))
+	for i, from := range ranks {
+		for _, to := range ranks {
+			among[i] = append(among[i], links[from][to])
+		}
+	}
+	return among
+}
+
+// splitRequest is one rank's call of Split.
+type splitRequest struct {
+	asker    int
+	ranks    []int
+	settings settings
+}
+
+// seat is what one round of Split calls holds for a rank.
+type seat struct {
+	// request is the first that concerned the rank: its own, or one that listed it.
+	request *splitRequest
+	// child is nil once it has been claimed.
+	child *Comm
+}
+
+// splits lets one goroutine split each rank in turn: the first member to make its k-th call makes the
+// child for all.
+type splits struct {
+	mu    sync.Mutex
+	calls []int // by rank
+	left  []bool
+	// rounds[k] has a seat per rank for the k-th calls, until every rank has made its own.
+	rounds map[int][]seat
+}
+
+func newSplits(ranks int) splits {
+	return splits{calls: make([]int, ranks), left: make([]bool, ranks), rounds: map[int][]seat{}}
+}
+
+// claim returns the asker's next child, calling create if no member has asked for it yet. A call that
+// fails does not count.
+func (s *splits) claim(request *splitRequest, create func() ([]*Comm, error)) (*Comm, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	rank := request.asker
+	if s.left[rank] {
+		return nil, errCommClosed
+	}
+	k := s.calls[rank]
+	if s.rounds[k] == nil {
+		s.rounds[k] = make([]seat, len(s.calls))
+	}
+	seats := s.rounds[k]
+	for _, member := range append([]int{rank}, request.ranks...) {
+		if earlier := seats[member].request; earlier != nil && !earlier.agrees(request) {
+			detail := fmt.Sprintf("rank %d asked for %s, but rank %d for %s", earlier.asker, earlier.beside(request), rank, request.beside(earlier))
+			return nil, &Error{Rank: rank, Ranks: []int{rank}, kind: ErrMismatch, detail: detail}
+		}
+	}
+	if seats[rank].request == nil && len(request.ranks) > 0 {
+		children, err := create()
+		if err != nil {
+			return nil, err
+		}
+		for i, member := range request.ranks {
+			seats[member] = seat{request, children[i]}
+			if s.left[member] {
+				// It has launched nothing and is not the last to close, so it has nothing to report.
+				_ = seats[member].take().Close()
+			}
+		}
+	}
+	if seats[rank].request == nil {
+		seats[rank].request = request
+	}
+	s.calls[rank]++
+	s.forgetFinishedRounds()
+	return seats[rank].take(), nil
+}
+
+func (s *seat) take() *Comm {
+	child := s.child
+	s.child = nil
+	return child
+}
+
+func (s *splits) forgetFinishedRounds() {
+	for k := range s.rounds {
+		finished := true
+		for rank, calls := range s.calls {
+			finished = finished && (calls > k || s.left[rank])
+		}
+		if finished {
+			delete(s.rounds, k)
+		}
+	}
+}
+
+// leave closes the children that were made for a rank that closes without asking for them.
+func (s *splits) leave(rank int) (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.left[rank] = true
+	for _, seats := range s.rounds {
+		if child := seats[rank].take(); child != nil {
+			err = errors.Join(err, child.Close())
+		}
+	}
+	s.forgetFinishedRounds()
+	return err
+}
+
+func (r *splitRequest) agrees(other *splitRequest) bool {
+	return slices.Equal(r.ranks, other.ranks) && reflect.DeepEqual(r.settings, other.settings)
+}
+
+// beside describes a request as far as it takes to tell it from another.
+func (r *splitRequest) beside(other *splitRequest) string {
+	if len(r.ranks) == 0 {
+		return "no ranks"
+	}
+	text := fmt.Sprintf("ranks %v", r.ranks)
+	if !slices.Equal(r.ranks, other.ranks) {
+		return text
+	}
+	theirs := other.settings.fields()
+	own := slices.DeleteFunc(r.settings.fields(), func(field string) bool { return slices.Contains(theirs, field) })
+	return text + " with " + strings.Join(own, ", ")
+}
+
+// fields has the name and value of each setting. Reflection keeps it complete as options are added.
+func (s *settings) fields() (fields []string) {
+	for _, group := range []reflect.Value{reflect.ValueOf(s.Config), reflect.ValueOf(s.defaults)} {
+		for field, value := range group.Fields() {
+			fields = append(fields, fmt.Sprintf("%s %+v", strings.Replace(field.Name, "Channels", "MaxCTAs", 1), value))
+		}
+	}
+	return fields
+}
