@@ -8,13 +8,18 @@ func (b *builder) hierarchical() {
 	inner, outer := b.plan.levels()
 	groups := b.n / size
 	all := b.whole()
-	across := make([][]int, size)
-	for rank := range b.n {
-		across[rank%size] = append(across[rank%size], rank)
+	// The ranks of a team across the groups, and its slices, are those that leave one remainder by the group size.
+	across, shares := make([][]int, size), make([][]int, size)
+	for position := range across {
+		across[position] = make([]int, groups)
+		for group := range groups {
+			across[position][group] = group*size + position
+		}
+		shares[position] = across[position][:b.plan.slicesAcross()]
 	}
 	inside := func(c Collective, from, to func(rank, slice int) Place) {
 		for first := 0; first < b.n; first += size {
-			b.schedule(c, inner, stage{team: all.team[first : first+size], blocks: across, from: from, to: to})
+			b.schedule(c, inner, stage{team: all.team[first : first+size], blocks: shares, from: from, to: to})
 		}
 	}
 
@@ -25,7 +30,7 @@ func (b *builder) hierarchical() {
 	case groups == 1:
 		inside(ReduceScatter, b.input, b.output)
 	default:
-		first := b.commonSlots(all.team, groups)
+		first := b.commonSlots(all.team, b.plan.slicesAcross())
 		contribution = func(rank, slice int) Place { return Place{Area: Mailbox, Rank: rank, Index: first + slice/size} }
 		inside(ReduceScatter, b.input, contribution)
 	}
@@ -33,7 +38,7 @@ func (b *builder) hierarchical() {
 		if groups == 1 {
 			break
 		}
-		blocks := make([][]int, groups)
+		blocks := make([][]int, b.plan.slicesAcross())
 		for m := range blocks {
 			blocks[m] = team[m : m+1]
 		}

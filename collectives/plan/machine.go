@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 )
 
 // Machine is what a planner knows of how a team's ranks are linked. The zero Machine is one group with
@@ -39,47 +38,4 @@ func (m *Machine) Check(ranks int) error {
 		}
 	}
 	return nil
-}
-
-// ringOrder returns the positions in team of its ranks, in the order that a ring should visit them. A ring
-// runs at the rate of its worst link, so that is what it tries to raise. It is a heuristic: the best order
-// is a travelling salesman's.
-func (m *Machine) ringOrder(team []int) []int {
-	n := len(team)
-	order := count(n)
-	if m.Links == nil {
-		return order
-	}
-	// A ring's data goes one way and its credits the other.
-	link := func(a, b int) float64 { return min(m.Links[team[a]][team[b]], m.Links[team[b]][team[a]]) }
-	for i := 1; i < n; i++ {
-		best := i
-		for j := i + 1; j < n; j++ {
-			if link(order[i-1], order[j]) > link(order[i-1], order[best]) {
-				best = j
-			}
-		}
-		chosen := order[best]
-		copy(order[i+1:], order[i:best])
-		order[i] = chosen
-	}
-	// Reversing a stretch trades two links for two others. Each trade raises the sorted list of links.
-	for pass, improved := 0, true; improved && pass < n; pass++ {
-		improved = false
-		for i := range n {
-			for j := i + 2; j < n; j++ {
-				a, b, c, d := order[i], order[i+1], order[j], order[(j+1)%n]
-				if a != d && isBetter(link(a, c), link(b, d), link(a, b), link(c, d)) {
-					slices.Reverse(order[i+1 : j+1])
-					improved = true
-				}
-			}
-		}
-	}
-	return order
-}
-
-// isBetter compares two pairs of links by their worse one, and then by the other.
-func isBetter(a, b, c, d float64) bool {
-	return min(a, b) > min(c, d) || min(a, b) == min(c, d) && max(a, b) > max(c, d)
 }

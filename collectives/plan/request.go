@@ -233,7 +233,22 @@ func (r *Request) slices() int {
 		return 2
 	case r.Collective.Rooted(), whole && r.Algorithm == OneShot, r.Algorithm == Multimem && r.Reduction == ByRed:
 		return 1
+	case whole && r.Algorithm == Hierarchical:
+		return r.Machine.GroupSize * r.slicesAcross()
 	default:
 		return r.Ranks
+	}
+}
+
+// slicesAcross returns the number of slices that each team across a hierarchy's groups carries.
+func (r *Request) slicesAcross() int {
+	groups := r.Ranks / r.Machine.GroupSize
+	switch _, outer := r.levels(); {
+	case r.Collective == AllReduce && outer == OneShot:
+		return 1
+	case r.Collective == AllReduce && outer == Tree:
+		return min(2, groups)
+	default:
+		return groups
 	}
 }
