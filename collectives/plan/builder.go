@@ -1,5 +1,10 @@
 package plan
 
+import (
+	"slices"
+	"sync"
+)
+
 // builder collects the moves that an algorithm gives it, a step at a time. A step must come after those
 // whose results it reads, on any rank. The signals follow from the moves: see hazards.
 type builder struct {
@@ -9,40 +14,27 @@ type builder struct {
 	lag int
 	// nextSlot is each rank's first unused slot.
 	nextSlot []int
-	hazards  hazards
+	*workspace
 
 	places arena[Place]
 	moves  arena[Move]
 }
 
-// arena hands out short slices from long ones, since a plan has tens of thousands.
-type arena[T Place | Move | Signal] struct {
-	free  []T
-	chunk int
+// workspace is the memory that a plan needs only while it is made.
+type workspace struct {
+	hazards hazards
+	// drafts holds each rank's steps until their number is known.
+	drafts [][]Step
 }
 
-func (a *arena[T]) take(n int) []T {
-	if n == 0 {
-		return nil
-	}
-	if len(a.free) < n {
-		a.chunk = min(2*a.chunk+8, 2048)
-		a.free = make([]T, max(n, a.chunk))
-	}
-	taken := a.free[:n:n]
-	a.free = a.free[n:]
-	return taken
-}
-
-func (a *arena[T]) of(values ...T) []T {
-	taken := a.take(len(values))
-	copy(taken, values)
-	return taken
-}
+var workspaces = sync.Pool{New: func() any { return new(workspace) }}
 
 func newBuilder(r Request) *builder {
 	p := &Plan{Request: r, Slices: r.slices(), Sets: 2, Schedules: make([]Schedule, r.Ranks)}
-	return &builder{plan: p, n: r.Ranks, nextSlot: make([]int, r.Ranks), hazards: newHazards(p)}
+	w := workspaces.Get().(*workspace)
+	w.hazards.reset(p)
+	w.drafts = emptied(w.drafts, r.Ranks)
+	return &builder{plan: p, n: r.Ranks, nextSlot: make([]int, r.Ranks), workspace: w}
 }
 
 func (b *builder) input(rank, slice int) Place {
@@ -98,7 +90,8 @@ func (b *builder) step(rank int, moves ...Move) {
 }
 
 func (b *builder) addStep(rank int, step Step) {
-	b.plan.Schedules[rank].Steps = append(b.plan.Schedules[rank].Steps, step)
+	b.drafts[rank] = add(b.drafts[rank], step)
+	b.plan.Schedules[rank].Steps = b.drafts[rank]
 }
 
 func (b *builder) finish() *Plan {
@@ -108,9 +101,13 @@ func (b *builder) finish() *Plan {
 		if b.hazards.close(rank) || len(schedule.Steps) == 0 {
 			b.addStep(rank, Step{Lag: b.lag})
 		}
+		b.plan.Schedules[rank].Steps = slices.Clone(b.drafts[rank])
+		clear(b.drafts[rank])
 	}
 	b.hazards.wrapAround()
 	b.hazards.writeSignals()
+	b.hazards.plan = nil
+	workspaces.Put(b.workspace)
 	return b.plan
 }
 

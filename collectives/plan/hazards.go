@@ -5,6 +5,8 @@ package plan
 // that may be. It also marks the places that hold partial results.
 type hazards struct {
 	plan *Plan
+	// buffers is the number of a rank's cells that are not slots.
+	buffers int
 	// cells holds each rank's buffer slices, and then its slots.
 	cells    [][]cell
 	accesses []access // entry 0 ends a list
@@ -53,26 +55,23 @@ type edge struct {
 	to, at, back int32
 }
 
-func newHazards(p *Plan) hazards {
+// reset starts on a plan, and keeps the memory of the last.
+func (h *hazards) reset(p *Plan) {
 	links := p.Ranks * int(linksPerRank)
-	return hazards{
-		plan: p, cells: make([][]cell, p.Ranks), accesses: make([]access, 1), unheard: make([][]access, p.Ranks),
-		heard: make([]int32, p.Ranks*links), needs: make([]int32, links),
+	h.plan, h.buffers = p, p.Slices
+	if p.OutOfPlaceOnly() {
+		h.buffers *= 2
 	}
-}
-
-func (h *hazards) bufferCells() int {
-	if h.plan.OutOfPlaceOnly() {
-		return 2 * h.plan.Slices
-	}
-	return h.plan.Slices
+	h.cells, h.unheard = emptied(h.cells, p.Ranks), emptied(h.unheard, p.Ranks)
+	h.accesses, h.firstWrites, h.edges = zeroed(h.accesses, 1), h.firstWrites[:0], h.edges[:0]
+	h.heard, h.needs = zeroed(h.heard, p.Ranks*links), zeroed(h.needs, links)
 }
 
 func (h *hazards) locate(owner int, p Place) (index int, _ *cell) {
 	index = p.Index
 	switch c := h.plan.Collective; {
 	case p.Area >= Mailbox:
-		index += h.bufferCells()
+		index += h.buffers
 	case p.Area == Input && c == AllGather, p.Area == Output && c == ReduceScatter:
 		index = owner
 	case p.Area == Output && h.plan.OutOfPlaceOnly():
@@ -141,7 +140,7 @@ func (h *hazards) write(by access, p *Place, ranks int32) {
 		h.push(&c.writers, by)
 		c.ranks = ranks
 		if p.Area >= Mailbox && !c.reused {
-			h.firstWrites = append(h.firstWrites, firstWrite{by, int32(owner), int32(index)})
+			h.firstWrites = add(h.firstWrites, firstWrite{by, int32(owner), int32(index)})
 		}
 		if by.kind == Delivered && !isLast(h.unheard[owner], by) {
 			h.unheard[owner] = append(h.unheard[owner], by)
@@ -156,7 +155,7 @@ func isLast(list []access, a access) bool {
 func (h *hazards) push(head *int32, a access) {
 	a.next = *head
 	*head = int32(len(h.accesses))
-	h.accesses = append(h.accesses, a)
+	h.accesses = add(h.accesses, a)
 }
 
 // after orders an access after all of a list. A rank's own accesses are in order, unless they are in
@@ -185,7 +184,7 @@ func (h *hazards) wait(rank, step, back int32) (waits bool) {
 	left := h.unheard[rank][:0]
 	for _, a := range h.unheard[rank] {
 		if a.step < h.needs[linkOf(a)] {
-			h.edges = append(h.edges, edge{a, rank, step, 0})
+			h.edges = add(h.edges, edge{a, rank, step, 0})
 		} else {
 			left = append(left, a)
 		}
@@ -197,7 +196,7 @@ func (h *hazards) wait(rank, step, back int32) (waits bool) {
 		from := access{rank: int32(l / linksPerRank), step: h.needs[l] - 1, kind: SignalKind(l%linksPerRank) + 1}
 		if from.kind != Delivered && h.needs[l] > heard[l] {
 			heard[l] = h.needs[l]
-			h.edges = append(h.edges, edge{from, rank, step, back})
+			h.edges = add(h.edges, edge{from, rank, step, back})
 		}
 		h.needs[l] = 0
 	}
@@ -212,7 +211,7 @@ func (h *hazards) close(rank int) bool {
 			h.need(a)
 		}
 	}
-	for _, c := range h.cells[rank][:min(len(h.cells[rank]), h.bufferCells())] {
+	for _, c := range h.cells[rank][:min(len(h.cells[rank]), h.buffers)] {
 		for i := c.readers; i != 0; i = h.accesses[i].next {
 			if int(h.accesses[i].rank) != rank {
 				h.need(h.accesses[i])
@@ -241,7 +240,7 @@ func (h *hazards) writeSignals() {
 	for rank, schedule := range h.plan.Schedules {
 		firstStep[rank+1] = firstStep[rank] + int32(len(schedule.Steps))
 	}
-	type counts struct{ waits, signals int }
+	type counts struct{ waits, signals int32 }
 	sizes := make([]counts, firstStep[h.plan.Ranks])
 	for _, e := range h.edges {
 		sizes[firstStep[e.to]+e.at].waits++
@@ -251,7 +250,7 @@ func (h *hazards) writeSignals() {
 	for rank, schedule := range h.plan.Schedules {
 		for i := range schedule.Steps {
 			size := sizes[int(firstStep[rank])+i]
-			schedule.Steps[i].Waits, schedule.Steps[i].Signals = all.take(size.waits)[:0], all.take(size.signals)[:0]
+			schedule.Steps[i].Waits, schedule.Steps[i].Signals = all.take(int(size.waits))[:0], all.take(int(size.signals))[:0]
 		}
 	}
 	for _, e := range h.edges {
