@@ -1,6 +1,7 @@
 package kernels_test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -16,6 +17,9 @@ func TestMappedBuilds(t *testing.T) {
 			buildtest.Each(t, compiler, buildtest.Mapped(target), kernels.Sources(device.Mapped, 0, 0), func(t *testing.T, built buildtest.Output) {
 				buildtest.RequireSystemScope(t, built)
 				built.Require(t, "st.relaxed.sys.global.b128", "ld.relaxed.sys.global.b128")
+				if built.Name == "weft_tiles_offloading" && target != "sm_80" {
+					built.Require(t, "multimem.ld_reduce", "multimem.red", "multimem.st", "fence.proxy.alias")
+				}
 				assert.NotContains(t, built.PTX, "cp.async.bulk", "a bulk copy needs a proxy fence that this build leaves out")
 				assert.NotContains(t, built.PTX, "trap;")
 			})
@@ -46,6 +50,10 @@ func TestFabricBuilds(t *testing.T) {
 			built.Require(t, "fabric.try_put.async.shared::cta", "fence.proxy.fabric::generic.alias.release.sys")
 			assert.NotContains(t, built.PTX, "st.relaxed.sys.global.b128", "only CFT's instructions may reach a peer")
 			assert.NotContains(t, built.PTX, "trap;")
+			if built.Name == "weft_tiles_offloading" {
+				built.Require(t, "fabric.try_red.async.shared::cta", "fabric.try_red.async.multimem", "fabric.try_put.async.multimem")
+			}
+			assert.Equal(t, strings.Contains(built.Name, "pulling"), strings.Contains(built.PTX, "fabric.try_pullred"))
 			if built.Name == "weft_tiles_general" {
 				built.Require(t, "fabric.try_get.async", ".counted::bytes", ".cp_mask")
 			}

@@ -6,6 +6,7 @@ package kernels
 /*
 #cgo CXXFLAGS: -std=c++17 -O2 -g0 -Wall -I${SRCDIR}/../cftdev/include
 #include "catalog.h"
+#include "src/args.h"
 */
 import "C"
 
@@ -13,6 +14,7 @@ import (
 	"embed"
 	"fmt"
 	"io/fs"
+	"strconv"
 	"strings"
 	"unsafe"
 
@@ -24,11 +26,16 @@ import (
 //go:embed src
 var headers embed.FS
 
+const anyPull = "kAnyPull"
+
+// Pulling names the fabric transport's kernel for the pullRed of one weft_offload.
+func Pulling(offload int) string { return "weft_tiles_pulling_" + strconv.Itoa(offload) }
+
 // Sources lists the kernels for a device to load, each for launches of up to so many threads and bytes
 // of shared memory.
 //
 // The fabric transport gets no specialised packet kernels: they save instructions, and there a small call
-// spends its time in blocking submits.
+// spends its time in blocking submits. It gets a kernel for each pullRed: see offloading.cuh.
 func Sources(transport device.Transport, threads, sharedBytes int) []device.KernelSource {
 	var sources []device.KernelSource
 	add := func(name, text string, host unsafe.Pointer) {
@@ -36,12 +43,22 @@ func Sources(transport device.Transport, threads, sharedBytes int) []device.Kern
 			Name: name, Text: text, Headers: []fs.FS{headers}, Threads: threads, SharedBytes: sharedBytes, Host: cpurt.NewEntry(host),
 		})
 	}
+	collective := func(name, body string, host unsafe.Pointer) {
+		add(name, fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, body), host)
+	}
 	var first *C.struct_weft_kernel
 	count := C.weft_catalog(&first)
 	for _, kernel := range unsafe.Slice(first, count) {
-		name := C.GoString(kernel.name)
-		if transport != device.Fabric || strings.HasPrefix(name, "weft_tiles_") || strings.HasSuffix(name, "_general") {
-			add(name, fmt.Sprintf("#include \"src/executor.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", name, C.GoString(kernel.body)), kernel.host)
+		switch name, body := C.GoString(kernel.name), C.GoString(kernel.body); {
+		case transport == device.Fabric && strings.Contains(body, anyPull):
+			collective(name, strings.Replace(body, anyPull, "kNoPull", 1), kernel.host)
+			for offload := range C.WEFT_OFFLOADS {
+				if offload != C.WEFT_SUM_F64 {
+					collective(Pulling(offload), strings.Replace(body, anyPull, strconv.Itoa(offload), 1), kernel.host)
+				}
+			}
+		case transport != device.Fabric || strings.HasPrefix(name, "weft_tiles_") || strings.HasSuffix(name, "_general"):
+			collective(name, body, kernel.host)
 		}
 	}
 	add("weft_pair", "#include \"src/pair.cuh\"\n", C.weft_pair_on_host())

@@ -102,6 +102,7 @@ enum weft_offload {
   WEFT_AND_BITS,
   WEFT_OR_BITS,
   WEFT_XOR_BITS,
+  WEFT_OFFLOADS,
 };
 
 // A rank's state in device memory. A running total per channel and sender follows it.

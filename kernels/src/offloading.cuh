@@ -77,7 +77,7 @@ class Offloading : public Blocks {
   template <class Visit>
   WEFT_FN void dispatch(Visit visit) const {
     // clang-format off
-    switch (kPull >= 0 ? kPull : channel_.args.offload) {
+    switch (kPull >= 0 ? kPull : static_cast<int>(channel_.args.offload)) {
       case WEFT_SUM_U32:  return visit(Reduction<Op::kSum, u32>{});
       case WEFT_SUM_U64:  return visit(Reduction<Op::kSum, u64>{});
       case WEFT_SUM_F16:  return visit(Reduction<Op::kSum, Half>{});

@@ -41,6 +41,8 @@ type Kernels struct {
 	gather                    *device.Kernel
 	// offloading leaves the arithmetic to the fabric.
 	offloading *device.Kernel
+	// pulling, where it has entries, does the pullReds instead.
+	pulling [C.WEFT_OFFLOADS]*device.Kernel
 	// pair sends and receives.
 	pair *device.Kernel
 
@@ -84,12 +86,16 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 		}
 	}
 	k.gather, k.offloading, k.pair = named["weft_gather"], named["weft_tiles_offloading"], named["weft_pair"]
+	for offload := range k.pulling {
+		k.pulling[offload] = named[kernels.Pulling(offload)]
+	}
 	return k, nil
 }
 
 func (k *Kernels) general() *Kernels {
 	return &Kernels{
-		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general}, offloading: k.offloading, pair: k.pair,
+		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general}, offloading: k.offloading, pulling: k.pulling,
+		pair:    k.pair,
 		threads: k.threads, sharedBytes: k.sharedBytes, ResidentCTAs: k.ResidentCTAs,
 	}
 }
@@ -99,6 +105,8 @@ func (k *Kernels) interpreter(call *Call) *device.Kernel {
 	switch {
 	case call.Protocol == Packet:
 		return k.packets.kernel(&call.Descriptor)
+	case call.form.reduction == plan.ByPullRed:
+		return cmp.Or(k.pulling[call.offload().code], k.offloading)
 	case call.program.offloads:
 		return k.offloading
 	case call.program.multicasts:

@@ -78,10 +78,7 @@ func (e *encoder) encode(words []uint32, rank int) ([]uint32, error) {
 	check := slices.IndexFunc(steps, func(step plan.Step) bool {
 		return e.plan.Direct || slices.ContainsFunc(step.Waits, func(wait plan.Signal) bool { return wait.Back == 0 })
 	})
-	if check < 0 {
-		check = 0
-	}
-	e.words = append(e.words, e.counts(e.firstPart[rank][len(steps)], e.firstPart[rank][check], steps[len(steps)-1].Lag))
+	e.words = append(e.words, e.counts(e.firstPart[rank][len(steps)], e.firstPart[rank][max(check, 0)], steps[len(steps)-1].Lag))
 	for i := range steps {
 		e.step(i)
 	}
