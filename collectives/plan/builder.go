@@ -1,9 +1,6 @@
 package plan
 
-import (
-	"slices"
-	"sync"
-)
+import "sync"
 
 // builder collects the moves that an algorithm gives it, a step at a time. A step must come after those
 // whose results it reads, on any rank. The signals follow from the moves: see hazards.
@@ -12,8 +9,8 @@ type builder struct {
 	n    int
 	// lag is given to the steps from now on.
 	lag int
-	// nextSlot is each rank's first unused slot.
-	nextSlot []int
+	// nextSlot and nextStep are each rank's first unused slot and step.
+	nextSlot, nextStep []int
 	*workspace
 
 	places arena[Place]
@@ -23,8 +20,13 @@ type builder struct {
 // workspace is the memory that a plan needs only while it is made.
 type workspace struct {
 	hazards hazards
-	// drafts holds each rank's steps until their number is known.
-	drafts [][]Step
+	// drafts holds the steps until each rank's number of them is known.
+	drafts []draft
+}
+
+type draft struct {
+	rank, lag int32
+	moves     []Move
 }
 
 var workspaces = sync.Pool{New: func() any { return new(workspace) }}
@@ -33,8 +35,7 @@ func newBuilder(r Request) *builder {
 	p := &Plan{Request: r, Slices: r.slices(), Sets: 2, Schedules: make([]Schedule, r.Ranks)}
 	w := workspaces.Get().(*workspace)
 	w.hazards.reset(p)
-	w.drafts = emptied(w.drafts, r.Ranks)
-	return &builder{plan: p, n: r.Ranks, nextSlot: make([]int, r.Ranks), workspace: w}
+	return &builder{plan: p, n: r.Ranks, nextSlot: make([]int, r.Ranks), nextStep: make([]int, r.Ranks), workspace: w}
 }
 
 func (b *builder) input(rank, slice int) Place {
@@ -84,29 +85,39 @@ func (b *builder) move(slice int, sources, destinations []Place) Move {
 // step adds a step, unless it has no moves. It copies the list.
 func (b *builder) step(rank int, moves ...Move) {
 	if len(moves) > 0 {
-		b.addStep(rank, Step{Lag: b.lag, Moves: b.moves.of(moves...)})
-		b.hazards.follow(rank)
+		kept := b.moves.of(moves...)
+		b.hazards.follow(rank, b.nextStep[rank], kept)
+		b.addStep(rank, kept)
 	}
 }
 
-func (b *builder) addStep(rank int, step Step) {
-	b.drafts[rank] = add(b.drafts[rank], step)
-	b.plan.Schedules[rank].Steps = b.drafts[rank]
+func (b *builder) addStep(rank int, moves []Move) {
+	b.drafts = add(b.drafts, draft{int32(rank), int32(b.lag), moves})
+	b.nextStep[rank]++
 }
 
 func (b *builder) finish() *Plan {
-	for rank, schedule := range b.plan.Schedules {
+	for rank := range b.n {
 		b.plan.Slots = max(b.plan.Slots, b.nextSlot[rank])
 		// A closing step keeps the rank in the call until its peers are done with its buffers.
-		if b.hazards.close(rank) || len(schedule.Steps) == 0 {
-			b.addStep(rank, Step{Lag: b.lag})
+		if b.hazards.close(rank, b.nextStep[rank]) || b.nextStep[rank] == 0 {
+			b.addStep(rank, nil)
 		}
-		b.plan.Schedules[rank].Steps = slices.Clone(b.drafts[rank])
-		clear(b.drafts[rank])
+	}
+	steps := arena[Step]{free: make([]Step, len(b.drafts))}
+	for rank := range b.n {
+		b.plan.Schedules[rank].Steps = steps.take(b.nextStep[rank])[:0]
+	}
+	for _, d := range b.drafts {
+		schedule := &b.plan.Schedules[d.rank]
+		schedule.Steps = append(schedule.Steps, Step{Lag: int(d.lag), Moves: d.moves})
 	}
 	b.hazards.wrapAround()
 	b.hazards.writeSignals()
-	b.hazards.plan = nil
+
+	// The pool must not keep the plan alive.
+	clear(b.drafts)
+	b.drafts, b.hazards.plan = b.drafts[:0], nil
 	workspaces.Put(b.workspace)
 	return b.plan
 }

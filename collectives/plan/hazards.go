@@ -1,5 +1,7 @@
 package plan
 
+import "slices"
+
 // hazards derives a plan's signals from its moves. Wherever two accesses to a place conflict, and are not
 // both by the owner's pointer, the earlier one's step signals the later one's. It takes every call to be in place
 // that may be. It also marks the places that hold partial results.
@@ -63,7 +65,10 @@ func (h *hazards) reset(p *Plan) {
 		h.buffers *= 2
 	}
 	h.cells, h.unheard = emptied(h.cells, p.Ranks), emptied(h.unheard, p.Ranks)
-	h.accesses, h.firstWrites, h.edges = zeroed(h.accesses, 1), h.firstWrites[:0], h.edges[:0]
+	// Most plans write each rank's share of a slice to a slot or two, with a delivery and a credit for each.
+	shares := p.Ranks * p.Slices
+	h.accesses = zeroed(slices.Grow(h.accesses[:0], 7*shares), 1)
+	h.firstWrites, h.edges = slices.Grow(h.firstWrites[:0], 2*shares), slices.Grow(h.edges[:0], 4*shares)
 	h.heard, h.needs = zeroed(h.heard, p.Ranks*links), zeroed(h.needs, links)
 }
 
@@ -78,16 +83,15 @@ func (h *hazards) locate(owner int, p Place) (index int, _ *cell) {
 		index += h.plan.Slices
 	}
 	if cells := h.cells[owner]; index >= len(cells) {
-		h.cells[owner] = append(cells, make([]cell, 2*index+2-len(cells))...)
+		h.cells[owner] = append(cells, make([]cell, max(2*len(cells), index+1, 3*h.plan.Slices)-len(cells))...)
 	}
 	return index, &h.cells[owner][index]
 }
 
 // follow takes in a rank's latest step.
-func (h *hazards) follow(rank int) {
-	steps := h.plan.Schedules[rank].Steps
-	by := access{rank: int32(rank), step: int32(len(steps) - 1)}
-	for _, move := range steps[by.step].Moves {
+func (h *hazards) follow(rank, step int, moves []Move) {
+	by := access{rank: int32(rank), step: int32(step)}
+	for _, move := range moves {
 		var ranks int32
 		for i := range move.Sources {
 			ranks += h.read(by, &move.Sources[i])
@@ -205,7 +209,7 @@ func (h *hazards) wait(rank, step, back int32) (waits bool) {
 }
 
 // close gives the step after a rank's last the waits that end its call, and reports whether there are any.
-func (h *hazards) close(rank int) bool {
+func (h *hazards) close(rank, step int) bool {
 	for _, a := range h.unheard[rank] {
 		if int(a.rank) != rank {
 			h.need(a)
@@ -218,7 +222,7 @@ func (h *hazards) close(rank int) bool {
 			}
 		}
 	}
-	return h.wait(int32(rank), int32(len(h.plan.Schedules[rank].Steps)), 0)
+	return h.wait(int32(rank), int32(step), 0)
 }
 
 // wrapAround orders each slot's first write after its last readers in the round that last had it.

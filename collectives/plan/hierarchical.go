@@ -5,7 +5,7 @@ package plan
 // a rank sends only one group's share of the message over the links between groups.
 func (b *builder) hierarchical() {
 	c, size := b.plan.Collective, b.plan.Machine.GroupSize
-	inner, outer := b.plan.levels()
+	inner, outer := b.plan.Levels()
 	groups := b.n / size
 	all := b.whole()
 	// The ranks of a team across the groups, and its slices, are those that leave one remainder by the group size.

@@ -5,7 +5,7 @@ import "slices"
 // Planning is quick, and most of its time would go to allocating and collecting.
 
 // arena hands out short slices from long ones, since a plan has tens of thousands.
-type arena[T Place | Move | Signal] struct {
+type arena[T Place | Move | Signal | Step] struct {
 	free  []T
 	chunk int
 }

@@ -147,14 +147,15 @@ func (r *Request) canReduce() bool {
 	case ByRed:
 		return r.Collective == AllReduce && (r.Algorithm == Ring && r.Direct || r.Algorithm == Multimem && !r.Direct)
 	case ByPullRed:
-		inner, _ := r.levels()
+		inner, _ := r.Levels()
 		return r.Collective.Reduces() &&
 			(r.Algorithm == Multimem || r.Algorithm == Hierarchical && inner == Multimem && r.Machine.GroupMulticast)
 	}
 	return false
 }
 
-func (r *Request) levels() (inner, outer Algorithm) {
+// Levels returns Inner and Outer, with the defaults filled in.
+func (r *Request) Levels() (inner, outer Algorithm) {
 	inner, outer = r.Inner, r.Outer
 	if inner == 0 {
 		inner = TwoShot
@@ -243,7 +244,7 @@ func (r *Request) slices() int {
 // slicesAcross returns the number of slices that each team across a hierarchy's groups carries.
 func (r *Request) slicesAcross() int {
 	groups := r.Ranks / r.Machine.GroupSize
-	switch _, outer := r.levels(); {
+	switch _, outer := r.Levels(); {
 	case r.Collective == AllReduce && outer == OneShot:
 		return 1
 	case r.Collective == AllReduce && outer == Tree:

@@ -1,6 +1,7 @@
 package plan_test
 
 import (
+	"math/bits"
 	"slices"
 	"testing"
 
@@ -79,6 +80,43 @@ func TestNoPlanBeatsItsBounds(t *testing.T) {
 			slack := min(rank.Sent-traffic.RankBound.Sent, rank.Received-traffic.RankBound.Received,
 				group.Sent-traffic.GroupBound.Sent, group.Received-traffic.GroupBound.Received)
 			require.Greater(t, slack, -1e-9, nameOf(r))
+		}
+	}
+}
+
+// These are the formulas of the manual's page on algorithms.
+func TestExchangesAndBytesFollowTheirFormulas(t *testing.T) {
+	for n := 4; n <= 40; n += 2 {
+		const g = 2
+		others, floorLog, ceilLog := float64(n-1)/float64(n), bits.Len(uint(n))-1, bits.Len(uint(n-1))
+		for _, c := range []struct {
+			a         plan.Algorithm
+			c         plan.Collective
+			exchanges int
+			messages  float64
+		}{
+			{plan.OneShot, plan.AllReduce, 1, float64(n - 1)},
+			{plan.OneShot, plan.Reduce, 1, float64(n - 1)},
+			{plan.OneShot, plan.AllGather, 1, others},
+			{plan.TwoShot, plan.AllReduce, 2, 2 * others},
+			{plan.Ring, plan.AllReduce, 2 * (n - 1), 2 * others},
+			{plan.Ring, plan.ReduceScatter, n - 1, others},
+			{plan.Ring, plan.Broadcast, n - 1, 1},
+			{plan.Tree, plan.AllReduce, 2 * floorLog, 2},
+			{plan.Tree, plan.AllGather, ceilLog, others},
+			{plan.Tree, plan.ReduceScatter, ceilLog, others},
+			{plan.Tree, plan.Broadcast, ceilLog, 1},
+			{plan.Tree, plan.Reduce, ceilLog, 1},
+			{plan.Multimem, plan.Broadcast, 1, 1},
+			{plan.Hierarchical, plan.AllReduce, 2 * g, 2 * others},
+			{plan.Hierarchical, plan.AllGather, g, others},
+			{plan.Hierarchical, plan.ReduceScatter, g, others},
+		} {
+			p := newPlan(t, plan.Request{Collective: c.c, Algorithm: c.a, Ranks: n, Machine: plan.Machine{GroupSize: n / g}})
+			traffic := measure(t, p)
+			most := busiest(traffic.Ranks)
+			assert.Equal(t, c.exchanges, traffic.Exchanges, nameOf(p.Request))
+			assert.InDelta(t, c.messages, max(most.Sent, most.Received)/float64(p.Slices), 1e-9, nameOf(p.Request))
 		}
 	}
 }
