@@ -57,6 +57,6 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %q", err, cmd.CommandPath()+" --help")
 	})
-	root.AddCommand(newBenchCommand(), newVersionCommand(), newWorkerCommand())
+	root.AddCommand(newBenchCommand(), newPlanCommand(), newVersionCommand(), newWorkerCommand())
 	return root
 }
