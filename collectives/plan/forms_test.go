@@ -99,6 +99,18 @@ func TestMainFormsAreProvedForEveryRankCount(t *testing.T) {
 		for _, r := range mainForms(ranks) {
 			assertProved(t, r)
 		}
+		for _, r := range []plan.Request{
+			{Algorithm: plan.TwoShot, Direct: true},
+			{Algorithm: plan.Ring, Depth: 3},
+			{Algorithm: plan.Ring, Depth: 3, Direct: true},
+			{Algorithm: plan.Ring, Direct: true, Reduction: plan.ByRed},
+			{Algorithm: plan.Multimem, Reduction: plan.ByRed},
+			{Algorithm: plan.Multimem, Reduction: plan.ByPullRed},
+			{Algorithm: plan.Multimem, Reduction: plan.ByPullRed, Direct: true},
+		} {
+			r.Collective, r.Ranks = plan.AllReduce, ranks
+			assertProved(t, r)
+		}
 	}
 }
 

@@ -12,7 +12,8 @@ func (b *builder) ring(c Collective, s stage) {
 	first, last := 1-n, n-1
 	if c == AllGather {
 		first = 0
-	} else if c == ReduceScatter {
+	}
+	if c == ReduceScatter {
 		last = 0
 	}
 	reds := b.plan.Reduction == ByRed

@@ -11,9 +11,7 @@ import (
 )
 
 func input(rank, index int) plan.Place { return plan.Place{Area: plan.Input, Rank: rank, Index: index} }
-func output(rank, index int) plan.Place {
-	return plan.Place{Area: plan.Output, Rank: rank, Index: index}
-}
+func output(rank int) plan.Place       { return plan.Place{Area: plan.Output, Rank: rank} }
 func mailbox(rank, index int) plan.Place {
 	return plan.Place{Area: plan.Mailbox, Rank: rank, Index: index}
 }
@@ -70,8 +68,8 @@ func TestEachRuleNamesTheRankAndStep(t *testing.T) {
 			moves[0].Destinations, moves[1].Destinations = moves[1].Destinations, moves[0].Destinations
 		}},
 		{"rank 1, step 0: move 0 names rank 1's input 0, but in a Broadcast only the root", chain, func(p *plan.Plan) { first(p, 1, 0).Sources[0] = input(1, 0) }},
-		{"rank 1, step 1: move 0 names rank 1's output 0, but in a Reduce only the root", reduce, func(p *plan.Plan) { appendStep(p, 1, moveOf(input(1, 0), output(1, 0))) }},
-		{"rank 1, step 2: move 0 writes rank 1's input 0", oneShot, func(p *plan.Plan) { appendStep(p, 1, moveOf(output(1, 0), input(1, 0))) }},
+		{"rank 1, step 1: move 0 names rank 1's output 0, but in a Reduce only the root", reduce, func(p *plan.Plan) { appendStep(p, 1, moveOf(input(1, 0), output(1))) }},
+		{"rank 1, step 2: move 0 writes rank 1's input 0", oneShot, func(p *plan.Plan) { appendStep(p, 1, moveOf(output(1), input(1, 0))) }},
 		{"rank 0, step 0: move 0 reaches rank 1's input 0, and the plan is not direct", directShot, func(p *plan.Plan) { p.Direct = false }},
 		{"rank 0, step 1: has Partial false on rank 1's mailbox 1, which holds 2 of 4", ring, func(p *plan.Plan) { first(p, 0, 1).Destinations[0].Partial = false }},
 		{"writes rank 2's slot 0, which is never read", reds, func(p *plan.Plan) {
@@ -83,7 +81,7 @@ func TestEachRuleNamesTheRankAndStep(t *testing.T) {
 				if second.Rank = rank; rank == 2 {
 					first(p, rank, 1).Sources[0] = second
 				} else {
-					appendStep(p, rank, moveOf(second, output(rank, 0)))
+					appendStep(p, rank, moveOf(second, output(rank)))
 				}
 			}
 		}},
@@ -105,7 +103,7 @@ func TestEachRuleNamesTheRankAndStep(t *testing.T) {
 			connect(p, 1, 1, plan.Signal{Kind: plan.Released, Peer: 2, Step: 1})
 		}},
 		{"rank 3, step 1: its transfer and that of rank 1, step 0 meet at rank 2's slot 0", chain, func(p *plan.Plan) {
-			appendStep(p, 3, moveOf(mailbox(2, 0), output(3, 0)))
+			appendStep(p, 3, moveOf(mailbox(2, 0), output(3)))
 			connect(p, 3, 1, plan.Signal{Kind: plan.Delivered, Peer: 1})
 			first(p, 1, 0).Destinations = append(first(p, 1, 0).Destinations, mailbox(3, 1))
 			p.Slots++
@@ -113,7 +111,7 @@ func TestEachRuleNamesTheRankAndStep(t *testing.T) {
 		{"rank 3, step 0: in a later round, reuses rank 3's slot 1 before its own step 1 has read it", chain, func(p *plan.Plan) {
 			p.Slots++
 			first(p, 3, 0).Destinations[0] = mailbox(3, 1)
-			appendStep(p, 3, moveOf(mailbox(3, 1), output(3, 0)))
+			appendStep(p, 3, moveOf(mailbox(3, 1), output(3)))
 			stepOf(p, 3, 1).Lag = 2
 		}},
 		{"deadlock in one round", twoShot, func(p *plan.Plan) { connect(p, 0, 0, plan.Signal{Kind: plan.Released, Peer: 1, Step: 1}) }},
@@ -141,7 +139,7 @@ func TestEachRuleNamesTheRankAndStep(t *testing.T) {
 		{"rank 0, step 0: move 0 has a pullRed that is not its only source", pull, func(p *plan.Plan) { first(p, 0, 0).Sources = append(first(p, 0, 0).Sources, input(0, 0)) }},
 		{"rank 0, step 0: move 0 has a red with a local destination", directShot, func(p *plan.Plan) { first(p, 0, 0).Red = true }},
 		{"rank 0, step 0: move 0 has a local destination that is not its first", directShot, func(p *plan.Plan) { slices.Reverse(first(p, 0, 0).Destinations) }},
-		{"rank 0, step 0: move 0 has more than one source in the rank's own", directShot, func(p *plan.Plan) { first(p, 0, 0).Sources[1] = output(0, 0) }},
+		{"rank 0, step 0: move 0 has more than one source in the rank's own", directShot, func(p *plan.Plan) { first(p, 0, 0).Sources[1] = output(0) }},
 		{"rank 0, step 0: 1024 puts and reds of a block may overflow", oneShot, func(p *plan.Plan) {
 			first(p, 0, 0).Destinations = slices.Repeat([]plan.Place{mailbox(1, 0)}, 1024)
 		}},
@@ -170,7 +168,7 @@ func TestLagsNeedNotRiseAlongAChain(t *testing.T) {
 
 func TestHugePlansAreRefused(t *testing.T) {
 	// Shared lists make a plan that is small in memory and vast to walk.
-	move := moveOf(plan.Place{Area: plan.Input, Rank: plan.Everyone}, output(0, 0))
+	move := moveOf(plan.Place{Area: plan.Input, Rank: plan.Everyone}, output(0))
 	p := &plan.Plan{
 		Request: plan.Request{Collective: plan.AllReduce, Ranks: plan.MaxRanks, Direct: true}, Slices: 1, Sets: 1,
 		Schedules: slices.Repeat([]plan.Schedule{{Steps: slices.Repeat([]plan.Step{{Moves: slices.Repeat([]plan.Move{move}, 1000)}}, 1000)}}, plan.MaxRanks),

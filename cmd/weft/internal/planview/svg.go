@@ -79,7 +79,7 @@ func escape(text string) string {
 	return escaped.String()
 }
 
-func (c *picture) put(format string, args ...any) { fmt.Fprintf(c, format+"\n", args...) }
+func (c *picture) put(format string, args ...any) { fmt.Fprintf(&c.Builder, format+"\n", args...) }
 
 func (c *picture) label(x, y float64, class, text string) {
 	c.put(`<text x="%.1f" y="%.1f" class="%s">%s</text>`, x, y, class, escape(text))
