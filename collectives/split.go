@@ -226,9 +226,14 @@ func (r *splitRequest) beside(other *splitRequest) string {
 	if !slices.Equal(r.ranks, other.ranks) {
 		return text
 	}
+	var differences []string
 	theirs := other.settings.fields()
-	own := slices.DeleteFunc(r.settings.fields(), func(field string) bool { return slices.Contains(theirs, field) })
-	return text + " with " + strings.Join(own, ", ")
+	for i, field := range r.settings.fields() {
+		if field != theirs[i] {
+			differences = append(differences, field)
+		}
+	}
+	return text + " with " + strings.Join(differences, ", ")
 }
 
 // fields has the name and value of each setting. Reflection keeps it complete as options are added.
