@@ -104,7 +104,7 @@ func TestOneRankWithDataAmongEmptyCallsGetsAMismatch(t *testing.T) {
 }
 
 func TestEverySchedulePicksUpAMismatch(t *testing.T) {
-	for i := range len(routes) {
+	for i := range routes {
 		t.Run(fmt.Sprint(routes[i].algorithm, " ", routes[i].protocol), func(t *testing.T) {
 			sum := newSums(newTeam(t, 4), true, 5000)
 			for rank, n := range slices.Backward([]int{4996, 5000, 5000, 5000}) {

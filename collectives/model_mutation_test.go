@@ -22,6 +22,7 @@ import (
 // redundantSteps says why the model finds nothing when a step is left out. See stepName for the keys.
 func redundantSteps() map[string]string {
 	const vote = "a vote, which orders no memory: it makes threads give up together after a wait has failed"
+	const pullRed = "queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);"
 	return map[string]string{
 		"warp sync, channel.cuh: if (!Warp::all(heard)) return false;":         vote,
 		"warp sync, exchange.cuh: if (!Warp::all(arrived)) return false;":      vote,
@@ -36,6 +37,9 @@ func redundantSteps() map[string]string {
 		"CTA sync, signals.cuh: if (channel.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel.watch().peersAlive()))": vote,
 
 		"CTA sync, executor.cuh: if (!Cta::all(!channel.greets() || channel.checkHellos())) return false;": vote,
+
+		"warp sync, port.cuh: " + pullRed: "a Port syncs the warp just before a pullRed and in the flush just after it",
+		"submit, port.cuh: " + pullRed:    "it is for the lanes that the model does not follow; the flush submits for the first",
 
 		"warp sync, port.cuh: [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }": "it lets " +
 			"a caller reuse the queue's memory at once, and the collectives do not",

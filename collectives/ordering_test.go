@@ -117,7 +117,7 @@ func TestCallNumbersAndCountersWrap(t *testing.T) {
 
 // Calls k*2^29 and k*2^29+1 each wipe half of the packet area, while peers may be a call ahead or behind.
 func TestWipingThePacketAreaLosesNothing(t *testing.T) {
-	for i := range len(routes) {
+	for i := range routes {
 		first := uint64(1+i)<<29 - 2 + uint64(i%4)
 		t.Run(fmt.Sprintf("from call %#x", first), func(t *testing.T) {
 			const calls, n = 6, 30_000

@@ -221,7 +221,7 @@ func TestForeignBuffersAndStreams(t *testing.T) {
 		require.False(t, memory.Symmetric())
 	}
 	sum := newSumsIn(tm, dst, src)
-	for i := range len(routes) {
+	for i := range routes {
 		sum.run(forced(i)...)
 	}
 }

@@ -22,7 +22,7 @@ func (b *builder) ring(c Collective, s stage) {
 		lastMailed = -1
 	}
 	mailbox := func(rank, _ int) Place { return b.slot(rank) }
-	if depth := b.plan.Depth; s.flat && !reds && depth != 0 && depth <= lastMailed-first {
+	if depth := b.plan.Depth; s.flat && !reds && depth != 0 && depth <= lastMailed-first+1 {
 		b.plan.Sets = 1
 		base := b.commonSlots(s.team, depth)
 		mailbox = func(rank, hop int) Place { return Place{Area: Mailbox, Rank: rank, Index: base + (hop-first)%depth} }

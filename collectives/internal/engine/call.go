@@ -45,12 +45,17 @@ func (p Protocol) String() string {
 	return fmt.Sprintf("Protocol(%d)", uint8(p))
 }
 
+// TileUnit is the unit of Choice.Tile, in bytes.
+const TileUnit = 4 << 10
+
 // Choice is how a call is carried out. A zero algorithm or protocol is the engine's to pick.
 type Choice struct {
 	Algorithm plan.Algorithm
 	Protocol  Protocol
 	// Channels is the most CTAs that the call may use.
 	Channels int
+	// Tile, if not 0, is the most that a CTA moves of a slice in one round, in TileUnits.
+	Tile uint8
 	// Deterministic keeps to plans that reduce floats in rank order, and round once.
 	Deterministic bool
 }
@@ -94,8 +99,8 @@ func (d *Descriptor) countBytes() int64 { return d.Count * int64(d.DType.Size())
 // hello is a descriptor as it travels.
 type hello [C.WEFT_HELLO_UNITS][3]C.uint
 
-// rootShift puts the root above any count that memory can hold.
-const rootShift = 56
+// The tile and the root lie above any count that memory can hold.
+const tileShift, rootShift = 48, 56
 
 func (d *Descriptor) hello() hello {
 	kinds := C.uint(d.Collective) | C.uint(d.DType)<<4 | C.uint(d.Op)<<8 |
@@ -108,7 +113,7 @@ func (d *Descriptor) hello() hello {
 	}
 	unit := func(long int64, short C.uint) [3]C.uint { return [3]C.uint{C.uint(long), C.uint(long >> 32), short} }
 	return hello{
-		unit(d.Count|int64(d.Root)<<rootShift, kinds),
+		unit(d.Count|int64(d.Tile)<<tileShift|int64(d.Root)<<rootShift, kinds),
 		unit(d.Src.Offset, C.uint(d.Src.Allocation)),
 		unit(d.Dst.Offset, C.uint(d.Dst.Allocation)),
 	}
@@ -121,7 +126,7 @@ func (h hello) descriptor() Descriptor {
 		Collective: plan.Collective(kinds & 15),
 		DType:      device.DType(kinds >> 4 & 15),
 		Op:         Op(kinds >> 8 & 15),
-		Count:      long(0) % (1 << rootShift),
+		Count:      long(0) % (1 << tileShift),
 		Root:       int(long(0) >> rootShift),
 		Src:        Window{uint32(h[1][2]), long(1)},
 		Dst:        Window{uint32(h[2][2]), long(2)},
@@ -130,6 +135,7 @@ func (h hello) descriptor() Descriptor {
 			Algorithm:     plan.Algorithm(kinds >> 12 & 15),
 			Protocol:      Protocol(kinds >> 16 & 15),
 			Channels:      int(kinds >> 20 & 0x3ff),
+			Tile:          uint8(long(0) >> tileShift),
 			Deterministic: kinds>>30&1 != 0,
 		},
 	}
@@ -163,6 +169,9 @@ func (d Descriptor) String() string {
 	}
 	if d.Deterministic {
 		text += ", deterministic"
+	}
+	if d.Tile != 0 {
+		text += fmt.Sprintf(", tiles of %d KiB", int(d.Tile)*TileUnit>>10)
 	}
 	return text + fmt.Sprintf("; %v, %v, at most %d CTAs)", d.Algorithm, d.Protocol, d.Channels)
 }

@@ -17,6 +17,8 @@ const (
 	packetLimitMail   = 80 << 10
 	// Past this many bytes from all CTAs together, packets take more than one round.
 	packetLimitRank = 4 << 20
+	// Packets cost more where each hop waits for the last.
+	packetLimitHops = 1536 << 10
 	// multimemRedLimit bounds what a rank receives in a multimem one-shot. It has not been measured.
 	multimemRedLimit = 512 << 10
 )
@@ -24,8 +26,8 @@ const (
 // LiveCounters is the most counters that hardware which counts bytes prefers a rank to use at once.
 const LiveCounters = 32
 
-// ringDepth is how many slots a ring reuses.
-var ringDepth = 3
+// ringDepth is how many slots a ring reuses. More gave no speed, and take more of the cache.
+const ringDepth = 2
 
 // Preview fills in what the caller left open, and returns the plan that the call would follow.
 func (m *Machine) Preview(d *Descriptor) (*plan.Plan, error) {
@@ -158,10 +160,14 @@ func (d *Descriptor) sent(m *Machine, a plan.Algorithm) int64 {
 }
 
 func (d *Descriptor) packetLimit(direct bool) int64 {
-	if direct {
+	switch {
+	case direct:
 		return min(int64(d.Channels)*packetLimitDirect, packetLimitRank)
+	case hops(d.Algorithm):
+		return min(int64(d.Channels)*packetLimitMail, packetLimitHops)
+	default:
+		return min(int64(d.Channels)*packetLimitMail, packetLimitRank)
 	}
-	return min(int64(d.Channels)*packetLimitMail, packetLimitRank)
 }
 
 func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
@@ -175,7 +181,7 @@ func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
 		}
 	case d.Collective.Rooted():
 		// In one shot the root's link carries the message once for every peer.
-		if m.Ranks > 2 && sent > packetLimitRank && d.survivesHops() && !(d.Deterministic && d.orderShows()) {
+		if m.Ranks > 2 && sent > packetLimitRank && d.survivesHops() && (!d.Deterministic || !d.orderShows()) {
 			return plan.Ring
 		}
 	}

@@ -1,5 +1,19 @@
 package engine
 
+import "github.com/weft-gpu/weft/collectives/plan"
+
+const (
+	// A launch takes another CTA, while its cap allows, for each this many blocks in its widest step.
+	packetBlocksPerChannel = 4
+	tileBlocksPerChannel   = 16
+	// Slices that are not one rank's share start on cache lines.
+	sliceAlignment = 128
+)
+
+// pipelinedPiece bounds what a ring or a tree moves in one step: enough to outweigh the step's signals, and
+// little enough that the next rank finds it in the cache.
+const pipelinedPiece = 96 << 10
+
 const (
 	warpThreads = 32
 	// blockBytes is a unit for each lane of a warp.
@@ -54,4 +68,30 @@ func newGeometry(messageBytes, sliceBytes int64, s shape, p packing, maxChannels
 	g.slotBytes = g.pieceBytes / p.payload * unitBytes
 	g.blocks = ceilDiv(g.slotBytes, blockBytes)
 	return g
+}
+
+func (t *Team) geometry(call *Call, mail area) geometry {
+	p := call.program
+	pack := packing{payload: unitBytes, capacity: mail.bytes, blocksPerChannel: tileBlocksPerChannel, longest: maxPieceBytes}
+	if call.Protocol == Packet {
+		pack.payload, pack.blocksPerChannel = 12, packetBlocksPerChannel
+		if call.Op != 0 && call.DType.Size() == 8 {
+			pack.payload = 8
+		}
+	}
+	if call.Algorithm == plan.Ring || call.Algorithm == plan.Tree {
+		pack.longest = pipelinedPiece
+	}
+	if call.Tile != 0 {
+		pack.longest = int64(call.Tile) * TileUnit
+	}
+	messageBytes, sliceBytes := call.countBytes()*p.slices, call.countBytes()
+	if call.Collective == plan.AllReduce || call.Collective.Rooted() {
+		messageBytes, sliceBytes = call.countBytes(), roundUp(ceilDiv(call.countBytes(), p.slices), sliceAlignment)
+	}
+	channels := int64(call.Channels)
+	if call.Protocol == Counted && t.machine.Counts {
+		channels = min(channels, max(1, LiveCounters/p.senders))
+	}
+	return newGeometry(messageBytes, sliceBytes, p.shape, pack, channels)
 }

@@ -12,18 +12,6 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-const (
-	// A launch takes another CTA, while its cap allows, for each this many blocks in its widest step.
-	packetBlocksPerChannel = 4
-	tileBlocksPerChannel   = 16
-	// Slices that are not one rank's share start on cache lines.
-	sliceAlignment = 128
-)
-
-// pipelinedPiece bounds what a ring or a tree moves in one step: enough to outweigh the step's signals, and
-// little enough that the next rank finds it in the cache.
-var pipelinedPiece int64 = 96 << 10
-
 // Route settles how a call is carried out, or says why what it forces cannot serve it.
 func (r *Rank) Route(call *Call) (err error) {
 	if call.form, err = call.choose(&r.team.machine); err != nil {
@@ -79,29 +67,6 @@ func (l *layout) mailOf(call *Call) area {
 	default:
 		return l.tiles
 	}
-}
-
-func (t *Team) geometry(call *Call, mail area) geometry {
-	p := call.program
-	pack := packing{payload: unitBytes, capacity: mail.bytes, blocksPerChannel: tileBlocksPerChannel, longest: maxPieceBytes}
-	if call.Protocol == Packet {
-		pack.payload, pack.blocksPerChannel = 12, packetBlocksPerChannel
-		if call.Op != 0 && call.DType.Size() == 8 {
-			pack.payload = 8
-		}
-	}
-	if call.Algorithm == plan.Ring || call.Algorithm == plan.Tree {
-		pack.longest = pipelinedPiece
-	}
-	messageBytes, sliceBytes := call.countBytes()*p.slices, call.countBytes()
-	if call.Collective == plan.AllReduce || call.Collective.Rooted() {
-		messageBytes, sliceBytes = call.countBytes(), roundUp(ceilDiv(call.countBytes(), p.slices), sliceAlignment)
-	}
-	channels := int64(call.Channels)
-	if call.Protocol == Counted && t.machine.Counts {
-		channels = min(channels, max(1, LiveCounters/p.senders))
-	}
-	return newGeometry(messageBytes, sliceBytes, p.shape, pack, channels)
 }
 
 func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
