@@ -85,18 +85,27 @@ func (c *Comm) call(s *cftdev.Stream, a arguments, options []CallOption) error {
 	return nil
 }
 
-func (c *Comm) enqueue(s *device.Stream, a *arguments, options []CallOption) error {
+// beginCall takes the rank's turn, which lasts until c.mu is unlocked, unless it returns an error.
+func (c *Comm) beginCall(s *device.Stream) error {
 	if !c.valid() {
 		return errNoComm
 	}
 	c.mu.Lock()
+	err := c.Err()
+	if err == nil {
+		err = s.Check(c.device)
+	}
+	if err != nil {
+		c.mu.Unlock()
+	}
+	return err
+}
+
+func (c *Comm) enqueue(s *device.Stream, a *arguments, options []CallOption) error {
+	if err := c.beginCall(s); err != nil {
+		return err
+	}
 	defer c.mu.Unlock()
-	if err := c.Err(); err != nil {
-		return err
-	}
-	if err := s.Check(c.device); err != nil {
-		return err
-	}
 	call := engine.Call{Descriptor: barrier(c.defaults)}
 	if a.collective != plan.Barrier {
 		if err := c.describe(&call, a, options); err != nil {

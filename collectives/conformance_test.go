@@ -154,7 +154,7 @@ func TestMessagesLargerThanScratch(t *testing.T) {
 	const ranks = 4
 	size, options := 600<<10, []collectives.Option{collectives.WithMailBytes(64 << 10)}
 	if onGPU(t) {
-		size, options = 12<<20, []collectives.Option{collectives.WithMailBytes(1 << 20)}
+		size, options = 3<<20, []collectives.Option{collectives.WithMailBytes(256 << 10)}
 	}
 	b := newBench(newTeam(t, ranks, append(options, collectives.WithMaxCTAs(2), collectives.WithHostThreads(4))...), size)
 	var inputs, want [][]byte

@@ -24,11 +24,11 @@ func redundantSteps() map[string]string {
 	const vote = "a vote, which orders no memory: it makes threads give up together after a wait has failed"
 	const pullRed = "queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);"
 	return map[string]string{
-		"warp sync, channel.cuh: if (!Warp::all(heard)) return false;":         vote,
-		"warp sync, exchange.cuh: if (!Warp::all(arrived)) return false;":      vote,
-		"warp sync, exchange.cuh: return Warp::all(arrived);":                  vote,
-		"warp sync, packets.cuh: if (!Warp::all(arrived)) return false;":       vote,
-		"CTA sync, executor.cuh: if (!Cta::all(channel.port.close() && ok)) {": vote,
+		"warp sync, channel.cuh: if (!Warp::all(heard)) return false;":       vote,
+		"warp sync, exchange.cuh: if (!Warp::all(arrived)) return false;":    vote,
+		"warp sync, exchange.cuh: return Warp::all(arrived);":                vote,
+		"warp sync, packets.cuh: if (!Warp::all(arrived)) return false;":     vote,
+		"CTA sync, executor.cuh: if (!Cta::all(channel.port.close() && ok))": vote,
 
 		"warp sync, exchange.cuh: if (channel.greets() && !Warp::all(channel.checkHellos())) return false;": vote,
 

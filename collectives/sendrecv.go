@@ -59,17 +59,10 @@ func (c *Comm) transfer(name string, s *cftdev.Stream, out, in end) error {
 }
 
 func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
-	if !c.valid() {
-		return errNoComm
+	if err := c.beginCall(s); err != nil {
+		return err
 	}
-	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.Err(); err != nil {
-		return err
-	}
-	if err := s.Check(c.device); err != nil {
-		return err
-	}
 	paired := out.exists() && in.exists()
 	copies := paired && out.Peer == c.rank && in.Peer == c.rank
 	for _, e := range [...]*end{&in, &out} {

@@ -98,14 +98,18 @@ func (tr trial) lengths(ranks int) (src, dst int) {
 	}
 }
 
-func (tr trial) enqueue(c *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error {
+func (tr trial) options() []collectives.CallOption {
 	options := []collectives.CallOption{
 		collectives.WithAlgorithm(tr.algorithm), collectives.WithProtocol(tr.protocol), collectives.WithDeterministic(tr.deterministic),
 	}
 	if tr.maxCTAs != 0 {
 		options = append(options, collectives.WithMaxCTAs(tr.maxCTAs))
 	}
-	switch op := tr.opOf(c.Rank()); tr.collective {
+	return options
+}
+
+func (tr trial) enqueue(c *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error {
+	switch op, options := tr.opOf(c.Rank()), tr.options(); tr.collective {
 	case plan.AllGather:
 		return c.AllGather(s, dst, src, options...)
 	case plan.ReduceScatter:

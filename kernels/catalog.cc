@@ -9,12 +9,13 @@
 
 #include "src/executor.cuh"
 
-// The general kernels serve every call. The others are faster at the common sums, and at copies.
-#define WEFT_EACH_SUM(X, type, Element)                                  \
-  X(weft_packets_sum_##type, Interpreter<Packets<SumOf<Element>>>)       \
-  X(weft_tiles_sum_##type, Interpreter<Tiles<Reducing<SumOf<Element>>>>) \
-  X(weft_one_shot_sum_##type, Exchange<Shape::kOneShot, SumOf<Element>>) \
-  X(weft_two_shot_sum_##type, Exchange<Shape::kTwoShot, SumOf<Element>>) \
+// The general kernels serve every call. The others are faster at the common sums and means, and at copies.
+#define WEFT_EACH_SUM(X, type, Element)                                    \
+  X(weft_packets_sum_##type, Interpreter<Packets<SumOf<Element>>>)         \
+  X(weft_tiles_sum_##type, Interpreter<Tiles<Reducing<SumOf<Element>>>>)   \
+  X(weft_tiles_mean_##type, Interpreter<Tiles<Reducing<MeanOf<Element>>>>) \
+  X(weft_one_shot_sum_##type, Exchange<Shape::kOneShot, SumOf<Element>>)   \
+  X(weft_two_shot_sum_##type, Exchange<Shape::kTwoShot, SumOf<Element>>)   \
   X(weft_scatter_sum_##type, Exchange<Shape::kScatter, SumOf<Element>>)
 
 #define WEFT_EACH_KERNEL(X)                                          \

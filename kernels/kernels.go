@@ -57,7 +57,7 @@ func Sources(transport device.Transport, threads, sharedBytes int) []device.Kern
 					collective(Pulling(offload), strings.Replace(body, anyPull, strconv.Itoa(offload), 1), kernel.host)
 				}
 			}
-		case transport != device.Fabric || strings.HasPrefix(name, "weft_tiles_") || strings.HasSuffix(name, "_general"):
+		case transport != device.Fabric || strings.HasPrefix(name, "weft_tiles_sum") || strings.HasSuffix(name, "_general"):
 			collective(name, body, kernel.host)
 		}
 	}

@@ -107,6 +107,9 @@ void CheckedGrid::issue(const Operation& operation, Site site) {
     gatherWarp(operation, site);
     if (thread % kWarpThreads != 0) return;
   }
+  world_.model.trace({rank_, cta, operation.endpoint - world_.model.options.firstEndpoint, operation.bytes,
+                      operation.offset, !fetches(operation), operation.combine != nullptr, operation.multimem,
+                      operation.counter != Operation::kNoCounter});
   LiveBarrier& barrier = liveBarrier(operation.barrier, site);
   limit(barrier.issuedTx += txOf(operation), site);
   Flight& flight =

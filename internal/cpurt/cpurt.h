@@ -29,6 +29,13 @@ struct weft_cpu_model_options {
   uint64_t seed;
   double faultRate;
   uint32_t ranks, firstEndpoint;
+  bool traces;
+};
+
+struct weft_cpu_transfer {
+  uint32_t rank, cta, endpoint, bytes;
+  uint64_t offset;
+  bool writes, reduces, multicast, counted;
 };
 
 // The strings that a model returns last as long as it does.
@@ -52,9 +59,10 @@ void weft_cpu_model_free(struct weft_cpu_model*);
 // Returns false if the grid could not be started.
 bool weft_cpu_model_run(struct weft_cpu_model*, uint32_t rank, struct weft_cpu_launch, const uint8_t* args,
                         size_t argBytes);
-// These two return zeros if there is none.
+// These three return zeros if there is none.
 struct weft_cpu_violation weft_cpu_model_violation(struct weft_cpu_model*);
 struct weft_cpu_step weft_cpu_model_step(struct weft_cpu_model*, size_t index);
+struct weft_cpu_transfer weft_cpu_model_transfer(struct weft_cpu_model*, size_t index);
 uint64_t weft_cpu_model_failed_transfers(struct weft_cpu_model*);
 
 #ifdef __cplusplus

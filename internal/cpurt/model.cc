@@ -153,6 +153,17 @@ const Step* Model::step(size_t index) {
   return index < steps_.size() ? &steps_[index] : nullptr;
 }
 
+void Model::trace(const weft_cpu_transfer& transfer) {
+  if (!options.traces) return;
+  const std::lock_guard<std::mutex> held(lock_);
+  transfers_.push_back(transfer);
+}
+
+weft_cpu_transfer Model::traced(size_t index) {
+  const std::lock_guard<std::mutex> held(lock_);
+  return index < transfers_.size() ? transfers_[index] : weft_cpu_transfer{};
+}
+
 }  // namespace weft::cpu
 
 using namespace weft::cpu;
@@ -190,6 +201,10 @@ weft_cpu_violation weft_cpu_model_violation(weft_cpu_model* handle) {
 weft_cpu_step weft_cpu_model_step(weft_cpu_model* handle, size_t index) {
   const Step* const step = handle->model->step(index);
   return step ? weft_cpu_step{step->action.c_str(), step->file.c_str(), step->line} : weft_cpu_step{};
+}
+
+weft_cpu_transfer weft_cpu_model_transfer(weft_cpu_model* handle, size_t index) {
+  return handle->model->traced(index);
 }
 
 uint64_t weft_cpu_model_failed_transfers(weft_cpu_model* handle) { return handle->model->failedTransfers; }

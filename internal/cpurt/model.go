@@ -23,6 +23,8 @@ type ModelOptions struct {
 	FaultRate float64
 	// Skip is a step that every kernel leaves out, to show that it is needed.
 	Skip Step
+	// Traces keeps a list of the transfers.
+	Traces bool
 }
 
 // Step is a sync, fence, submit, flush or retire in a kernel's source.
@@ -59,7 +61,7 @@ func NewModel(ranks int, firstEndpoint uint32, options ModelOptions) *Model {
 	defer C.free(unsafe.Pointer(skipped.file))
 	m := &Model{C.weft_cpu_model_new(C.struct_weft_cpu_model_options{
 		seed: C.uint64_t(options.Seed), faultRate: C.double(options.FaultRate),
-		ranks: C.uint32_t(ranks), firstEndpoint: C.uint32_t(firstEndpoint),
+		ranks: C.uint32_t(ranks), firstEndpoint: C.uint32_t(firstEndpoint), traces: C.bool(options.Traces),
 	}, skipped)}
 	// A graph may hold checked launches for longer than their communicator lasts.
 	runtime.AddCleanup(m, func(handle *C.struct_weft_cpu_model) { C.weft_cpu_model_free(handle) }, m.handle)
@@ -88,6 +90,30 @@ func (m *Model) Steps() (steps []Step) {
 			return steps
 		}
 		steps = append(steps, Step{C.GoString(step.action), C.GoString(step.file), int(step.line)})
+	}
+}
+
+// Transfer is one put, get, red or pullRed.
+type Transfer struct {
+	Rank, CTA int
+	// Peer is the rank whose endpoint it reaches, unless it is a multicast.
+	Peer                                int
+	Offset, Bytes                       int64
+	Writes, Reduces, Multicast, Counted bool
+}
+
+// Transfers lists those issued so far, in order, from the first-th on. It needs ModelOptions.Traces.
+func (m *Model) Transfers(first int) (transfers []Transfer) {
+	defer runtime.KeepAlive(m)
+	for {
+		t := C.weft_cpu_model_transfer(m.handle, C.size_t(first+len(transfers)))
+		if t.bytes == 0 {
+			return transfers
+		}
+		transfers = append(transfers, Transfer{
+			int(t.rank), int(t.cta), int(t.endpoint), int64(t.offset), int64(t.bytes),
+			bool(t.writes), bool(t.reduces), bool(t.multicast), bool(t.counted),
+		})
 	}
 }
 

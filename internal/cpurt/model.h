@@ -40,6 +40,10 @@ class Model : public std::enable_shared_from_this<Model> {
   // The steps in the order that they were first reached, or null past the last.
   const Step* step(size_t index);
 
+  // Records a transfer, if the options ask for a trace.
+  void trace(const weft_cpu_transfer&);
+  weft_cpu_transfer traced(size_t index);
+
  private:
   class Driver;
 
@@ -57,6 +61,7 @@ class Model : public std::enable_shared_from_this<Model> {
   std::condition_variable arrived_, finished_;
   std::vector<Request*> arrivals_;
   std::deque<Step> steps_;
+  std::vector<weft_cpu_transfer> transfers_;
   bool driven_ = false;
   u64 drivers_ = 0;
 };

@@ -177,6 +177,7 @@ typedef struct {
   cu_handle function, stream, wait, record[2];
   unsigned ctas, threads, shared_bytes;
   int overlap;
+  size_t short_bytes;  // of the parameter to pass, or 0 for all of it
 } weft_launch_spec;
 
 enum { kStepWait, kStepLaunch, kStepRecord };
@@ -193,6 +194,8 @@ static inline weft_result weft_launch(weft_scope scope, weft_launch_spec spec, u
     config.attribute_count = 1;
   }
   void* params[] = {args};
+  // CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE and CU_LAUNCH_PARAM_END.
+  void* extra[] = {(void*)1, args, (void*)2, &spec.short_bytes, NULL};
 
   int pushed, step = kStepLaunch;
   int status = weft_enter(scope, &pushed);
@@ -202,7 +205,8 @@ static inline weft_result weft_launch(weft_scope scope, weft_launch_spec spec, u
   }
   if (status == 0) {
     step = kStepLaunch;
-    status = driver->cuLaunchKernelEx(&config, spec.function, params, NULL);
+    status = driver->cuLaunchKernelEx(&config, spec.function, spec.short_bytes ? NULL : params,
+                                      spec.short_bytes ? extra : NULL);
   }
   for (int i = 0; i < 2 && status == 0; i++) {
     if (!spec.record[i]) continue;

@@ -85,6 +85,7 @@ type Launch struct {
 	Stream                     Stream
 	CTAs, Threads, SharedBytes int
 	Args                       []byte   // the driver reads as many bytes as the parameter has
+	Short                      bool     // it reads only len(Args) instead
 	Overlap                    bool     // programmatic dependent launch
 	Wait                       Event    // waited for first, unless zero
 	Record                     [2]Event // recorded afterwards, unless zero
@@ -100,6 +101,9 @@ func (c *Context) Launch(l *Launch) error {
 		ctas:         C.uint(l.CTAs),
 		threads:      C.uint(l.Threads),
 		shared_bytes: C.uint(l.SharedBytes),
+	}
+	if l.Short {
+		spec.short_bytes = C.size_t(len(l.Args))
 	}
 	if l.Overlap {
 		spec.overlap = 1

@@ -79,6 +79,8 @@ type Launch struct {
 	CTAs, Threads, SharedBytes int
 	// Args is the kernel's one parameter, a struct without Go pointers. It is copied before the call returns.
 	Args []byte
+	// Short says that Args is only the start of the parameter, and that the kernel reads no more.
+	Short bool
 	// Overlap asks for a programmatic dependent launch where the device and its path have them.
 	Overlap bool
 	// Check, if set, runs the kernel under a checking model. Only cpu has one.
@@ -137,6 +139,7 @@ func (q *queue) launchKernel(l *Launch, captured bool, wait, record backend.Even
 		Threads:     l.Threads,
 		SharedBytes: l.SharedBytes,
 		Args:        q.args[:copy(q.args, l.Args)],
+		Short:       l.Short,
 		Overlap:     l.Overlap,
 		Wait:        wait,
 		Record:      [2]backend.Event{record, tail},

@@ -7,7 +7,8 @@ namespace weft::kernels {
 
 // Once this kernel ends, its caller may overwrite a buffer that a slow peer is still reading. The
 // alarm reaches that peer first. It takes a fresh port, since the failure may have been the port's.
-WEFT_FN void raiseAlarm(const weft_args& args, const Endpoints& endpoints) {
+WEFT_FN void raiseAlarm(const weft_args& args) {
+  const Endpoints endpoints = endpointsOf(args);
   Port fresh(Shared::base() + WEFT_PORTS_AT, endpoints, watchOf(args));
   fresh.scatterPackets(
       args.ranks - 1, [&](u32 i) { return endpoints.at(i + (i >= args.rank), args.alarm); },
@@ -18,7 +19,7 @@ WEFT_FN void raiseAlarm(const weft_args& args, const Endpoints& endpoints) {
 // The whole CTA calls it after a failure, with its ports closed, and before it leaves the gate. If the
 // verdict is this CTA's, every thread runs describe(), which writes the particulars to the report.
 template <class Describe>
-WEFT_FN void announceFailure(const weft_args& args, const Endpoints& endpoints, u64 call, Describe describe) {
+WEFT_FN void announceFailure(const weft_args& args, u64 call, Describe describe) {
   const u64 verdict = Local(args.control + kVerdictAt).poll();
   const Local reported(args.report + kReportedVerdictAt);
   if (Watch::reachedHere(verdict)) {
@@ -32,7 +33,7 @@ WEFT_FN void announceFailure(const weft_args& args, const Endpoints& endpoints, 
       }
       Warp::sync();
       releaseToPeers();
-      raiseAlarm(args, endpoints);
+      raiseAlarm(args);
     }
   }
   // The launch that noticed an overlap may end later than this one, which has left work undone.

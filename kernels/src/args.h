@@ -14,6 +14,7 @@ enum {
   WEFT_HELLO_UNITS = 3,
   WEFT_COUNTER_BYTES = 256,
   WEFT_EXCHANGE_RANKS = 8,
+  WEFT_MAX_SEGMENTS = 64,
 };
 
 // Shared memory holds a frame, then two 8-byte entries per program word, then a port per warp.
@@ -78,9 +79,8 @@ enum weft_flag {
   WEFT_DIRECT = 2,        // the plan reaches into the peers' own buffers
   WEFT_MISALIGNED = 4,    // some local slice does not start on a 16-byte boundary
   WEFT_FETCHES = 8,       // the plan has gets or pullReds
-  WEFT_TWO_SETS = 16,     // rounds alternate between two sets of slots
-  WEFT_ACCUMULATES = 32,  // the slots are accumulators
-  WEFT_IN_PLACE = 64,
+  WEFT_ACCUMULATES = 16,  // the slots are accumulators
+  WEFT_IN_PLACE = 32,
 };
 
 // The reductions that are left to red and pullRed.
@@ -118,7 +118,7 @@ struct weft_report {
   unsigned long long orders;  // see Watch
   unsigned long long verdict;
   unsigned long long call;
-  unsigned long long unused;
+  unsigned long long legs;  // not 0 in the report of a Send or Recv
   unsigned int hellos[WEFT_MAX_RANKS][WEFT_HELLO_UNITS][4];
 };
 
@@ -149,4 +149,20 @@ struct weft_args {
   // An accumulator holds its value xor the reduction's identity, so that it can rest at zero.
   unsigned long long identity;
   unsigned int offload;
+  unsigned int set_mask;  // picks a round's set of slots from its number
+  unsigned int segments;  // 0 unless the call is a group
+};
+
+// One message of a group. Each round of each channel takes one piece of one segment through the plan.
+struct weft_segment {
+  unsigned long long input, output, input_offset, output_offset;
+  unsigned int message_bytes, slice_bytes;
+  unsigned int first_piece;  // counting through the channels of each round in turn
+};
+
+// A launch passes only the segments that it has. The fields of weft_args that they replace are unused,
+// except that message_bytes is ragged if any segment's is.
+struct weft_group_args {
+  struct weft_args common;
+  struct weft_segment segments[WEFT_MAX_SEGMENTS];
 };

@@ -1,5 +1,5 @@
-// What one CTA says to the same CTA of the other ranks, apart from data: hellos, signals, credits
-// and the alarm. All are packets, left on the sender's desk at the receiver.
+// What one CTA says to the same CTA of the other ranks, apart from data: hellos, signals and
+// credits. All are packets, left on the sender's desk at the receiver.
 //
 // A call's hellos carry its arguments from every rank to every other. No rank ends a call before it
 // has them all, so none is ever more than a call ahead, and calls can alternate between two halves
@@ -129,8 +129,8 @@ class Channel {
                          [&] { return sender; });
   }
 
-  // The whole CTA tells the host of a failure, with the hellos that have come, and then the peers.
-  WEFT_FN void announce(u64 verdict, u64 call) const {
+  // The whole CTA copies the hellos that have come into the report of a failure.
+  WEFT_FN void reportHellos() const {
     WEFT_NO_UNROLL
     for (u32 index = Cta::rank(); index < args.ranks * WEFT_HELLO_UNITS; index += Cta::size()) {
       const u32 peer = index / WEFT_HELLO_UNITS, unit = index % WEFT_HELLO_UNITS;
@@ -139,16 +139,6 @@ class Channel {
       hello.words[3] = hello.words[3] == flag_;
       (Local(args.report + kReportedHellosAt) + index * kUnitBytes).store(hello);
     }
-    Cta::sync();
-    if (Warp::index() != 0) return;
-    if (Warp::rank() == 0) {
-      Local(args.report + kReportedCallAt).store(call);
-      fence<Proxy::kGeneric, Proxy::kGeneric, Order::kRelease>();
-      Local(args.report + kReportedVerdictAt).post(verdict);
-    }
-    Warp::sync();
-    releaseToPeers();
-    raiseAlarm();
   }
 
  private:
@@ -165,16 +155,6 @@ class Channel {
 
   WEFT_FN Local deskOf(u32 sender, u32 channel) const { return Local(args.home) + desk(sender, channel); }
   WEFT_FN Remote deskAt(u32 receiver) const { return at(receiver, desk(args.rank, Cta::index())); }
-
-  // Once this kernel ends, its caller may overwrite a buffer that a slow peer is still reading. The
-  // alarm reaches that peer first. It takes a fresh port, since the failure may have been the port's.
-  WEFT_FN void raiseAlarm() const {
-    Port fresh(Shared::base() + WEFT_PORTS_AT, endpointsOf(args), watch());
-    fresh.scatterPackets(
-        args.ranks - 1, [&](u32 i) { return at(peer(i), args.alarm); },
-        [&](u32) { return Unit{args.rank, 0, 0, 1}; });
-    if (fresh.close()) releaseTransfers();
-  }
 
   u32 flag_;
 };

@@ -222,6 +222,8 @@ class ExchangeAmong {
 template <Shape kShape, class Reducer>
 class Exchange {
  public:
+  using Args = weft_args;
+
   WEFT_FN explicit Exchange(const weft_args& args) : args_(args) {}
 
   // Reads the first block while the gate is being passed.

@@ -7,6 +7,7 @@
 #define WEFT_NO_BULK_COPIES
 #endif
 
+#include "src/alarm.cuh"
 #include "src/channel.cuh"
 #include "src/exchange.cuh"
 #include "src/offloading.cuh"
@@ -22,6 +23,8 @@ static_assert(kPortBytes == (!WEFT_STAGED ? 0 : WEFT_CPU ? WEFT_CPU_PORT_BYTES :
 template <class Protocol>
 class Interpreter {
  public:
+  using Args = weft_group_args;
+
   WEFT_FN explicit Interpreter(const weft_args& args) { Program::resolve(args, 0); }
 
   WEFT_FN void begin() {}
@@ -72,23 +75,19 @@ WEFT_FN void execute(const weft_args& args) {
       if (channel.greets()) channel.sayHello();
       ok = body.run(channel);
     }
-    if (!Cta::all(channel.port.close() && ok)) {
-      const u64 verdict = Local(channel.watch().verdict).poll();
-      if (Watch::reachedHere(verdict)) channel.announce(verdict, frame.load<Gate::Ticket>().call);
-      // The launch that noticed an overlap may end later than this one, which has left work undone.
-      if (keepsGate && Watch::faultOf(verdict) == Fault::kOverlap)
-        Local(args.report + kReportedVerdictAt).post(verdict);
-      Cta::sync();
-    }
+    if (!Cta::all(channel.port.close() && ok))
+      announceFailure(args, frame.load<Gate::Ticket>().call, [&] { channel.reportHellos(); });
   }
   if (keepsGate) Gate::leave(args, frame.load<Gate::Ticket>().call);
 }
 
 }  // namespace weft::kernels
 
-#define WEFT_COLLECTIVE(name, ...)                                                       \
-  WEFT_KERNEL(name, weft_args, WEFT_STAGED ? WEFT_MAX_STAGED_THREADS : WEFT_MAX_THREADS, \
-              WEFT_STAGED ? 1 : 2) {                                                     \
-    using namespace weft::kernels;                                                       \
-    execute<__VA_ARGS__>(args);                                                          \
+#define WEFT_COLLECTIVE(name, ...)                                                                \
+  namespace weft::kernels {                                                                       \
+  using name##_type = __VA_ARGS__;                                                                \
+  }                                                                                               \
+  WEFT_KERNEL(name, weft::kernels::name##_type::Args,                                             \
+              WEFT_STAGED ? WEFT_MAX_STAGED_THREADS : WEFT_MAX_THREADS, WEFT_STAGED ? 1 : 2) {    \
+    weft::kernels::execute<weft::kernels::name##_type>(reinterpret_cast<const weft_args&>(args)); \
   }

@@ -24,12 +24,16 @@ static_assert(kStoppedAt == __builtin_offsetof(weft_control, stopped));
 static_assert(kOrdersAt == __builtin_offsetof(weft_report, orders));
 static_assert(kReportedVerdictAt == __builtin_offsetof(weft_report, verdict));
 static_assert(kReportedCallAt == __builtin_offsetof(weft_report, call));
-static_assert(kReportedLegsAt == __builtin_offsetof(weft_report, unused));
+static_assert(kReportedLegsAt == __builtin_offsetof(weft_report, legs));
 static_assert(kReportedHellosAt == __builtin_offsetof(weft_report, hellos));
 #endif
 
 WEFT_FN Watch watchOf(const weft_args& args) {
   return {args.report + kOrdersAt, args.control + kVerdictAt, args.home + args.alarm};
+}
+
+WEFT_FN Endpoints endpointsOf(const weft_args& args) {
+  return {args.endpoint_base, args.multicast, args.endpoint_shift, args.ranks, args.rank, args.capabilities};
 }
 
 // One thread of each CTA uses it.

@@ -25,7 +25,7 @@ class Pair {
       Pair self(args);
       const bool ok = entry == Entry::kBegun && self.run();
       if (!Cta::all(self.port_.close() && ok))
-        announceFailure(args.common, self.endpoints(), 0, [&] { self.describe(entry == Entry::kBegun); });
+        announceFailure(args.common, 0, [&] { self.describe(entry == Entry::kBegun); });
     }
     if (leads()) Gate::leaveUnnumbered(args.common);
   }
@@ -59,10 +59,7 @@ class Pair {
 
   WEFT_FN Watch watch() const { return watchOf(args_.common); }
 
-  WEFT_FN Endpoints endpoints() const {
-    const weft_args& common = args_.common;
-    return {common.endpoint_base, 0, common.endpoint_shift, common.ranks, common.rank, common.capabilities};
-  }
+  WEFT_FN Endpoints endpoints() const { return endpointsOf(args_.common); }
 
   // Only a launch that is alone may take numbers and marks.
   WEFT_FN static void enter(const weft_pair_args& args) {

@@ -2,14 +2,9 @@
 // slices and slots into addresses, so that the protocols' inner loops only look them up.
 #pragma once
 
-#include "src/args.h"
-#include "weft/cft.cuh"
+#include "src/gate.cuh"
 
 namespace weft::kernels {
-
-WEFT_FN Endpoints endpointsOf(const weft_args& args) {
-  return {args.endpoint_base, args.multicast, args.endpoint_shift, args.ranks, args.rank, args.capabilities};
-}
 
 // A lone round has nothing to overlap with, so it ignores the lags.
 WEFT_FN u32 lagMask(const weft_args& args) { return args.rounds > 1 ? WEFT_MAX_LAG : 0; }
@@ -178,26 +173,51 @@ class Program {
     u64 even, odd;
   };
 
+  // Where a piece comes from: the call's message, or one of a group's.
+  struct Message {
+    u64 input, output, inputOffset, outputOffset, bytes, sliceBytes, firstPiece;
+  };
+
+  WEFT_FN static Message messageOf(const weft_args& args, u64 piece) {
+    if (args.segments == 0) {
+      return {args.input,
+              args.output,
+              args.input_offset,
+              args.output_offset,
+              args.message_bytes,
+              args.slice_bytes,
+              0};
+    }
+    const weft_segment* found = reinterpret_cast<const weft_group_args&>(args).segments;
+    WEFT_NO_UNROLL
+    for (u32 left = args.segments; left > 1; left -= left / 2) {
+      if (found[left / 2].first_piece <= piece) found += left / 2;
+    }
+    return {found->input,         found->output,      found->input_offset, found->output_offset,
+            found->message_bytes, found->slice_bytes, found->first_piece};
+  }
+
   WEFT_FN static u64 resolveWord(const weft_args& args, u32 pass, Word word) {
     const bool weighted = word.bits & WEFT_WEIGHTED;
     const u32 round = pass - word.lag(args);
-    const u64 inSlice = (u64{round} * Cta::count() + Cta::index()) * args.piece_bytes;
-    const u64 sliceStart = word.a() * args.slice_bytes;
+    const u64 number = u64{round} * Cta::count() + Cta::index();
+    const Message message = messageOf(args, number);
+    const u64 inSlice = (number - message.firstPiece) * args.piece_bytes;
+    const u64 sliceStart = word.a() * message.sliceBytes;
     if (word.kind() < WEFT_INPUT) {
-      const i64 left = lesser<i64>(args.message_bytes - sliceStart, args.slice_bytes) - inSlice;
+      const i64 left = lesser<i64>(message.bytes - sliceStart, message.sliceBytes) - inSlice;
       const u32 piece = left > 0 ? lesser<i64>(left, args.piece_bytes) : 0;
       return bitCast<u64>(Word{weighted ? 2 * roundToUnits(piece) : piece, word.bits});
     }
 
-    const u32 set = args.flags & WEFT_TWO_SETS ? round % 2 : 0;
-    const u32 slot = (set * Cta::count() + Cta::index()) * args.slots + word.a();
+    const u32 slot = ((round & args.set_mask) * Cta::count() + Cta::index()) * args.slots + word.a();
     const bool remote = word.kind() >= WEFT_INPUT + WEFT_OF_PEER;
     const bool everyone = word.kind() >= WEFT_INPUT + WEFT_OF_EVERYONE;
     const u32 area = word.kind() - (everyone ? WEFT_OF_EVERYONE : remote ? WEFT_OF_PEER : 0);
     const u64 peer =
         (everyone ? Place::kEveryone : endpointsOf(args).at(word.peer(), 0).handle()) | Place::kRemote;
-    const u64 input = remote ? peer + args.input_offset : args.input | Place::kInput;
-    const u64 output = remote ? peer + args.output_offset : args.output;
+    const u64 input = remote ? peer + message.inputOffset : message.input | Place::kInput;
+    const u64 output = remote ? peer + message.outputOffset : message.output;
     const u64 mailbox = (remote ? peer : args.home) + (args.mail + slot * args.slot_bytes) + Place::kMailbox;
     const u64 place =
         area == WEFT_MAILBOX ? mailbox : (area == WEFT_INPUT ? input : output) + sliceStart + inSlice;

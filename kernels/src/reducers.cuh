@@ -71,6 +71,21 @@ class Fixed {
 template <class Element>
 using SumOf = Fixed<Element, Sum<typename Element::Value>>;
 
+// A mean with the general reducer's bits, for plans that have no partial results and so need no remainder.
+template <class Element>
+struct WholeMean : FloatMean<float> {
+  static constexpr bool kHasRemainder = false;
+};
+
+template <>
+struct WholeMean<Float16> : SmallFloatTotal<false> {
+  static constexpr bool kHasRemainder = false;
+  WEFT_FN WholeMean() : SmallFloatTotal{false, true} {}
+};
+
+template <class Element>
+using MeanOf = Fixed<Element, WholeMean<Element>>;
+
 class General {
  public:
   // Wide enough for any Fixed's state.

@@ -80,6 +80,8 @@ type Descriptor struct {
 	Src, Dst Window
 	// InPlace marks an AllGather or ReduceScatter inside one symmetric buffer. Both windows are then that buffer's.
 	InPlace bool
+	// Grouped marks a call on several buffers. Count is then their total, and each window a digest of theirs.
+	Grouped bool
 	Choice
 }
 
@@ -108,6 +110,9 @@ func (d *Descriptor) hello() hello {
 	if d.InPlace {
 		kinds |= 1 << 31
 	}
+	if d.Grouped {
+		kinds |= 1 << 29
+	}
 	if d.Deterministic {
 		kinds |= 1 << 30
 	}
@@ -131,10 +136,11 @@ func (h hello) descriptor() Descriptor {
 		Src:        Window{uint32(h[1][2]), long(1)},
 		Dst:        Window{uint32(h[2][2]), long(2)},
 		InPlace:    kinds>>31 != 0,
+		Grouped:    kinds>>29&1 != 0,
 		Choice: Choice{
 			Algorithm:     plan.Algorithm(kinds >> 12 & 15),
 			Protocol:      Protocol(kinds >> 16 & 15),
-			Channels:      int(kinds >> 20 & 0x3ff),
+			Channels:      int(kinds >> 20 & 0x1ff),
 			Tile:          uint8(long(0) >> tileShift),
 			Deterministic: kinds>>30&1 != 0,
 		},
@@ -158,6 +164,8 @@ func (d Descriptor) String() string {
 		text += ", " + d.Op.String()
 	}
 	switch {
+	case d.Grouped:
+		text += fmt.Sprintf(" in all, in a group whose lengths and buffers digest to dst %x, src %x", d.Dst.Offset, d.Src.Offset)
 	case d.InPlace:
 		text += fmt.Sprintf(", in place in %v", d.Dst)
 	case d.Collective == plan.Broadcast:

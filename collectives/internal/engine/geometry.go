@@ -65,13 +65,21 @@ func newGeometry(messageBytes, sliceBytes int64, s shape, p packing, maxChannels
 		g.pieceBytes = roundUp(ceilDiv(sliceBytes, g.channels*g.rounds), granule)
 	}
 	g.channels = min(g.channels, max(1, ceilDiv(sliceBytes, g.pieceBytes)))
-	g.slotBytes = g.pieceBytes / p.payload * unitBytes
-	g.blocks = ceilDiv(g.slotBytes, blockBytes)
+	g.setSlots(p)
 	return g
 }
 
+func (g *geometry) setSlots(p packing) {
+	g.slotBytes = g.pieceBytes / p.payload * unitBytes
+	g.blocks = ceilDiv(g.slotBytes, blockBytes)
+}
+
 func (t *Team) geometry(call *Call, mail area) geometry {
-	p := call.program
+	messageBytes, sliceBytes := call.cut(call.Count)
+	return newGeometry(messageBytes, sliceBytes, call.program.shape, t.packing(call, mail), t.channels(call))
+}
+
+func (t *Team) packing(call *Call, mail area) packing {
 	pack := packing{payload: unitBytes, capacity: mail.bytes, blocksPerChannel: tileBlocksPerChannel, longest: maxPieceBytes}
 	if call.Protocol == Packet {
 		pack.payload, pack.blocksPerChannel = 12, packetBlocksPerChannel
@@ -85,13 +93,13 @@ func (t *Team) geometry(call *Call, mail area) geometry {
 	if call.Tile != 0 {
 		pack.longest = int64(call.Tile) * TileUnit
 	}
-	messageBytes, sliceBytes := call.countBytes()*p.slices, call.countBytes()
-	if call.Collective == plan.AllReduce || call.Collective.Rooted() {
-		messageBytes, sliceBytes = call.countBytes(), roundUp(ceilDiv(call.countBytes(), p.slices), sliceAlignment)
-	}
-	channels := int64(call.Channels)
+	return pack
+}
+
+// channels returns the most CTAs that a call may use.
+func (t *Team) channels(call *Call) int64 {
 	if call.Protocol == Counted && t.machine.Counts {
-		channels = min(channels, max(1, LiveCounters/p.senders))
+		return min(int64(call.Channels), max(1, LiveCounters/call.program.senders))
 	}
-	return newGeometry(messageBytes, sliceBytes, p.shape, pack, channels)
+	return int64(call.Channels)
 }

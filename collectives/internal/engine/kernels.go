@@ -19,18 +19,22 @@ import (
 // family is the kernels that differ only in what they reduce. Any may be missing.
 type family struct {
 	general *device.Kernel
-	sums    [device.BFloat16 + 1]*device.Kernel // by dtype
+	// These are indexed by dtype. The means serve only plans with no partial results.
+	sums, means [device.BFloat16 + 1]*device.Kernel
 }
 
-func (f *family) kernel(d *Descriptor) *device.Kernel {
-	dtype := d.DType
+func (f *family) kernel(call *Call) *device.Kernel {
+	var special *device.Kernel
 	switch {
-	case d.Op == 0: // A copy has no type.
-		dtype = device.Float32
-	case d.Op != Sum || dtype > device.BFloat16:
-		return f.general
+	case call.Op == 0: // A copy has no type.
+		special = f.sums[device.Float32]
+	case call.DType > device.BFloat16:
+	case call.Op == Sum:
+		special = f.sums[call.DType]
+	case call.Op == Avg && !call.program.partials:
+		special = f.means[call.DType]
 	}
-	return cmp.Or(f.sums[dtype], f.general)
+	return cmp.Or(special, f.general)
 }
 
 // Kernels is the collective kernels, loaded on one device.
@@ -83,6 +87,7 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 		f.general = named["weft_"+name+"_general"]
 		for t := device.Float32; t <= device.BFloat16; t++ {
 			f.sums[t] = named[fmt.Sprintf("weft_%s_sum_%v", name, t)]
+			f.means[t] = named[fmt.Sprintf("weft_%s_mean_%v", name, t)]
 		}
 	}
 	k.gather, k.offloading, k.pair = named["weft_gather"], named["weft_tiles_offloading"], named["weft_pair"]
@@ -104,7 +109,7 @@ func (k *Kernels) general() *Kernels {
 func (k *Kernels) interpreter(call *Call) *device.Kernel {
 	switch {
 	case call.Protocol == Packet:
-		return k.packets.kernel(&call.Descriptor)
+		return k.packets.kernel(call)
 	case call.form.reduction == plan.ByPullRed:
 		return cmp.Or(k.pulling[call.offload().code], k.offloading)
 	case call.program.offloads:
@@ -112,7 +117,7 @@ func (k *Kernels) interpreter(call *Call) *device.Kernel {
 	case call.program.multicasts:
 		return k.tiles.general
 	default:
-		return k.tiles.kernel(&call.Descriptor)
+		return k.tiles.kernel(call)
 	}
 }
 
@@ -127,10 +132,10 @@ func (k *Kernels) exchange(call *Call, ranks int, g *geometry) *device.Kernel {
 	case call.Collective == plan.AllGather:
 		return k.gather
 	case call.Collective == plan.ReduceScatter:
-		return k.scatter.kernel(&call.Descriptor)
+		return k.scatter.kernel(call)
 	case call.Algorithm == plan.OneShot:
-		return k.oneShot.kernel(&call.Descriptor)
+		return k.oneShot.kernel(call)
 	default:
-		return k.twoShot.kernel(&call.Descriptor)
+		return k.twoShot.kernel(call)
 	}
 }

@@ -30,16 +30,23 @@ func (r *Rank) Route(call *Call) (err error) {
 
 // prepare fills in r.args and r.launch for a call that has been routed.
 func (r *Rank) prepare(call *Call) {
-	p := call.program
 	mail := r.team.layout.mailOf(call)
 	g := r.team.geometry(call, mail)
 	r.setArgs(call, &g, mail)
-
-	kernel, warps := r.kernels.exchange(call, len(r.team.Ranks), &g), g.blocks
-	if kernel == nil || r.interprets {
-		// Enough warps for a step's blocks, and for a thread per program word.
-		kernel, warps = r.kernels.interpreter(call), max(g.blocks*p.moves, ceilDiv(int64(r.args.program_words), warpThreads))
+	if kernel := r.kernels.exchange(call, len(r.team.Ranks), &g); kernel != nil && !r.interprets {
+		r.setLaunch(kernel, &g, g.blocks)
+	} else {
+		r.setInterpreter(call, &g)
 	}
+}
+
+func (r *Rank) setInterpreter(call *Call, g *geometry) {
+	// Enough warps for a step's blocks, and for a thread per program word.
+	r.setLaunch(r.kernels.interpreter(call), g, max(g.blocks*call.program.moves, ceilDiv(int64(r.args.program_words), warpThreads)))
+	r.launch.Short = true
+}
+
+func (r *Rank) setLaunch(kernel *device.Kernel, g *geometry, warps int64) {
 	threads := r.team.config.HostThreads
 	if r.gpu {
 		// One more warp keeps the gate and exchanges hellos.
@@ -78,6 +85,7 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 	a.message_bytes, a.slice_bytes = C.ulonglong(g.messageBytes), C.ulonglong(g.sliceBytes)
 	a.piece_bytes, a.rounds = C.uint(g.pieceBytes), C.uint(g.rounds)
 	a.slots, a.slot_bytes = C.uint(p.slots), C.uint(g.slotBytes)
+	a.set_mask = C.uint(p.sets - 1)
 	a.mail, a.mail_half = C.uint(mail.offset), C.uint(mail.half)
 	a._type, a.op = kernelType(call.DType), C.ushort(call.Op-1)
 	if call.Op == 0 { // A copy moves bytes.
@@ -95,7 +103,6 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 		flagIf(call.form.direct, C.WEFT_DIRECT) |
 		flagIf((a.input|a.output|a.slice_bytes)%unitBytes != 0, C.WEFT_MISALIGNED) |
 		flagIf(p.fetches, C.WEFT_FETCHES) |
-		flagIf(p.sets == 2, C.WEFT_TWO_SETS) |
 		flagIf(call.form.accumulates(), C.WEFT_ACCUMULATES) |
 		flagIf(call.InPlace || call.Input == call.Output, C.WEFT_IN_PLACE)
 }

@@ -34,9 +34,10 @@ type Rank struct {
 	captures atomic.Uint64
 
 	// Kept here so that a call allocates nothing.
-	args     C.struct_weft_args
-	pairArgs C.struct_weft_pair_args
-	launch   device.Launch
+	args      C.struct_weft_args
+	groupArgs C.struct_weft_group_args
+	pairArgs  C.struct_weft_pair_args
+	launch    device.Launch
 }
 
 // Enqueue launches one kernel for a call whose arguments have been checked.

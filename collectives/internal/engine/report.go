@@ -88,7 +88,7 @@ func (r *Rank) Report() Report {
 		Call:   uint64(r.report.call),
 		Hellos: make([]*Descriptor, len(r.team.Ranks)),
 	}
-	if r.report.unused != 0 {
+	if r.report.legs != 0 {
 		report.Legs = r.legReports()
 		return report
 	}

@@ -172,6 +172,6 @@ func (r *Rank) setUp(words []uint32) (err error) {
 	return nil
 }
 
-func bytesOf[T C.struct_weft_args | C.struct_weft_control](value *T) []byte {
+func bytesOf[T C.struct_weft_args | C.struct_weft_group_args | C.struct_weft_control](value *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }

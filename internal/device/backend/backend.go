@@ -148,7 +148,7 @@ type Launch struct {
 	Kernel                     Kernel
 	CTAs, Threads, SharedBytes int
 	Args                       []byte
-	Overlap                    bool
+	Short, Overlap             bool
 	Check                      cpurt.Check // zero, except on cpu
 	Wait                       Event       // waited for first, unless nil
 	Record                     [2]Event    // recorded afterwards, unless nil

@@ -79,6 +79,7 @@ func (s *stream) launch(k *kernel, l *backend.Launch) error {
 		Threads:     l.Threads,
 		SharedBytes: l.SharedBytes,
 		Args:        l.Args,
+		Short:       l.Short,
 		Overlap:     l.Overlap && k.canOverlap,
 		Wait:        eventHandle(l.Wait),
 		Record:      [2]cuda.Event{eventHandle(l.Record[0]), eventHandle(l.Record[1])},

@@ -1,0 +1,152 @@
+package collectives
+
+import (
+	"fmt"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// maxGroup is the most pairs of buffers in a grouped call.
+const maxGroup = 1024
+
+// AllReduceGroup is an [Comm.AllReduce] of every src[i] into dst[i], at the cost of one launch for each 64
+// of them. Each launch takes a call number.
+//
+// There may be up to 1024 pairs, all of one dtype, with at most 2 GiB in a buffer. No dst may overlap a buffer
+// of another pair. The group is zero-copy only if all of its buffers are symmetric and whole 16-byte units.
+// It only enqueues, as AllReduce does, and keeps neither slice.
+func (c *Comm) AllReduceGroup(s *cftdev.Stream, dst, src []cftdev.Buffer, op Op, options ...CallOption) error {
+	return c.callGroup(s, groupArguments{plan.AllReduce, dst, src, op}, options)
+}
+
+// AllGatherGroup is to [Comm.AllGather] as [Comm.AllReduceGroup] is to AllReduce.
+func (c *Comm) AllGatherGroup(s *cftdev.Stream, dst, src []cftdev.Buffer, options ...CallOption) error {
+	return c.callGroup(s, groupArguments{plan.AllGather, dst, src, Op{}}, options)
+}
+
+// ReduceScatterGroup is to [Comm.ReduceScatter] as [Comm.AllReduceGroup] is to AllReduce.
+func (c *Comm) ReduceScatterGroup(s *cftdev.Stream, dst, src []cftdev.Buffer, op Op, options ...CallOption) error {
+	return c.callGroup(s, groupArguments{plan.ReduceScatter, dst, src, op}, options)
+}
+
+type groupArguments struct {
+	collective plan.Collective
+	dst, src   []cftdev.Buffer
+	op         Op
+}
+
+func (c *Comm) callGroup(s *cftdev.Stream, a groupArguments, options []CallOption) error {
+	if err := c.enqueueGroup((*device.Stream)(s), &a, options); err != nil {
+		return fmt.Errorf("%vGroup: %w", a.collective, err)
+	}
+	return nil
+}
+
+func (c *Comm) enqueueGroup(s *device.Stream, a *groupArguments, options []CallOption) error {
+	if err := c.beginCall(s); err != nil {
+		return err
+	}
+	defer c.mu.Unlock()
+	switch {
+	case len(a.dst) != len(a.src):
+		return fmt.Errorf("dst has %d buffers and src has %d: want the same number", len(a.dst), len(a.src))
+	case len(a.dst) == 0 || len(a.dst) > maxGroup:
+		return fmt.Errorf("dst has %d buffers: want 1 to %d", len(a.dst), maxGroup)
+	}
+	var call engine.Call
+	var room [engine.MaxSegments]engine.Segment
+	var segments []engine.Segment
+	var err error
+	// Going backward checks every launch before any is made, and leaves the first in hand.
+	for first := (len(a.dst) - 1) / len(room) * len(room); first >= 0; first -= len(room) {
+		if segments, err = c.describeGroup(&call, room[:0], a, first, options); err != nil {
+			return err
+		}
+	}
+	if err := a.checkApart(); err != nil {
+		return err
+	}
+	c.stream.Store(s)
+	if err := a.markUsed(s); err != nil {
+		return err
+	}
+	for next := len(room); ; next += len(room) {
+		if err = c.engine.EnqueueGroup(s, &call, segments); err != nil || next >= len(a.dst) {
+			return err
+		}
+		if segments, err = c.describeGroup(&call, room[:0], a, next, options); err != nil {
+			return err
+		}
+	}
+}
+
+// describeGroup routes the launch that starts at a pair, and fills segments to its capacity or the group's end.
+func (c *Comm) describeGroup(call *engine.Call, segments []engine.Segment, a *groupArguments, first int, options []CallOption) (
+	[]engine.Segment, error,
+) {
+	for i := first; i < min(first+cap(segments), len(a.dst)); i++ {
+		dst, src := device.Buffer(a.dst[i]), device.Buffer(a.src[i])
+		err := c.describe(call, &arguments{a.collective, a.dst[i], a.src[i], a.op, 0}, options)
+		switch {
+		case err != nil:
+		case a.src[i].DType() != a.src[0].DType():
+			err = fmt.Errorf("src is %v, and pair 0's is %v: want one dtype", src.DType(), a.src[0].DType())
+		case max(dst.Bytes(), src.Bytes()) > engine.MaxSegmentBytes:
+			err = fmt.Errorf("a buffer has %d bytes: want at most %d", max(dst.Bytes(), src.Bytes()), int64(engine.MaxSegmentBytes))
+		}
+		if err != nil {
+			return nil, fmt.Errorf("pair %d: %w", i, err)
+		}
+		segments = append(segments, engine.Segment{
+			Count: call.Count, Src: call.Src, Dst: call.Dst, Input: call.Input, Output: call.Output, InPlace: call.InPlace,
+		})
+	}
+	call.Group(segments)
+	return segments, c.engine.RouteGroup(call, segments)
+}
+
+// extent is the addresses that some buffers span.
+type extent struct{ first, end device.Ptr }
+
+func (e *extent) add(b device.Buffer) {
+	if e.end == 0 || b.Ptr() < e.first {
+		e.first = b.Ptr()
+	}
+	e.end = max(e.end, b.Ptr()+device.Ptr(b.Bytes()))
+}
+
+func (e *extent) meets(b device.Buffer) bool {
+	return b.Ptr() < e.end && e.first < b.Ptr()+device.Ptr(b.Bytes())
+}
+
+// checkApart refuses a dst that overlaps another pair. Buffers in address order take no search.
+func (a *groupArguments) checkApart() error {
+	var written, read extent
+	for i := range a.dst {
+		dst, src := device.Buffer(a.dst[i]), device.Buffer(a.src[i])
+		if dst.Len() == 0 {
+			continue
+		}
+		for j := 0; j < i && (written.meets(dst) || written.meets(src) || read.meets(dst)); j++ {
+			theirDst, theirSrc := device.Buffer(a.dst[j]), device.Buffer(a.src[j])
+			if theirDst.Len() > 0 && (overlaps(dst, theirDst) || overlaps(dst, theirSrc) || overlaps(src, theirDst)) {
+				return fmt.Errorf("pairs %d and %d overlap: a dst may overlap only its own src", j, i)
+			}
+		}
+		written.add(dst)
+		read.add(src)
+	}
+	return nil
+}
+
+// markUsed tells a capture of the buffers.
+func (a *groupArguments) markUsed(s *device.Stream) error {
+	captured, err := s.Capturing()
+	for i := 0; captured && i < len(a.dst); i++ {
+		s.Uses(device.Buffer(a.dst[i]), device.Buffer(a.src[i]))
+	}
+	return err
+}
