@@ -208,3 +208,31 @@ func TestABarrierWaitsForEveryRank(t *testing.T) {
 	require.NoError(t, tm.comms[2].Barrier(tm.streams[2]))
 	require.ErrorContains(t, tm.requireFailure(collectives.ErrTimeout, 1).err, "never began Barrier")
 }
+
+func TestOnlyAlgorithmsThatRoundOnTheWayOverflowOnTheWay(t *testing.T) {
+	half := floatFormats[cftdev.Float16]
+	large := half.round(60000)
+	b := newBench(newTeam(t, 3), 1024)
+	overflowed := map[collectives.Algorithm]bool{}
+	eachSchedule(func(tr trial) {
+		if tr.collective != plan.AllReduce {
+			return
+		}
+		tr.dtype, tr.op, tr.count = cftdev.Float16, collectives.Sum, 300
+		inputs := b.randomInputs(tr)
+		for i := range tr.count {
+			for rank, bits := range []uint64{large, large, large | half.signBit()} {
+				setElement(inputs[rank], tr.dtype, i, bits)
+			}
+		}
+		output := b.outputs(tr, inputs)[0]
+		for i := range tr.count {
+			if got := element(output, tr.dtype, i); got != large {
+				require.Equal(t, half.infinity(), got, tr)
+				require.True(t, tr.reduction().ring, tr)
+				overflowed[tr.algorithm] = true
+			}
+		}
+	})
+	require.True(t, overflowed[collectives.Ring], "the case no longer tells the algorithms apart")
+}

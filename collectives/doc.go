@@ -1,5 +1,5 @@
-// Package collectives runs AllReduce, AllGather and ReduceScatter across GPUs, or on the CPU where
-// there is none.
+// Package collectives runs AllReduce, AllGather, ReduceScatter and the other collectives across GPUs, or
+// on the CPU where there is none. It also sends between two ranks, and splits a team.
 //
 // [NewLocal] makes a [Comm] for each rank. Every rank then makes the same calls in the same order.
 // A call only enqueues one kernel on a stream; [Comm.Wait] waits for it and says whether it succeeded.
@@ -13,14 +13,15 @@
 // provided that every rank's share starts on a 16-byte boundary. Other buffers pass through a fixed
 // amount of scratch space, inside the same kernel.
 //
-// Ranks must agree on the collective, count, dtype, op and options, and on each buffer: plain or
+// Ranks must agree on the collective, count, dtype, op, root and options, and on each buffer: plain or
 // symmetric, and if symmetric, which allocation and what offset. Every call checks this, and a
 // difference gives [ErrMismatch].
 //
 // # Results
 //
-// Every rank gets the same bits. Integer sums wrap. The 16-bit floats are added in float32 and rounded
-// once, except that [Ring] rounds a sum at every hop. See [Op] for the rest.
+// Every rank gets the same bits. Integer sums wrap. Under [OneShot] and [TwoShot], narrow floats are added
+// in float32 and rounded once; other algorithms may round at every hop. [WithDeterministic] rules those
+// out. See [Op] and docs/numerics.md for the rest.
 //
 // # Graphs
 //

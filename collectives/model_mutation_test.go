@@ -22,6 +22,7 @@ import (
 // redundantSteps says why the model finds nothing when a step is left out. See stepName for the keys.
 func redundantSteps() map[string]string {
 	const vote = "a vote, which orders no memory: it makes threads give up together after a wait has failed"
+	const kernelEnd = "the model assumes that a kernel's end is a release; CFT does not promise it, so the fence stays"
 	const pullRed = "queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);"
 	return map[string]string{
 		"warp sync, channel.cuh: if (!Warp::all(heard)) return false;":       vote,
@@ -44,8 +45,8 @@ func redundantSteps() map[string]string {
 		"warp sync, port.cuh: [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }": "it lets " +
 			"a caller reuse the queue's memory at once, and the collectives do not",
 
-		"release generic to fabric, channel.cuh: if (isDirect()) releaseEarlierKernels();": "the model assumes that " +
-			"a kernel's end is a release; CFT does not promise it, so the fence stays",
+		"release generic to fabric, channel.cuh: if (isDirect()) releaseEarlierKernels();":          kernelEnd,
+		"release generic to fabric, offloading.cuh: if (from.isMailbox()) releaseEarlierKernels();": kernelEnd,
 	}
 }
 

@@ -13,7 +13,7 @@ import (
 //
 // Floats narrower than float32 are computed in float32, and rounded to nearest even whenever they are
 // stored or sent. The 8-bit ones saturate where others overflow to infinity. A NaN that comes of reducing
-// two or more ranks has every bit set but the sign.
+// two or more ranks has every bit set but the sign, unless a red or pullRed made it.
 type Op struct {
 	code   engine.Op
 	factor float64

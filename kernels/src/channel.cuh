@@ -64,6 +64,8 @@ class Channel {
 
   WEFT_FN bool sayHello() {
     if (isDirect()) releaseEarlierKernels();
+    // A Barrier also vouches for what earlier kernels wrote to a third rank.
+    if (WEFT_MAPPED && isDirect() && args.message_bytes == 0) releaseToPeers();
     port.scatterPackets((args.ranks - 1) * WEFT_HELLO_UNITS,
                         [&](u32 i) {
                           return deskAt(peer(i / WEFT_HELLO_UNITS)) +

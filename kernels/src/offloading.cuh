@@ -52,6 +52,8 @@ class Offloading : public Blocks {
         block.slots[slot].words[word] ^= channel_.args.identity >> word % 2 * 32;
       if (from.isMailbox()) (from.local() + (offset + unit * kUnitBytes)).store(Unit{});
     });
+    // A later call's reds read the zeros.
+    if (from.isMailbox()) releaseEarlierKernels();
   }
 
   WEFT_FN bool pull(Lanes& block, Multicast from, u32 units) const {

@@ -48,8 +48,8 @@ WEFT_FN void acquireTransfers(Site site = {}) {
 // After using memory by pointer, before the flag that lets a peer put over it or get from it.
 WEFT_FN void releaseToPeers(Site site = {}) { fence<Proxy::kGeneric, Proxy::kFabric, Order::kRelease>(site); }
 
-// The same, for memory that only the stream's earlier kernels have used. Over mapped memory their end
-// is release enough; CFT does not promise that.
+// The same, where the end of a kernel lies between the use and the peer's transfer. Over mapped memory
+// that end is release enough; CFT does not promise that.
 WEFT_FN void releaseEarlierKernels(Site site = {}) {
   if constexpr (!WEFT_MAPPED) releaseToPeers(site);
 }
