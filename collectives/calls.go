@@ -61,8 +61,22 @@ func (c *Comm) AllToAll(s *cftdev.Stream, dst, src cftdev.Buffer, options ...Cal
 
 // Barrier holds s until every rank's stream has reached its own Barrier. Later work on s sees what earlier
 // work on those streams wrote. It only enqueues, as [Comm.AllReduce] does: [Comm.Wait] makes the host wait too.
-func (c *Comm) Barrier(s *cftdev.Stream) error {
+//
+// It has one algorithm and protocol, whatever the communicator forces, and refuses every option so far.
+func (c *Comm) Barrier(s *cftdev.Stream, options ...CallOption) error {
+	if err := refuseOptions(options); err != nil {
+		return fmt.Errorf("Barrier: %w", err)
+	}
 	return c.call(s, arguments{collective: plan.Barrier}, nil)
+}
+
+func refuseOptions(options []CallOption) error {
+	for i, option := range options {
+		if option != (CallOption{}) {
+			return fmt.Errorf("option %d does not apply to this call", i)
+		}
+	}
+	return nil
 }
 
 // barrier describes a Barrier, which has one plan whatever the communicator forces.
@@ -113,10 +127,18 @@ func (c *Comm) enqueue(s *device.Stream, a *arguments, options []CallOption) err
 		}
 	}
 	if err := c.engine.Route(&call); err != nil {
-		return err
+		return c.explainRefusal(&call, err)
 	}
 	c.stream.Store(s)
 	return c.engine.Enqueue(s, call, device.Buffer(a.dst), device.Buffer(a.src))
+}
+
+// explainRefusal says where a forced algorithm came from, if that may not be the call.
+func (c *Comm) explainRefusal(call *engine.Call, err error) error {
+	if call.Algorithm != 0 && call.Algorithm == c.defaults.Algorithm {
+		return fmt.Errorf("%w (the communicator forces %v, and WithAlgorithm on a call overrides that)", err, call.Algorithm)
+	}
+	return err
 }
 
 func (c *Comm) describe(call *engine.Call, a *arguments, options []CallOption) (err error) {

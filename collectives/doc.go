@@ -19,7 +19,7 @@
 //
 // # Results
 //
-// Every rank gets the same bits. Integer sums wrap. Under [OneShot] and [TwoShot], narrow floats are added
+// Ranks that get the same element get the same bits. Integer sums wrap. Under [OneShot] and [TwoShot], narrow floats are added
 // in float32 and rounded once; other algorithms may round at every hop. [WithDeterministic] rules those
 // out. See [Op] and docs/numerics.md for the rest.
 //

@@ -12,11 +12,12 @@ import (
 // maxGroup is the most pairs of buffers in a grouped call.
 const maxGroup = 1024
 
-// AllReduceGroup is an [Comm.AllReduce] of every src[i] into dst[i], at the cost of one launch for each 64
+// AllReduceGroup does [Comm.AllReduce] of every src[i] into dst[i], at the cost of one launch for each 64
 // of them. Each launch takes a call number.
 //
 // There may be up to 1024 pairs, all of one dtype, with at most 2 GiB in a buffer. No dst may overlap a buffer
 // of another pair. The group is zero-copy only if all of its buffers are symmetric and whole 16-byte units.
+// A forced [Packet] protocol is refused if a launch's packets do not fit the scratch space at once.
 // It only enqueues, as AllReduce does, and keeps neither slice.
 func (c *Comm) AllReduceGroup(s *cftdev.Stream, dst, src []cftdev.Buffer, op Op, options ...CallOption) error {
 	return c.callGroup(s, groupArguments{plan.AllReduce, dst, src, op}, options)
@@ -104,8 +105,11 @@ func (c *Comm) describeGroup(call *engine.Call, segments []engine.Segment, a *gr
 			Count: call.Count, Src: call.Src, Dst: call.Dst, Input: call.Input, Output: call.Output, InPlace: call.InPlace,
 		})
 	}
-	call.Group(segments)
-	return segments, c.engine.RouteGroup(call, segments)
+	call.Group(segments, len(a.dst))
+	if err := c.engine.RouteGroup(call, segments); err != nil {
+		return nil, c.explainRefusal(call, err)
+	}
+	return segments, nil
 }
 
 // extent is the addresses that some buffers span.

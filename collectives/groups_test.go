@@ -169,8 +169,16 @@ func TestRanksThatCutAGroupDifferentlyGetAMismatch(t *testing.T) {
 			lengths := [][]int{{16, 48}, {48, 16}, {16, 48}}[rank]
 			return c.AllReduceGroup(s, pieces(sum.dst[rank], lengths...), pieces(sum.src[rank], lengths...), collectives.Sum)
 		})
-		require.ErrorContains(t, sum.requireFailure(collectives.ErrMismatch, 1).err, "in a group")
+		require.ErrorContains(t, sum.requireFailure(collectives.ErrMismatch, 1).err, "AllReduceGroup(64 x int32 in all")
 	}
+
+	// The first launch is alike on both, and only one has a second.
+	sum := newSums(newTeam(t, 2), true, 65)
+	sum.each(func(rank int, c *collectives.Comm, s *cftdev.Stream) error {
+		ones := slices.Repeat([]int{1}, 64+rank)
+		return c.AllReduceGroup(s, pieces(sum.dst[rank], ones...), pieces(sum.src[rank], ones...), collectives.Sum)
+	})
+	require.ErrorIs(t, sum.comms[0].Wait(t.Context(), sum.streams[0]), collectives.ErrMismatch)
 }
 
 func TestAGroupIsCapturedAndDoesNotAllocate(t *testing.T) {

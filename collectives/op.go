@@ -21,7 +21,8 @@ type Op struct {
 
 // The reductions. They are not to be assigned to.
 var (
-	// Sum adds. Integers wrap, and floats follow IEEE 754 with subnormals kept.
+	// Sum adds. Integers wrap, and floats follow IEEE 754 with subnormals kept. Where an algorithm rounds
+	// partial sums to the dtype, one may overflow although the whole would not.
 	Sum = Op{code: engine.Sum}
 	// Avg is the mean. It never overflows, even where the sum would. An integer mean is exact,
 	// truncated toward zero.

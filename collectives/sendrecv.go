@@ -17,13 +17,15 @@ import (
 // It only enqueues, as [Comm.AllReduce] does. The call finishes on s only once the receiver has begun its
 // own, and the rank's later calls wait for it, so two ranks that both send first need [Comm.SendRecv].
 // Once it has finished, src may be overwritten.
-func (c *Comm) Send(s *cftdev.Stream, src cftdev.Buffer, to int) error {
-	return c.transfer("Send", s, sending(src, to), end{})
+//
+// Transfers have one algorithm and protocol, whatever the communicator forces, and refuse every option so far.
+func (c *Comm) Send(s *cftdev.Stream, src cftdev.Buffer, to int, options ...CallOption) error {
+	return c.transfer("Send", s, sending(src, to), end{}, options)
 }
 
 // Recv fills dst from another rank's next [Comm.Send] to this one. It only enqueues, as [Comm.AllReduce] does.
-func (c *Comm) Recv(s *cftdev.Stream, dst cftdev.Buffer, from int) error {
-	return c.transfer("Recv", s, end{}, receiving(dst, from))
+func (c *Comm) Recv(s *cftdev.Stream, dst cftdev.Buffer, from int, options ...CallOption) error {
+	return c.transfer("Recv", s, end{}, receiving(dst, from), options)
 }
 
 // SendRecv is a [Comm.Send] and a [Comm.Recv] that run side by side, so that neither waits for the other.
@@ -31,8 +33,8 @@ func (c *Comm) Recv(s *cftdev.Stream, dst cftdev.Buffer, from int) error {
 //
 // If from and to are both this rank it copies src to dst, which then have the same dtype and length and may
 // be the same buffer. It only enqueues, as [Comm.AllReduce] does.
-func (c *Comm) SendRecv(s *cftdev.Stream, dst cftdev.Buffer, from int, src cftdev.Buffer, to int) error {
-	return c.transfer("SendRecv", s, sending(src, to), receiving(dst, from))
+func (c *Comm) SendRecv(s *cftdev.Stream, dst cftdev.Buffer, from int, src cftdev.Buffer, to int, options ...CallOption) error {
+	return c.transfer("SendRecv", s, sending(src, to), receiving(dst, from), options)
 }
 
 // end is a leg with the names that errors give its parts. The zero end is one that the call does not have.
@@ -51,8 +53,12 @@ func receiving(dst cftdev.Buffer, from int) end {
 
 func (e *end) exists() bool { return e.bufferName != "" }
 
-func (c *Comm) transfer(name string, s *cftdev.Stream, out, in end) error {
-	if err := c.enqueueTransfer((*device.Stream)(s), out, in); err != nil {
+func (c *Comm) transfer(name string, s *cftdev.Stream, out, in end, options []CallOption) error {
+	err := refuseOptions(options)
+	if err == nil {
+		err = c.enqueueTransfer((*device.Stream)(s), out, in)
+	}
+	if err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	return nil
@@ -122,6 +128,9 @@ func diagnoseLegs(rank int, report engine.Report) *Error {
 		case leg.Theirs == nil:
 			e.Ranks = append(e.Ranks, leg.Peer)
 			absences = append(absences, fmt.Sprintf("rank %d never began to %s %s (%v)", leg.Peer, answer, name, leg.Own))
+			if leg.Sends && len(report.Legs) == 1 {
+				absences = append(absences, "two ranks that both send first need SendRecv")
+			}
 		case *sent != *received:
 			// As in a collective, a tie goes to the lower rank.
 			detail := fmt.Sprintf("in %s, rank %d sends %v, but rank %d receives %v", name, sender, sent, receiver, received)

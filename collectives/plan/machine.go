@@ -6,7 +6,7 @@ import (
 	"math"
 )
 
-// Machine is what a planner knows of how a team's ranks are linked. The zero Machine is one group with
+// Machine is what a planner knows of how a team's ranks are linked. The zero Machine has no groups, and
 // equal links.
 type Machine struct {
 	// GroupSize is the number of consecutive ranks in each group, or 0 if the team is not divided.
@@ -15,6 +15,16 @@ type Machine struct {
 	GroupMulticast bool
 	// Links[a][b] is the quality of the link from rank a to rank b, such as its bandwidth, or nil if unknown.
 	Links [][]float64
+}
+
+// Clone returns a copy that shares no memory with m.
+func (m *Machine) Clone() Machine {
+	clone := *m
+	clone.Links = slices.Clone(m.Links)
+	for i, row := range clone.Links {
+		clone.Links[i] = slices.Clone(row)
+	}
+	return clone
 }
 
 // Check says why the machine cannot be that of a team of so many ranks.

@@ -69,7 +69,7 @@ const (
 )
 
 func (k SignalKind) String() string {
-	return nameOf(k, "SignalKind", "delivered", "fetched", "released")
+	return nameOf(k, Delivered, "SignalKind", "delivered", "fetched", "released")
 }
 
 // Move reduces its sources in order, or copies its only one, and writes the result to every destination.
@@ -98,7 +98,7 @@ const (
 )
 
 func (a Area) String() string {
-	return nameOf(a+1, "Area", "input", "output", "mailbox", "accumulator")
+	return nameOf(a, Input, "Area", "input", "output", "mailbox", "accumulator")
 }
 
 // Everyone is the Rank of a multicast place: the same place on every rank that the sender's multicast
@@ -127,10 +127,10 @@ func (p *Plan) Reach(rank int, place Place) (first, count int) {
 	}
 }
 
-// nameOf spells a value that counts from 1.
-func nameOf[T ~uint8](value T, typeName string, names ...string) string {
-	if value < 1 || int(value) > len(names) {
+// nameOf spells a value that counts from first.
+func nameOf[T ~uint8](value, first T, typeName string, names ...string) string {
+	if value < first || int(value-first) >= len(names) {
 		return fmt.Sprintf("%s(%d)", typeName, uint8(value))
 	}
-	return names[value-1]
+	return names[value-first]
 }

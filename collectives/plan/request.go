@@ -23,7 +23,7 @@ const (
 )
 
 func (c Collective) String() string {
-	return nameOf(c, "Collective", "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AllToAll", "Barrier")
+	return nameOf(c, AllReduce, "Collective", "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AllToAll", "Barrier")
 }
 
 // Reduces reports whether the collective takes an op.
@@ -53,7 +53,7 @@ const (
 )
 
 func (a Algorithm) String() string {
-	return nameOf(a, "Algorithm", "one-shot", "two-shot", "ring", "tree", "multimem", "hierarchical")
+	return nameOf(a, OneShot, "Algorithm", "one-shot", "two-shot", "ring", "tree", "multimem", "hierarchical")
 }
 
 // Reduction is where a plan's arithmetic is done.
@@ -70,7 +70,9 @@ const (
 	ByPullRed
 )
 
-func (r Reduction) String() string { return nameOf(r+1, "Reduction", "registers", "red", "pullRed") }
+func (r Reduction) String() string {
+	return nameOf(r, InRegisters, "Reduction", "registers", "red", "pullRed")
+}
 
 // Request says what to plan.
 type Request struct {
@@ -97,7 +99,7 @@ func (r *Request) InPlaceOnly() bool { return r.Algorithm == Ring && r.Reduction
 // OutOfPlaceOnly reports whether the plan needs its output to be apart from its input.
 func (r *Request) OutOfPlaceOnly() bool { return r.Collective == AllToAll && r.Direct }
 
-// Check says why New would refuse the request.
+// Check says why New would refuse the request. It does not look at a plan's steps: [Verify] does.
 func (r *Request) Check() error {
 	switch {
 	case r.Collective < AllReduce || r.Collective > Barrier:
@@ -175,9 +177,11 @@ func Serves(a Algorithm, c Collective) bool {
 	case AllToAll, Barrier:
 		return a == OneShot
 	case Broadcast, Reduce:
-		return a != TwoShot && a != Hierarchical
+		return a == OneShot || a >= Ring && a <= Multimem
+	case AllReduce, AllGather, ReduceScatter:
+		return a >= OneShot && a <= Hierarchical
 	default:
-		return true
+		return false
 	}
 }
 
@@ -192,9 +196,9 @@ func algorithmsOf(c Collective) string {
 func CanBeDirect(c Collective, a Algorithm) bool {
 	switch a {
 	case OneShot:
-		return c != AllReduce
+		return c != AllReduce && Serves(a, c)
 	case TwoShot, Multimem:
-		return true
+		return Serves(a, c)
 	case Ring:
 		return c == AllReduce || c == AllGather
 	default:
@@ -207,6 +211,7 @@ func New(r Request) (*Plan, error) {
 	if err := r.Check(); err != nil {
 		return nil, fmt.Errorf("plan: %w", err)
 	}
+	r.Machine = r.Machine.Clone()
 	b := newBuilder(r)
 	switch {
 	case r.Collective == Barrier:

@@ -160,12 +160,15 @@ func (d Descriptor) String() string {
 		return "Barrier"
 	}
 	text := fmt.Sprintf("%v(%d x %v", d.Collective, d.Count, d.DType)
+	if d.Grouped {
+		text = fmt.Sprintf("%vGroup(%d x %v in all", d.Collective, d.Count, d.DType)
+	}
 	if d.Op != 0 {
 		text += ", " + d.Op.String()
 	}
 	switch {
 	case d.Grouped:
-		text += fmt.Sprintf(" in all, in a group whose lengths and buffers digest to dst %x, src %x", d.Dst.Offset, d.Src.Offset)
+		text += fmt.Sprintf(", with pairs whose number, lengths and buffers digest to dst %x, src %x", d.Dst.Offset, d.Src.Offset)
 	case d.InPlace:
 		text += fmt.Sprintf(", in place in %v", d.Dst)
 	case d.Collective == plan.Broadcast:

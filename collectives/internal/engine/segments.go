@@ -29,10 +29,11 @@ type Segment struct {
 	InPlace       bool
 }
 
-// Group makes a call stand for some segments, which have its dtype.
-func (c *Call) Group(segments []Segment) {
+// Group makes a call stand for some segments, which have its dtype, out of a group of so many.
+func (c *Call) Group(segments []Segment, all int) {
 	// Any allocation but 0 says that every window is reachable.
-	c.Grouped, c.Count, c.Src, c.Dst, c.InPlace = true, 0, Window{Allocation: 1}, Window{Allocation: 1}, false
+	start := Window{Allocation: 1, Offset: int64(all)}
+	c.Grouped, c.Count, c.Src, c.Dst, c.InPlace = true, 0, start, start, false
 	for _, s := range segments {
 		c.Count += s.Count
 		whole := s.Count*int64(c.DType.Size())%unitBytes == 0
