@@ -8,6 +8,7 @@ import (
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 const defaultTimeout = time.Minute
@@ -143,6 +144,7 @@ const (
 	algorithmField callField = iota + 1
 	protocolField
 	ctasField
+	tileField
 	deterministicField
 )
 
@@ -156,6 +158,10 @@ func WithProtocol(p Protocol) CallOption { return CallOption{protocolField, int(
 // the GPU, since kernels that wait for each other must all be running; the default leaves room for a
 // second one. On a single call it can only lower the communicator's cap.
 func WithMaxCTAs(n int) CallOption { return CallOption{ctasField, n} }
+
+// WithTileBytes bounds what a CTA moves of one slice in one round: a multiple of 4 KiB up to 1020 KiB, or 0 to
+// leave it open. Small tiles keep mailboxes in the cache, and cost more rounds.
+func WithTileBytes(n int) CallOption { return CallOption{tileField, n} }
 
 // WithDeterministic makes an element's bits depend only on the ranks' values for it: not on its position,
 // the message's size, the kind of buffer, the protocol or the CTAs. Floats are then reduced in rank order and
@@ -186,6 +192,11 @@ func (o CallOption) apply(choice *engine.Choice) error {
 			return fmt.Errorf("WithMaxCTAs(%d): want 1 to %d", o.value, engine.MaxChannels)
 		}
 		choice.Channels = o.value
+	case tileField:
+		if o.value < 0 || o.value > tuning.MaxTileBytes || o.value%engine.TileUnit != 0 {
+			return fmt.Errorf("WithTileBytes(%d): want a multiple of %d from 0 to %d", o.value, engine.TileUnit, tuning.MaxTileBytes)
+		}
+		choice.Tile = uint8(o.value / engine.TileUnit)
 	case deterministicField:
 		choice.Deterministic = o.value != 0
 	}

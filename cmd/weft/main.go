@@ -49,6 +49,7 @@ func newRootCommand() *cobra.Command {
 		Short: "Measure Weft's GPU collectives",
 		Example: `  weft bench allreduce
   weft bench allreduce -g 4 --vs nccl
+  weft tune -g 8
   weft version`,
 		SilenceErrors:     true,
 		SilenceUsage:      true,
@@ -57,6 +58,6 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %q", err, cmd.CommandPath()+" --help")
 	})
-	root.AddCommand(newBenchCommand(), newPlanCommand(), newVersionCommand(), newWorkerCommand())
+	root.AddCommand(newBenchCommand(), newTuneCommand(), newPlanCommand(), newVersionCommand(), newWorkerCommand())
 	return root
 }

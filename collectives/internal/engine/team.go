@@ -15,6 +15,7 @@ import (
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 // Config is what all ranks of a team are set up with.
@@ -41,9 +42,12 @@ type Config struct {
 
 // Team is the memory that the ranks of one communicator in this process share.
 type Team struct {
-	Heap    *device.Heap
-	Ranks   []*Rank
-	Model   *cpurt.Model // or nil
+	Heap  *device.Heap
+	Ranks []*Rank
+	Model *cpurt.Model // or nil
+	// Fingerprint is that of the tuning tables that suit the team.
+	Fingerprint tuning.Fingerprint
+
 	config  Config
 	machine Machine
 	library *library
@@ -67,6 +71,9 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 		}
 	}()
 	if t.machine, err = newMachine(heap.Endpoints(), devices, &config); err != nil {
+		return nil, err
+	}
+	if t.Fingerprint, err = FingerprintOf(devices, heap.Endpoints().Mode, config.Channels); err != nil {
 		return nil, err
 	}
 	if t.library, err = newLibrary(&t.machine); err != nil {

@@ -1,0 +1,272 @@
+package collectives
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/tuning"
+)
+
+const (
+	// A graph holds enough calls to hide its own start, until together they move graphBytes.
+	maxGraphCalls, maxHostGraphCalls = 24, 4
+	graphBytes, hostGraphBytes       = 256 << 20, 4 << 20
+
+	leadInBarriers = 32
+)
+
+// meter times trials on all of a communicator's ranks, from one goroutine.
+type meter struct {
+	ranks    []*meteredRank
+	gpu      bool
+	maxBytes int
+	random   *rand.Rand
+	host     []byte
+	// leadIn is a run of barriers, untimed. It begins when the last rank does, and lasts until that rank has
+	// queued its timed graph, so the host's skew falls before the start events.
+	leadIn []*cftdev.Graph
+
+	// These belong to the case and size of the latest trial.
+	trial   tuning.Trial
+	call    engine.Descriptor
+	pattern *pattern
+	graphs  map[tuning.Choice][]*cftdev.Graph
+}
+
+type meteredRank struct {
+	*Comm
+	stream      *cftdev.Stream
+	start, stop *cftdev.Event
+	poison      cftdev.Buffer
+	// arenas holds bytes, for each kind of buffer that has been needed.
+	arenas map[tuning.Buffers]bufferPair
+	// typed is the latest trial's part of an arena.
+	typed bufferPair
+}
+
+type bufferPair struct{ dst, src cftdev.Buffer }
+
+func newMeter(comms []*Comm, maxBytes int64) (*meter, error) {
+	m := &meter{
+		gpu: comms[0].device.Info().GPU, maxBytes: max(int(maxBytes), 16*len(comms)), random: rand.New(rand.NewPCG(1, 2)),
+		graphs: map[tuning.Choice][]*cftdev.Graph{}, host: make([]byte, wholeCheckBytes),
+	}
+	for _, c := range comms {
+		r := &meteredRank{Comm: c, arenas: map[tuning.Buffers]bufferPair{}}
+		m.ranks = append(m.ranks, r)
+		if err := r.open(); err != nil {
+			return nil, errors.Join(err, m.close())
+		}
+	}
+	barriers := leadInBarriers
+	if !m.gpu {
+		barriers = 2
+	}
+	var err error
+	if m.leadIn, err = m.capture(barriers, func(r *meteredRank) error { return r.Barrier(r.stream) }); err != nil {
+		return nil, errors.Join(err, m.close())
+	}
+	return m, nil
+}
+
+func (r *meteredRank) open() (err error) {
+	d := r.Device()
+	if r.stream, err = d.NewStream(); err != nil {
+		return err
+	}
+	if r.start, err = d.NewEvent(); err != nil {
+		return err
+	}
+	if r.stop, err = d.NewEvent(); err != nil {
+		return err
+	}
+	if r.poison, err = d.Alloc(cftdev.Uint8, wholeCheckBytes); err != nil {
+		return err
+	}
+	return fill(r.stream, r.poison, poisonTile())
+}
+
+func (m *meter) close() error {
+	err := errors.Join(m.dropGraphs(), closeGraphs(m.leadIn))
+	for _, r := range m.ranks {
+		buffers := []cftdev.Buffer{r.poison}
+		for _, a := range r.arenas {
+			buffers = append(buffers, a.dst, a.src)
+		}
+		for _, b := range buffers {
+			if b.Len() > 0 {
+				err = errors.Join(err, b.Free())
+			}
+		}
+		for _, e := range []*cftdev.Event{r.start, r.stop} {
+			if e != nil {
+				err = errors.Join(err, e.Close())
+			}
+		}
+		if r.stream != nil {
+			err = errors.Join(err, r.stream.Close())
+		}
+	}
+	return err
+}
+
+func (m *meter) dropGraphs() (err error) {
+	for _, graphs := range m.graphs {
+		err = errors.Join(err, closeGraphs(graphs))
+	}
+	clear(m.graphs)
+	return err
+}
+
+func closeGraphs(graphs []*cftdev.Graph) (err error) {
+	for _, g := range graphs {
+		err = errors.Join(err, g.Close())
+	}
+	return err
+}
+
+func (m *meter) each(step func(*meteredRank) error) error {
+	for _, r := range m.ranks {
+		if err := step(r); err != nil {
+			return fmt.Errorf("rank %d: %w", r.rank, err)
+		}
+	}
+	return nil
+}
+
+// together queues work on every rank and waits for it. It does not heed ctx's end, which would leave replays
+// running beside the caller's next calls; the communicator's timeout bounds the wait.
+func (m *meter) together(ctx context.Context, enqueue func(*meteredRank) error) error {
+	err := m.each(enqueue)
+	if err != nil {
+		m.ranks[0].Abort(err) // The ranks that have begun would wait for the rest.
+	}
+	ctx = context.WithoutCancel(ctx)
+	return errors.Join(err, m.each(func(r *meteredRank) error { return r.Wait(ctx, r.stream) }))
+}
+
+func (m *meter) measure(ctx context.Context, t tuning.Trial) (float64, error) {
+	if err := m.turnTo(ctx, t); err != nil {
+		return 0, err
+	}
+	calls := m.graphCalls()
+	graphs := m.graphs[t.Choice]
+	if graphs == nil {
+		err := m.check(ctx)
+		if err == nil {
+			graphs, err = m.capture(calls, m.enqueue)
+		}
+		if err != nil {
+			return 0, err
+		}
+		m.graphs[t.Choice] = graphs
+	}
+	err := m.together(ctx, func(r *meteredRank) error {
+		err := m.leadIn[r.rank].Launch(r.stream)
+		if err == nil && calls > 1 { // The mailboxes should be in the cache, if they fit.
+			err = m.enqueue(r)
+		}
+		return errors.Join(err, r.stream.Record(r.start), graphs[r.rank].Launch(r.stream), r.stream.Record(r.stop))
+	})
+	if err != nil {
+		return 0, err
+	}
+	slowest := time.Nanosecond
+	err = m.each(func(r *meteredRank) error {
+		elapsed, err := r.stop.Since(r.start)
+		slowest = max(slowest, elapsed)
+		return err
+	})
+	return slowest.Seconds() * 1e6 / float64(calls), err
+}
+
+func (m *meter) graphCalls() int {
+	bytes := m.trial.Bytes * int64(len(m.ranks))
+	if m.gpu {
+		return int(min(max(graphBytes/bytes, 1), maxGraphCalls))
+	}
+	return int(min(max(hostGraphBytes/bytes, 1), maxHostGraphCalls))
+}
+
+func (m *meter) capture(calls int, enqueue func(*meteredRank) error) (graphs []*cftdev.Graph, err error) {
+	err = m.each(func(r *meteredRank) error {
+		g, err := r.stream.Capture(func() (err error) {
+			for i := 0; i < calls && err == nil; i++ {
+				err = enqueue(r)
+			}
+			return err
+		})
+		if err == nil {
+			graphs = append(graphs, g)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, errors.Join(err, closeGraphs(graphs))
+	}
+	return graphs, nil
+}
+
+// enqueue overrides all of the communicator's defaults.
+func (m *meter) enqueue(r *meteredRank) error {
+	c, op := m.trial.Choice, Sum
+	if m.call.Op == engine.Max {
+		op = Max
+	}
+	return r.call(r.stream, arguments{collective: m.trial.Collective, dst: r.typed.dst, src: r.typed.src, op: op}, []CallOption{
+		WithAlgorithm(Algorithm(c.Algorithm)), WithProtocol(Protocol(c.Protocol)), WithMaxCTAs(c.CTAs), WithTileBytes(c.TileBytes),
+		WithDeterministic(false),
+	})
+}
+
+// turnTo readies the buffers for a trial.
+func (m *meter) turnTo(ctx context.Context, t tuning.Trial) error {
+	before := m.trial
+	if m.trial = t; t.Case == before.Case && t.Bytes == before.Bytes {
+		return nil
+	}
+	m.call = engine.Typical(t.Case, t.Bytes, len(m.ranks), t.Choice.CTAs)
+	if err := m.dropGraphs(); err != nil {
+		return err
+	}
+	if t.Case != before.Case {
+		m.pattern = newPattern(&m.call, len(m.ranks), m.random)
+		ctx := context.WithoutCancel(ctx) // Every rank must make the same allocations.
+		if err := m.each(func(r *meteredRank) error { return m.fillArena(ctx, r) }); err != nil {
+			return err
+		}
+	}
+	return m.each(func(r *meteredRank) (err error) {
+		a, dtype := r.arenas[t.Buffers], cftdev.DType(m.call.DType)
+		out, in := counts(&m.call, len(m.ranks))
+		if r.typed.dst, err = r.Device().WrapBuffer(a.dst.Ptr(), dtype, out); err != nil {
+			return err
+		}
+		r.typed.src, err = r.Device().WrapBuffer(a.src.Ptr(), dtype, in)
+		return err
+	})
+}
+
+func (m *meter) fillArena(ctx context.Context, r *meteredRank) (err error) {
+	kind := m.trial.Buffers
+	a := r.arenas[kind]
+	defer func() { r.arenas[kind] = a }()
+	for _, b := range []*cftdev.Buffer{&a.dst, &a.src} {
+		switch {
+		case b.Len() > 0:
+		case kind == tuning.Symmetric:
+			*b, err = r.Alloc(ctx, cftdev.Uint8, m.maxBytes)
+		default:
+			*b, err = r.Device().Alloc(cftdev.Uint8, m.maxBytes)
+		}
+		if err != nil {
+			return fmt.Errorf("%w; tune smaller sizes", err)
+		}
+	}
+	return fill(r.stream, a.src, m.pattern.inputs[r.rank])
+}

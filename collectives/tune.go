@@ -1,0 +1,102 @@
+package collectives
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/tuning"
+)
+
+const (
+	smallestTunedBytes                       = 1 << 10
+	largestTunedBytes, largestHostTunedBytes = 256 << 20, 4 << 20
+)
+
+// Tune measures the ways in which a communicator can carry out its calls, and returns a table of the fastest.
+// comms is all of its ranks, in order. The table steers communicators that are made later: pass it to
+// [WithTuningTable], or save it in [tuning.Dir] under its fingerprint's file name. [tuning.Run] says what
+// a wrong result does.
+//
+// Tune blocks for seconds, or until ctx ends. Meanwhile the communicator must have no other calls, and its
+// devices should be idle. Each rank takes a stream and four buffers of the largest size, of which the
+// communicator's pool keeps two. That size is by default [TuningSizes]' last.
+func Tune(ctx context.Context, comms []*Comm, options tuning.Options) (table *tuning.Table, err error) {
+	err = withSubject(ctx, comms, &options, func(s tuning.Subject) (err error) {
+		table, err = tuning.Run(ctx, s, options)
+		return err
+	})
+	if err != nil {
+		return table, fmt.Errorf("Tune: %w", err)
+	}
+	return table, nil
+}
+
+// VerifyTuning times a table's picks beside the untuned ones and the best forced ones: see [tuning.Verify].
+// It blocks, and needs what [Tune] does.
+func VerifyTuning(ctx context.Context, comms []*Comm, table *tuning.Table, options tuning.Options) (all []tuning.Comparison, err error) {
+	err = withSubject(ctx, comms, &options, func(s tuning.Subject) (err error) {
+		all, err = tuning.Verify(ctx, s, table, options)
+		return err
+	})
+	if err != nil {
+		return all, fmt.Errorf("VerifyTuning: %w", err)
+	}
+	return all, nil
+}
+
+// TuningSizes returns the sizes that [Tune] measures by default: from 1 KiB to 256 MiB, or to 4 MiB on cpu, or
+// as far as a quarter of a device's memory allows. It never blocks.
+func (c *Comm) TuningSizes() []int64 {
+	largest := int64(largestTunedBytes)
+	comms := c.orZero().group.comms
+	for _, peer := range comms {
+		info, sharing := peer.device.Info(), int64(0)
+		for _, other := range comms {
+			if other.device.Same(peer.device) {
+				sharing++
+			}
+		}
+		if !info.GPU {
+			largest = min(largest, largestHostTunedBytes)
+		}
+		for info.MemoryBytes > 0 && largest > smallestTunedBytes && 4*largest*sharing > info.MemoryBytes/4 {
+			largest /= 2
+		}
+	}
+	return tuning.DefaultSizes(smallestTunedBytes, largest)
+}
+
+func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, use func(tuning.Subject) error) error {
+	if len(comms) == 0 || !comms[0].valid() || !slices.Equal(comms, comms[0].group.comms) {
+		return errors.New("comms must be all the ranks of one communicator, in order")
+	}
+	for _, c := range comms {
+		if err := c.ready(ctx); err != nil {
+			return err
+		}
+	}
+	if err := options.Check(); err != nil {
+		return err
+	}
+	first := comms[0]
+	if len(options.Sizes) == 0 {
+		options.Sizes = first.TuningSizes()
+	}
+	m, err := newMeter(comms, slices.Max(options.Sizes))
+	if err != nil {
+		return err
+	}
+	team := first.group.team
+	typical := func(c tuning.Case, bytes int64) engine.Descriptor {
+		return engine.Typical(c, bytes, len(comms), first.MaxCTAs())
+	}
+	err = use(tuning.Subject{
+		Fingerprint: team.Fingerprint, GroupSize: team.GroupSize(), Measure: m.measure,
+		Candidates: func(c tuning.Case, bytes int64) []tuning.Candidate { return team.Candidates(typical(c, bytes)) },
+		Untuned:    func(c tuning.Case, bytes int64) tuning.Choice { return team.Untuned(typical(c, bytes)) },
+	})
+	return errors.Join(err, m.close())
+}
