@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 )
 
 // Machine is what a planner knows of how a team's ranks are linked. The zero Machine has no groups, and
