@@ -207,7 +207,7 @@ func TestBadTransfersAreRefusedByName(t *testing.T) {
 func TestAReplayedTransferIsRefusedOnceItsBufferIsFreed(t *testing.T) {
 	tm := newTeam(t, 2)
 	c, s := tm.comms[0], tm.streams[0]
-	for _, call := range []func(*cftdev.Stream, cftdev.Buffer, int) error{c.Send, c.Recv} {
+	for _, call := range []func(*cftdev.Stream, cftdev.Buffer, int, ...collectives.CallOption) error{c.Send, c.Recv} {
 		doomed := made(c.Device().Alloc(cftdev.Int32, 8))(t)
 		graph := made(s.Capture(func() error { return call(s, doomed, 1) }))(t)
 		require.NoError(t, doomed.Free())
