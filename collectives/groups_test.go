@@ -164,7 +164,7 @@ func TestABadGroupIsRefusedWhole(t *testing.T) {
 
 func TestRanksThatCutAGroupDifferentlyGetAMismatch(t *testing.T) {
 	for _, symmetric := range []bool{false, true} {
-		sum := newSums(newTeam(t, 3), symmetric, 64)
+		sum := newSums(newTeam(t, 3, collectives.WithMaxCTAs(4)), symmetric, 64)
 		sum.each(func(rank int, c *collectives.Comm, s *cftdev.Stream) error {
 			lengths := [][]int{{16, 48}, {48, 16}, {16, 48}}[rank]
 			return c.AllReduceGroup(s, pieces(sum.dst[rank], lengths...), pieces(sum.src[rank], lengths...), collectives.Sum)

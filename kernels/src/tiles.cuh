@@ -30,9 +30,11 @@ class Blocks {
 
   // A peer's buffer and a mailbox are aligned and padded, so only a local buffer can be ragged.
   template <u32 kDepth>
-  WEFT_FN static void readLocal(Block<kDepth>& in, Place from, u32 offset, u32 bytes, bool ragged) {
+  WEFT_FN void readLocal(Block<kDepth>& in, Place from, u32 offset, u32 bytes, bool ragged) const {
     if (ragged && !from.isMailbox()) {
       in.loadBytes(from.local() + offset, bytes);
+    } else if (has(WEFT_STREAMS) && !from.isMailbox()) {
+      in.loadOnce(from.local() + offset, unitsIn(bytes));
     } else {
       in.load(from.local() + offset, unitsIn(bytes));
     }
@@ -45,8 +47,13 @@ class Blocks {
     const u32 units = unitsIn(bytes);
     const Place first = places.place();
     const u32 own = !first.isRemote();
-    if (own)
-      ragged ? out.storeBytes(first.local() + offset, bytes) : out.store(first.local() + offset, units);
+    if (own && ragged) {
+      out.storeBytes(first.local() + offset, bytes);
+    } else if (own && has(WEFT_STREAMS) && !first.isMailbox()) {
+      out.storeOnce(first.local() + offset, units);
+    } else if (own) {
+      out.store(first.local() + offset, units);
+    }
     if (own == count) return;
     // A multicast in place comes back over the input that this warp has just read.
     if (kMulticasts && first.isEveryone() && !first.isMailbox() && has(WEFT_IN_PLACE) &&

@@ -64,6 +64,16 @@ struct Block {
     eachUnit(units, [&](u32 slot, u32 unit) { (to + unit * kUnitBytes).store(slots[slot], site); });
   }
 
+  WEFT_FN void loadOnce(Local from, u32 units, Site site = {}) {
+    if constexpr (WEFT_CPU) return load(from, units, site);
+    eachUnit(units, [&](u32 slot, u32 unit) { slots[slot] = (from + unit * kUnitBytes).loadOnce(site); });
+  }
+
+  WEFT_FN void storeOnce(Local to, u32 units, Site site = {}) const {
+    if constexpr (WEFT_CPU) return store(to, units, site);
+    eachUnit(units, [&](u32 slot, u32 unit) { (to + unit * kUnitBytes).storeOnce(slots[slot], site); });
+  }
+
   // As load and store, for any length and alignment.
   WEFT_FN void loadBytes(Local from, u32 bytes, Site site = {}) {
     eachUnit(unitsIn(bytes), [&](u32 slot, u32 unit) {

@@ -86,6 +86,10 @@ class Local {
 #endif
   }
 
+  // As load and store, for data that passes through once and should be the first to leave the cache.
+  WEFT_FN Unit loadOnce(Site = {}) const;
+  WEFT_FN void storeOnce(const Unit& unit, Site = {}) const;
+
   // Relaxed system-scope accesses: whole, and in time visible to every other rank and the host.
   WEFT_FN u64 poll(Site = {}) const;
   WEFT_FN Unit pollUnit(Site = {}) const;
@@ -125,6 +129,10 @@ class Remote {
 
 #if WEFT_CPU
 
+inline Unit Local::loadOnce(Site site) const { return load<Unit>(site); }
+
+inline void Local::storeOnce(const Unit& unit, Site site) const { store(unit, site); }
+
 inline u64 Local::poll(Site site) const {
   cpu::observe(cpu::Access::kPoll, pointer<u8>(), sizeof(u64), site);
   return __atomic_load_n(pointer<u64>(), __ATOMIC_RELAXED);
@@ -158,6 +166,21 @@ inline u64 Local::compareSwap(u64 expected, u64 desired, Site site) const {
 }
 
 #else
+
+WEFT_FN Unit Local::loadOnce(Site) const {
+  Unit unit;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(unit.words[0]), "=r"(unit.words[1]), "=r"(unit.words[2]), "=r"(unit.words[3])
+               : "l"(address_)
+               : "memory");
+  return unit;
+}
+
+WEFT_FN void Local::storeOnce(const Unit& unit, Site) const {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address_), "r"(unit.words[0]),
+               "r"(unit.words[1]), "r"(unit.words[2]), "r"(unit.words[3])
+               : "memory");
+}
 
 WEFT_FN u64 Local::poll(Site) const {
   u64 value;

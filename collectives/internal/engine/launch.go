@@ -102,6 +102,7 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 	a.flags = flagIf(call.Protocol == Counted, C.WEFT_COUNTED) |
 		flagIf(call.form.direct, C.WEFT_DIRECT) |
 		flagIf((a.input|a.output|a.slice_bytes)%unitBytes != 0, C.WEFT_MISALIGNED) |
+		flagIf(p.slots > 0 && g.rounds > 1, C.WEFT_STREAMS) |
 		flagIf(p.fetches, C.WEFT_FETCHES) |
 		flagIf(call.form.accumulates(), C.WEFT_ACCUMULATES) |
 		flagIf(call.InPlace || call.Input == call.Output, C.WEFT_IN_PLACE)
