@@ -118,16 +118,19 @@ func TestWrittenOutKernelsMatchTheirPlans(t *testing.T) {
 	for ranks := 2; ranks <= 8; ranks++ {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
 			options := []collectives.Option{collectives.WithMaxCTAs(3), collectives.WithHostThreads(hostWidths[ranks%len(hostWidths)])}
-			written := newBench(newTeam(t, ranks, options...), maxBytes)
-			mixed := newBench(newTeam(t, ranks, append(options, collectives.WithInterpreters(0, 3, 4))...), maxBytes)
+			written := newBench(newTeam(t, ranks, options...), 2*maxBytes)
+			mixed := newBench(newTeam(t, ranks, append(options, collectives.WithInterpreters(0, 3, 4))...), 2*maxBytes)
 			eachSchedule(func(tr trial) {
-				if tr.protocol != collectives.Packet || tr.algorithm > collectives.TwoShot || tr.collective > plan.ReduceScatter {
+				if tr.protocol == collectives.Counted || tr.algorithm > collectives.TwoShot || tr.collective > plan.ReduceScatter {
 					return
 				}
 				for _, dtype := range dtypes[:3] {
 					tr = sample(mixed.random, ranks, maxBytes/2, tr)
 					tr.dtype, tr.op, tr.scaled, tr.count = dtype, collectives.Sum, false, min(tr.count, maxBytes/4/ranks)&^1
 					tr.src.offset, tr.dst.offset = tr.src.offset&^1, tr.dst.offset&^1
+					if tr.protocol == collectives.Bulk {
+						tr.count, tr.src, tr.dst = tr.count&^7+8, placement{symmetric: true}, placement{symmetric: true}
+					}
 					inputs := mixed.randomInputs(tr)
 					outputs := mixed.outputs(tr, inputs)
 					require.NoError(t, tr.verify(outputs, inputs), tr)

@@ -35,7 +35,7 @@ func redundantSteps() map[string]string {
 
 		"warp sync, packets.cuh: bool ok = !turn.checksHellos || !channel.greets() || Warp::all(channel.checkHellos());": vote,
 
-		"CTA sync, signals.cuh: if (channel.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel.watch().peersAlive()))": vote,
+		"CTA sync, channel.cuh: if (isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || watch().peersAlive())) return false;": vote,
 
 		"CTA sync, executor.cuh: if (!Cta::all(!channel.greets() || channel.checkHellos())) return false;": vote,
 

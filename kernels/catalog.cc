@@ -14,6 +14,7 @@
   X(weft_packets_sum_##type, Interpreter<Packets<SumOf<Element>>>)         \
   X(weft_tiles_sum_##type, Interpreter<Tiles<Reducing<SumOf<Element>>>>)   \
   X(weft_tiles_mean_##type, Interpreter<Tiles<Reducing<MeanOf<Element>>>>) \
+  X(weft_direct_sum_##type, Direct<SumOf<Element>>)                        \
   X(weft_one_shot_sum_##type, Exchange<Shape::kOneShot, SumOf<Element>>)   \
   X(weft_two_shot_sum_##type, Exchange<Shape::kTwoShot, SumOf<Element>>)   \
   X(weft_scatter_sum_##type, Exchange<Shape::kScatter, SumOf<Element>>)

@@ -81,7 +81,8 @@ enum weft_flag {
   WEFT_FETCHES = 8,       // the plan has gets or pullReds
   WEFT_ACCUMULATES = 16,  // the slots are accumulators
   WEFT_IN_PLACE = 32,
-  WEFT_STREAMS = 64,  // the caller's buffers should not push the mailboxes out of the cache
+  WEFT_STREAMS = 64,    // the caller's buffers should not push the mailboxes out of the cache
+  WEFT_SCATTERS = 128,  // the call is a ReduceScatter
 };
 
 // The reductions that are left to red and pullRed.

@@ -98,11 +98,23 @@ class Channel {
     return agreed || watch().fail(Fault::kMismatch, kNoRank);
   }
 
-  // A warp raises a mark on `count` peers' desks. Marks only grow within a call.
-  WEFT_FN void mark(u32 deskOffset, Cursor peers, u32 count, u32 pass, u32 step) {
+  // A warp raises a mark on the desks of peer(0) to peer(count - 1). Marks only grow within a call.
+  template <class Peer>
+  WEFT_FN void mark(u32 deskOffset, u32 count, Peer peer, u32 pass, u32 step) {
     port.scatterPackets(
-        count, [&](u32 i) { return deskAt((peers + i).word().peer()) + deskOffset; },
+        count, [&](u32 i) { return deskAt(peer(i)) + deskOffset; },
         [&](u32) { return Unit{step, pass, 0, flag_}; });
+  }
+
+  // The whole CTA, just after a sync, tells peers that its transfers are complete.
+  template <class Peer>
+  WEFT_FN bool signal(u32 count, Peer peer, u32 pass, u32 step) {
+    if (Warp::index() == 0) releaseTransfers();
+    // What was read from a peer that has failed may be its caller's next data. Another warp looks
+    // for the alarm while the fence is under way.
+    if (isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || watch().peersAlive())) return false;
+    if (Warp::index() == 0) mark(WEFT_DESK_SIGNAL, count, peer, pass, step);
+    return true;
   }
 
   WEFT_FN bool awaitMark(u32 deskOffset, u32 peer, u32 pass, u32 step) const {

@@ -9,6 +9,7 @@
 
 #include "src/alarm.cuh"
 #include "src/channel.cuh"
+#include "src/direct.cuh"
 #include "src/exchange.cuh"
 #include "src/offloading.cuh"
 #include "src/packets.cuh"

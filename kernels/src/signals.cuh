@@ -52,19 +52,15 @@ WEFT_FN void giveCredits(Channel& channel, const Step& step, const Turn& turn, b
   const u32 credits = marksDue(channel, step.credits(), step.creditCount(), turn.round);
   if (credits == 0 || Warp::index() != 0) return;
   releaseToPeersToo(afterRelease);
-  channel.mark(WEFT_DESK_CREDIT, step.credits(), credits, turn.pass, turn.index);
+  channel.mark(
+      WEFT_DESK_CREDIT, credits, [&](u32 i) { return (step.credits() + i).word().peer(); }, turn.pass,
+      turn.index);
 }
 
 WEFT_FN bool giveSignals(Channel& channel, const Step& step, const Turn& turn) {
   const u32 signals = marksDue(channel, step.signals(), step.signalCount(), turn.round);
-  if (signals != 0) {
-    if (Warp::index() == 0) releaseTransfers();
-    // What was read from a peer that has failed may be its caller's next data. Another warp looks
-    // for the alarm while the fence is under way.
-    if (channel.isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || channel.watch().peersAlive()))
-      return false;
-    if (Warp::index() == 0) channel.mark(WEFT_DESK_SIGNAL, step.signals(), signals, turn.pass, turn.index);
-  }
+  const auto peer = [&](u32 i) { return (step.signals() + i).word().peer(); };
+  if (signals != 0 && !channel.signal(signals, peer, turn.pass, turn.index)) return false;
   if (step.countedCount() != 0 && Warp::index() == 0) {
     const u32 counter = channel.counterFrom(channel.args.rank);
     channel.port.settleCounts(

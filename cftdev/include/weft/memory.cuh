@@ -82,7 +82,14 @@ class Local {
     cpu::observe(cpu::Access::kStore, pointer<u8>(), sizeof(T), site);
     __builtin_memcpy(pointer<u8>(), &value, sizeof value);
 #else
-    *pointer<T>() = value;
+    if constexpr (kSame<T, Unit>) {
+      // The compiler was seen to split a unit that has come round a loop into four stores.
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address_), "r"(value.words[0]),
+                   "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])
+                   : "memory");
+    } else {
+      *pointer<T>() = value;
+    }
 #endif
   }
 

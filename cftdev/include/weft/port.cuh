@@ -8,6 +8,7 @@
 //   fetching(calls)                    runs calls(), which fetches blocks, and waits for them
 //     fetch<kDepth>(bay, from, units)  blocks fetched together take different bays
 //   take(block, bay, from, units)      afterwards, with the same arguments: fills the block
+//   takeOr(own, local, block, ...)     as take, or if `own` a load from `local` instead
 //   pull(block, from, units, choose)   a pullRed of a Multicast. choose(visit) calls visit(R{}) for a
 //   Reduction R fenceOwnPull()                     due before a block is stored over the place that it was
 //   pulled from sending(block, units, calls)       runs calls(), which sends the block to Remote or Multicast
@@ -58,6 +59,11 @@ class BasicPort {
   template <u32 kDepth>
   WEFT_FN void take(Block<kDepth>& block, u32 bay, Remote, u32 units) {
     block.load(staging_ + bay * Block<kDepth>::kBytes, units);
+  }
+
+  template <u32 kDepth>
+  WEFT_FN void takeOr(bool own, Local local, Block<kDepth>& block, u32 bay, Remote from, u32 units) {
+    own ? block.load(local, units) : take(block, bay, from, units);
   }
 
   WEFT_FN void fenceOwnReads() {
@@ -143,6 +149,11 @@ class BasicPort {
   template <u32 kDepth>
   WEFT_FN void take(Block<kDepth>& block, u32, Remote from, u32 units) {
     block.load(isa::mapped(from), units);
+  }
+
+  template <u32 kDepth>
+  WEFT_FN void takeOr(bool own, Local local, Block<kDepth>& block, u32, Remote from, u32 units) {
+    block.load(own ? local : isa::mapped(from), units);
   }
 
   // Each lane stores over what it has itself loaded.

@@ -43,6 +43,8 @@ type Kernels struct {
 	// These are written out for one plan each, under the packet protocol.
 	oneShot, twoShot, scatter family
 	gather                    *device.Kernel
+	// direct is written out for the direct forms of the same plans.
+	direct family
 	// offloading leaves the arithmetic to the fabric.
 	offloading *device.Kernel
 	// pulling, where it has entries, does the pullReds instead.
@@ -82,6 +84,7 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 	}
 	families := map[string]*family{
 		"packets": &k.packets, "tiles": &k.tiles, "one_shot": &k.oneShot, "two_shot": &k.twoShot, "scatter": &k.scatter,
+		"direct": &k.direct,
 	}
 	for name, f := range families {
 		f.general = named["weft_"+name+"_general"]
@@ -121,13 +124,17 @@ func (k *Kernels) interpreter(call *Call) *device.Kernel {
 	}
 }
 
-// exchange returns the kernel that is written out for a call's plan, or nil if there is none.
-func (k *Kernels) exchange(call *Call, ranks int, g *geometry) *device.Kernel {
-	inWords := (int64(call.Input|call.Output)|call.countBytes())%4 == 0
+// writtenOut returns the kernel that is written out for a call's plan, or nil if there is none.
+func (k *Kernels) writtenOut(call *Call, ranks int, g *geometry) *device.Kernel {
+	alignment := int64(call.Input|call.Output) | call.countBytes()
 	switch {
-	case call.Protocol != Packet || call.Algorithm > plan.TwoShot || call.Collective > plan.ReduceScatter:
+	case call.Algorithm > plan.TwoShot || call.Collective > plan.ReduceScatter:
 		return nil
-	case ranks < 2 || ranks > C.WEFT_EXCHANGE_RANKS || g.rounds > 1 || !inWords:
+	case ranks < 2 || ranks > C.WEFT_EXCHANGE_RANKS || g.rounds > 1:
+		return nil
+	case call.form.direct && alignment%unitBytes == 0:
+		return k.direct.kernel(call)
+	case call.Protocol != Packet || alignment%4 != 0:
 		return nil
 	case call.Collective == plan.AllGather:
 		return k.gather

@@ -33,7 +33,7 @@ func (r *Rank) prepare(call *Call) {
 	mail := r.team.layout.mailOf(call)
 	g := r.team.geometry(call, mail)
 	r.setArgs(call, &g, mail)
-	if kernel := r.kernels.exchange(call, len(r.team.Ranks), &g); kernel != nil && !r.interprets {
+	if kernel := r.kernels.writtenOut(call, len(r.team.Ranks), &g); kernel != nil && !r.interprets {
 		r.setLaunch(kernel, &g, g.blocks)
 	} else {
 		r.setInterpreter(call, &g)
@@ -103,6 +103,7 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 		flagIf(call.form.direct, C.WEFT_DIRECT) |
 		flagIf((a.input|a.output|a.slice_bytes)%unitBytes != 0, C.WEFT_MISALIGNED) |
 		flagIf(p.slots > 0 && g.rounds > 1, C.WEFT_STREAMS) |
+		flagIf(call.Collective == plan.ReduceScatter, C.WEFT_SCATTERS) |
 		flagIf(p.fetches, C.WEFT_FETCHES) |
 		flagIf(call.form.accumulates(), C.WEFT_ACCUMULATES) |
 		flagIf(call.InPlace || call.Input == call.Output, C.WEFT_IN_PLACE)
