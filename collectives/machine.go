@@ -63,7 +63,7 @@ type Scenario struct {
 
 // Preview returns the plan and protocol that a call would have, or the error that it would get, on hardware
 // with all of CFT's operations. It takes a communicator's options, with 64 CTAs unless they say otherwise. It
-// needs no device, and never blocks.
+// needs no device, and never blocks. Automatic choices follow the size rule, or with [WithProfile] the cost model.
 func Preview(s Scenario, options ...Option) (*plan.Plan, Protocol, error) {
 	p, protocol, err := s.preview(options)
 	if err != nil {
@@ -73,19 +73,12 @@ func Preview(s Scenario, options ...Option) (*plan.Plan, Protocol, error) {
 }
 
 func (s Scenario) preview(options []Option) (*plan.Plan, engine.Protocol, error) {
-	settings, err := newSettings(options)
+	f, err := s.forecast(options)
 	if err != nil {
 		return nil, 0, err
 	}
-	d, err := s.describe(settings.defaults)
-	if err != nil {
-		return nil, 0, err
-	}
-	m := engine.Machine{
-		Machine: settings.Machine, Ranks: s.Ranks, Inner: settings.Inner, Outer: settings.Outer, Counts: true, Multicasts: true,
-	}
-	p, err := m.Preview(&d)
-	return p, d.Protocol, err
+	p, err := f.machine.Preview(&f.call)
+	return p, f.call.Protocol, err
 }
 
 func (s Scenario) describe(choice engine.Choice) (d engine.Descriptor, err error) {

@@ -94,9 +94,11 @@ func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, us
 		return engine.Typical(c, bytes, len(comms), first.MaxCTAs())
 	}
 	err = use(tuning.Subject{
-		Fingerprint: team.Fingerprint, GroupSize: team.GroupSize(), Measure: m.measure,
-		Candidates: func(c tuning.Case, bytes int64) []tuning.Candidate { return team.Candidates(typical(c, bytes)) },
-		Untuned:    func(c tuning.Case, bytes int64) tuning.Choice { return team.Untuned(typical(c, bytes)) },
+		Fingerprint: team.Fingerprint, GroupSize: team.Machine().GroupSize, Measure: m.measure,
+		Candidates: func(c tuning.Case, bytes int64) []tuning.Candidate {
+			return team.Estimator.Candidates(typical(c, bytes))
+		},
+		Untuned: func(c tuning.Case, bytes int64) tuning.Choice { return team.Machine().Untuned(typical(c, bytes)) },
 	})
 	return errors.Join(err, m.close())
 }

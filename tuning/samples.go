@@ -7,8 +7,6 @@ import (
 	"io"
 	"slices"
 	"strconv"
-
-	"github.com/weft-gpu/weft/collectives/plan"
 )
 
 var sampleColumns = []string{
@@ -76,8 +74,8 @@ func parseSample(row []string) (o Observation, _ error) {
 	o.Elements, errs[3] = ParseElements(row[3])
 	o.Buffers, errs[4] = ParseBuffers(row[4])
 	o.Bytes, errs[5] = strconv.ParseInt(row[5], 10, 64)
-	c.Algorithm, errs[6] = parse("algorithm", row[6], plan.Hierarchical)
-	c.Protocol, errs[7] = parse("protocol", row[7], Bulk)
+	c.Algorithm, errs[6] = parseAlgorithm(row[6])
+	c.Protocol, errs[7] = parseProtocol(row[7])
 	c.CTAs, errs[8] = strconv.Atoi(row[8])
 	c.TileBytes, errs[9] = strconv.Atoi(row[9])
 	o.Repeats, errs[10] = strconv.Atoi(row[10])
@@ -85,5 +83,5 @@ func parseSample(row []string) (o Observation, _ error) {
 	if err := errors.Join(errs[:]...); err != nil {
 		return o, err
 	}
-	return o, errors.Join(o.Check(), c.check(o.Collective))
+	return o, errors.Join(o.Check(), c.check(o.Collective, o.MaxCTAs))
 }

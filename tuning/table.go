@@ -1,6 +1,7 @@
 package tuning
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
@@ -73,14 +74,14 @@ const MaxRanges = 1024
 func (t *Table) Lookup(c Case, bytes int64) (Range, bool) {
 	for _, e := range t.Entries {
 		if e.Case == c && len(e.Ranges) > 0 {
-			return *Find(e.Ranges, bytes), true
+			return *RangeOf(e.Ranges, bytes), true
 		}
 	}
 	return Range{}, false
 }
 
-// Find returns the range that holds a size. There must be at least one. It allocates nothing.
-func Find(ranges []Range, bytes int64) *Range {
+// RangeOf returns the range that holds a size. There must be at least one. It allocates nothing.
+func RangeOf(ranges []Range, bytes int64) *Range {
 	low, high := 0, len(ranges)
 	for high-low > 1 {
 		if middle := (low + high) / 2; ranges[middle].FromBytes <= bytes {
@@ -102,27 +103,47 @@ func (t *Table) Clone() *Table {
 	return &clone
 }
 
+// String names the table by a hash of all that it holds.
+func (t *Table) String() string {
+	if t == nil {
+		return "none"
+	}
+	hash := sha256.Sum256(fmt.Append(nil, t.Fingerprint, t.GroupSize, t.Entries))
+	return fmt.Sprintf("%x", hash[:6])
+}
+
 // Check says what is wrong with the table, and where.
 func (t *Table) Check() error {
+	path, err := t.fault()
+	if path != "" {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return err
+}
+
+func (t *Table) fault() (path string, _ error) {
+	if t == nil {
+		return "", errors.New("the table is nil")
+	}
 	switch f := t.Fingerprint; {
 	case f.Device == "" || f.Transport == "" || f.Layout == "" || f.Kernels == "":
-		return errors.New("fingerprint: want a device, a transport, a layout and kernels")
+		return "fingerprint", errors.New("want a device, a transport, a layout and kernels")
 	case f.MaxCTAs < 1 || f.MaxCTAs > MaxCTAs:
-		return fmt.Errorf("fingerprint: max_ctas is %d: want 1 to %d", f.MaxCTAs, MaxCTAs)
+		return "fingerprint", fmt.Errorf("max_ctas is %d: want 1 to %d", f.MaxCTAs, MaxCTAs)
 	case t.GroupSize < 0 || t.GroupSize > plan.MaxRanks:
-		return fmt.Errorf("group_size is %d: want 0 to %d", t.GroupSize, plan.MaxRanks)
+		return "", fmt.Errorf("group_size is %d: want 0 to %d", t.GroupSize, plan.MaxRanks)
 	}
 	for i, e := range t.Entries {
 		if err := t.checkEntry(i); err != nil {
-			return fmt.Errorf("entries[%d]: %w", i, err)
+			return fmt.Sprintf("entries[%d]", i), err
 		}
 		for j := range e.Ranges {
-			if err := e.checkRange(j); err != nil {
-				return fmt.Errorf("entries[%d].ranges[%d]: %w", i, j, err)
+			if err := e.checkRange(j, t.Fingerprint.MaxCTAs); err != nil {
+				return fmt.Sprintf("entries[%d].ranges[%d]", i, j), err
 			}
 		}
 	}
-	return nil
+	return "", nil
 }
 
 func (t *Table) checkEntry(i int) error {
@@ -139,7 +160,7 @@ func (t *Table) checkEntry(i int) error {
 	return nil
 }
 
-func (e *Entry) checkRange(i int) error {
+func (e *Entry) checkRange(i, maxCTAs int) error {
 	r := e.Ranges[i]
 	switch {
 	case i == 0 && r.FromBytes != 0:
@@ -148,14 +169,14 @@ func (e *Entry) checkRange(i int) error {
 		return fmt.Errorf("from_bytes is %d: want more than the %d before it", r.FromBytes, e.Ranges[i-1].FromBytes)
 	}
 	if r.Fallback != (Choice{}) {
-		if err := r.Fallback.check(e.Collective); err != nil {
+		if err := r.Fallback.check(e.Collective, maxCTAs); err != nil {
 			return fmt.Errorf("fallback: %w", err)
 		}
 	}
-	return r.Choice.check(e.Collective)
+	return r.Choice.check(e.Collective, maxCTAs)
 }
 
-func (c Choice) check(collective plan.Collective) error {
+func (c Choice) check(collective plan.Collective, maxCTAs int) error {
 	switch {
 	case c.Algorithm < plan.OneShot || c.Algorithm > plan.Hierarchical:
 		return errors.New("want an algorithm: one-shot, two-shot, ring, tree, multimem or hierarchical")
@@ -165,10 +186,36 @@ func (c Choice) check(collective plan.Collective) error {
 		return fmt.Errorf("there is no %v %v", c.Algorithm, collective)
 	case c.Algorithm == plan.Multimem && c.Protocol == Packet:
 		return errors.New("multimem cannot use packets: want counted or bulk")
-	case c.CTAs < 1 || c.CTAs > MaxCTAs:
-		return fmt.Errorf("ctas is %d: want 1 to %d", c.CTAs, MaxCTAs)
+	case c.CTAs < 1 || c.CTAs > maxCTAs:
+		return fmt.Errorf("ctas is %d: want 1 to max_ctas, %d", c.CTAs, maxCTAs)
 	case c.TileBytes < 0 || c.TileBytes > MaxTileBytes || c.TileBytes%TileUnit != 0:
 		return fmt.Errorf("tile_bytes is %d: want a multiple of %d up to %d", c.TileBytes, TileUnit, MaxTileBytes)
 	}
 	return nil
+}
+
+// Divide returns the ranges of a function's choices. It tries sizes that double from first to last, and places
+// each change to within 3%.
+func Divide(first, last int64, at func(bytes int64) Range) []Range {
+	ranges := []Range{at(first)}
+	var bisect func(low, high int64, below, above Range)
+	bisect = func(low, high int64, below, above Range) {
+		switch middle := low + (high-low)/2; {
+		case below == above:
+		case high-low <= max(1, low/32):
+			above.FromBytes = middle + 1
+			ranges = append(ranges, above)
+		default:
+			between := at(middle)
+			bisect(low, middle, below, between)
+			bisect(middle, high, between, above)
+		}
+	}
+	below := ranges[0]
+	for size := max(first, 1); size <= last/2; size *= 2 {
+		above := at(2 * size)
+		bisect(size, 2*size, below, above)
+		below = above
+	}
+	return ranges
 }

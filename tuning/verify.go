@@ -33,9 +33,6 @@ func Verify(ctx context.Context, s Subject, table *Table, o Options) (all []Comp
 	if err != nil {
 		return nil, err
 	}
-	if table == nil {
-		return nil, errors.New("table is nil")
-	}
 	if err := table.Check(); err != nil {
 		return nil, err
 	}

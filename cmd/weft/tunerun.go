@@ -115,7 +115,7 @@ func (r *tuneRun) open(name string) (*cftdev.Device, error) {
 
 // team tunes one communicator, and returns how much of the budget that took.
 func (r *tuneRun) team(ctx context.Context, devices []*cftdev.Device, budget time.Duration) (took time.Duration, err error) {
-	comms, err := collectives.NewLocal(ctx, devices, r.options...)
+	comms, err := collectives.NewLocal(ctx, devices, append(r.options, collectives.WithoutTuningTable())...)
 	if err != nil {
 		return 0, err
 	}

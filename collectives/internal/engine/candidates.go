@@ -1,12 +1,14 @@
 package engine
 
 import (
+	"slices"
+
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/tuning"
 )
 
-// tiles are the sizes that are tried besides an algorithm's default, in TileUnits.
+// tiles are the sizes that are tried, in TileUnits. The first is the algorithm's default.
 var tiles = [...]uint8{0, 2, 4, 8, 16, 48}
 
 // ctaSteps is how many times the CTAs that a call would take are halved.
@@ -27,10 +29,15 @@ func Typical(c tuning.Case, bytes int64, ranks, channels int) Descriptor {
 	case tuning.General64:
 		d.DType, d.Op = device.Float64, Sum
 	}
-	d.Count = max(1, bytes/Parts(c.Collective, ranks)/unitBytes) * unitBytes / int64(d.DType.Size())
 	if c.Buffers == tuning.Symmetric {
 		d.Src.Allocation, d.Dst.Allocation = 2, 3
 	}
+	return d.Resized(bytes, ranks)
+}
+
+// Resized returns the call with so many bytes in its longer buffer, rounded as [Typical] does.
+func (d Descriptor) Resized(bytes int64, ranks int) Descriptor {
+	d.Count = max(1, bytes/Parts(d.Collective, ranks)/unitBytes) * unitBytes / int64(d.DType.Size())
 	return d
 }
 
@@ -42,46 +49,82 @@ func Parts(c plan.Collective, ranks int) int64 {
 	return int64(ranks)
 }
 
-func (c Choice) public() tuning.Choice {
+func (d *Descriptor) elements() tuning.Elements {
+	switch lean := d.Op == Sum || d.Op == Avg; {
+	case d.Op == 0:
+		return tuning.Copy
+	case lean && d.DType == device.Float32:
+		return tuning.Sum32
+	case lean && (d.DType == device.Float16 || d.DType == device.BFloat16):
+		return tuning.Sum16
+	case d.DType.Size() == 8:
+		return tuning.General64
+	default:
+		return tuning.General32
+	}
+}
+
+func (d *Descriptor) buffers(m *Machine) tuning.Buffers {
+	shot := plan.OneShot
+	if d.Collective == plan.AllReduce {
+		shot = plan.TwoShot
+	}
+	if d.canGoDirect(m, shot, Bulk) {
+		return tuning.Symmetric
+	}
+	return tuning.Plain
+}
+
+// Public returns the choice as package tuning has it.
+func (c Choice) Public() tuning.Choice {
 	return tuning.Choice{Algorithm: c.Algorithm, Protocol: tuning.Protocol(c.Protocol), CTAs: c.Channels, TileBytes: int(c.Tile) * TileUnit}
 }
 
-// Untuned returns the choice that a call gets without a table.
-func (t *Team) Untuned(d Descriptor) tuning.Choice {
-	_, _ = d.choose(&t.machine)
-	return d.public()
+// Force makes a call take a choice. A tile that the call names already stays.
+func (c *Choice) Force(to tuning.Choice) {
+	c.Algorithm, c.Protocol, c.Channels = to.Algorithm, Protocol(to.Protocol), to.CTAs
+	if c.Tile == 0 {
+		c.Tile = uint8(to.TileBytes / TileUnit)
+	}
 }
 
-// Candidates lists the choices that can serve a call, leaving out those that launch as an earlier one does.
-func (t *Team) Candidates(d Descriptor) (all []tuning.Candidate) {
-	type launch struct {
-		variant
-		geometry
-	}
-	seen := map[launch]bool{}
-	for d.Algorithm = plan.OneShot; d.Algorithm <= plan.Hierarchical; d.Algorithm++ {
-		for d.Protocol = Packet; d.Protocol <= Bulk; d.Protocol++ {
-			call := Call{Descriptor: d}
-			if t.Ranks[0].Route(&call) != nil {
-				continue
-			}
-			mail := t.layout.mailOf(&call)
-			taken := int(t.geometry(&call, mail).channels)
-			for step := 0; step <= ctaSteps && call.Channels > 0; step++ {
-				for _, call.Tile = range tiles {
-					if l := (launch{variant{call.form, call.Protocol, false}, t.geometry(&call, mail)}); !seen[l] {
-						seen[l] = true
-						all = append(all, tuning.Candidate{Choice: call.public()})
-					}
-				}
-				for call.Channels /= 2; call.Channels >= taken; {
-					call.Channels /= 2
-				}
-			}
+// Candidates lists the choices that can serve a call, each plan's defaults first. It leaves out those that
+// launch as an earlier one does.
+func (e *Estimator) Candidates(d Descriptor) (all []tuning.Candidate) {
+	for _, r := range e.routes[d.Collective] {
+		d.Algorithm, d.Protocol = r.algorithm, r.protocol
+		if d.checkForced(&e.team.machine) != nil || hops(d.Algorithm) && !d.survivesHops() {
+			continue
 		}
+		e.vary(d, func(c tuning.Candidate) { all = append(all, c) })
 	}
 	return all
 }
 
-// GroupSize returns the ranks in each group, or 0.
-func (t *Team) GroupSize() int { return t.machine.GroupSize }
+// vary visits the distinct launches of a call's plan. It allocates nothing.
+func (e *Estimator) vary(d Descriptor, visit func(tuning.Candidate)) {
+	call, work := e.route(d)
+	mail := e.team.layout.mailOf(&call)
+	var seen [len(tiles) * (ctaSteps + 1)]geometry
+	distinct := 0
+	for step := 0; step <= ctaSteps && call.Channels > 0; step++ {
+		call.Tile = d.Tile
+		widest := e.team.geometry(&call, mail)
+		for i, tile := range tiles {
+			g := widest
+			if i > 0 {
+				if call.Tile = tile; d.Tile != 0 || widest.rounds == 1 && int64(tile)*TileUnit >= widest.pieceBytes {
+					break
+				}
+				g = e.team.geometry(&call, mail)
+			}
+			if !slices.Contains(seen[:distinct], g) {
+				seen[distinct], distinct = g, distinct+1
+				visit(tuning.Candidate{Choice: call.Public(), Predicted: e.predict(&call, work, &g)})
+			}
+		}
+		for call.Channels /= 2; int64(call.Channels) >= widest.channels; {
+			call.Channels /= 2
+		}
+	}
+}

@@ -47,14 +47,33 @@ func (m *Machine) Preview(d *Descriptor) (*plan.Plan, error) {
 // choose fills in what the caller left open, and returns the plan's form. It uses nothing that ranks do
 // not compare, so ranks that agree choose alike.
 func (d *Descriptor) choose(m *Machine) (form, error) {
+	if d.Algorithm != 0 {
+		if err := d.checkForced(m); err != nil {
+			return form{}, err
+		}
+	}
+	d.fillIn(m, true)
+	return d.form(m), nil
+}
+
+// fillIn leaves groups to the size rule, since their total size says little of how they launch.
+func (d *Descriptor) fillIn(m *Machine, table bool) {
+	if m.steering != nil && d.Algorithm == 0 && d.Protocol == 0 && d.Collective != plan.Barrier && !d.Grouped {
+		m.steering.steer(d, m, table)
+	}
+	d.applyRule(m)
+}
+
+func (d *Descriptor) applyRule(m *Machine) {
 	if d.Algorithm == 0 {
 		d.Algorithm = d.defaultAlgorithm(m)
-	} else if err := d.checkForced(m); err != nil {
-		return form{}, err
 	}
 	if d.Protocol == 0 {
 		d.Protocol = d.defaultProtocol(m)
 	}
+}
+
+func (d *Descriptor) form(m *Machine) form {
 	f := form{collective: d.Collective, algorithm: canonical(d.Collective, d.Algorithm), root: uint8(d.Root)}
 	f.reuses = d.Algorithm == plan.Ring && !d.Collective.Rooted() && d.Protocol != Packet
 	f.direct = d.canGoDirect(m, d.Algorithm, d.Protocol)
@@ -66,7 +85,7 @@ func (d *Descriptor) choose(m *Machine) (form, error) {
 	case d.offload().pull && (d.Algorithm == plan.Multimem || d.Algorithm == plan.Hierarchical && m.pullsInGroups()):
 		f.reduction = plan.ByPullRed
 	}
-	return f, nil
+	return f
 }
 
 func (d *Descriptor) checkForced(m *Machine) error {

@@ -36,8 +36,8 @@ var kernelVersion = sync.OnceValues(func() (string, error) {
 	return fmt.Sprintf("%x.%d", hash.Sum(nil)[:6], launchRevision), nil
 })
 
-// FingerprintOf returns what a team's timings depend on.
-func FingerprintOf(devices []*device.Device, mode device.Mode, channels int) (f tuning.Fingerprint, err error) {
+// fingerprintOf returns what a team's timings depend on.
+func fingerprintOf(devices []*device.Device, mode device.Mode, channels int) (f tuning.Fingerprint, err error) {
 	var ids, models, layout []string
 	for _, d := range devices {
 		info := d.Info()
@@ -56,4 +56,20 @@ func FingerprintOf(devices []*device.Device, mode device.Mode, channels int) (f 
 	}
 	f.Kernels, err = kernelVersion()
 	return f, err
+}
+
+// findTable settles the team's table. That happens once for all of its ranks, so they cannot differ.
+func findTable(config *Config, f tuning.Fingerprint) (found tuning.Found, err error) {
+	switch dir := tuning.Dir(); {
+	case config.Table != nil:
+		if why := config.Table.Fingerprint.Mismatch(f); why != "" {
+			return tuning.Found{Skipped: []string{"the table from WithTuningTable: " + why}}, nil
+		}
+		found.Table = config.Table
+	case !config.TableGiven && dir != "":
+		if found, err = tuning.Search(dir, f); err != nil {
+			return found, fmt.Errorf("%w; mend or delete it, or run weft tune again", err)
+		}
+	}
+	return found, nil
 }

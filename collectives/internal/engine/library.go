@@ -41,6 +41,7 @@ type span struct{ first, words int32 }
 // library holds every program that a team may run, so that no call has to upload anything.
 type library struct {
 	programs map[variant]*program
+	costs    map[form]*costed
 	words    [][]uint32 // by rank
 }
 
@@ -145,14 +146,17 @@ type encoded struct {
 
 func newLibrary(m *Machine) (*library, error) {
 	forms := m.forms()
-	all := make([][]encoded, len(forms))
+	all, costs := make([][]encoded, len(forms)), make([]*costed, len(forms))
 	var planners errgroup.Group
 	planners.SetLimit(runtime.GOMAXPROCS(0))
 	for i, f := range forms {
 		planners.Go(func() error {
 			p, err := plan.New(m.request(f))
-			if err == nil {
-				all[i] = encodeAll(f, p)
+			if err != nil {
+				return err
+			}
+			if all[i] = encodeAll(f, p); f.root == 0 {
+				costs[i], err = m.cost(p)
 			}
 			return err
 		})
@@ -160,8 +164,11 @@ func newLibrary(m *Machine) (*library, error) {
 	if err := planners.Wait(); err != nil {
 		return nil, err
 	}
-	l := &library{programs: map[variant]*program{}, words: make([][]uint32, m.Ranks)}
-	for _, variants := range all {
+	l := &library{programs: map[variant]*program{}, costs: map[form]*costed{}, words: make([][]uint32, m.Ranks)}
+	for i, variants := range all {
+		if costs[i] != nil {
+			l.costs[forms[i]] = costs[i]
+		}
 		for _, v := range variants {
 			for rank, s := range v.spans {
 				v.spans[rank].first = int32(len(l.words[rank]))

@@ -6,6 +6,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 // Machine is all that a choice depends on besides the call. It is the same on every rank.
@@ -15,6 +16,21 @@ type Machine struct {
 	Inner, Outer plan.Algorithm
 	// Counts is set if the hardware counts bytes, and Multicasts if it multicasts or can emulate that.
 	Counts, Multicasts bool
+
+	// Profile is the cost model's. Sharing is the most ranks on one device, and Switches is set if a switch multicasts.
+	Profile  tuning.Profile
+	Sharing  int
+	Switches bool
+	// steering is nil where only the size rule chooses.
+	steering *steering
+}
+
+// Assume makes the machine a profile's.
+func (m *Machine) Assume(p tuning.Profile) {
+	m.Profile, m.Counts, m.Switches, m.Sharing = p, p.Counts, p.SwitchRate > 0, 1
+	if p.LinkRate == 0 {
+		m.Sharing = m.Ranks
+	}
 }
 
 // newMachine adds what the devices show to what the caller has said.
@@ -27,9 +43,16 @@ func newMachine(endpoints device.Endpoints, devices []*device.Device, config *Co
 		return m, errors.New("the machine has a multicast per group, and a communicator has one for all of its ranks")
 	}
 	ids := make([]string, len(devices))
+	sharing := map[string]int{}
 	for rank, d := range devices {
 		ids[rank] = d.Info().ID
+		sharing[ids[rank]]++
+		m.Sharing = max(m.Sharing, sharing[ids[rank]])
 	}
+	if m.Profile = config.Profile; m.Profile.Name == "" {
+		m.Profile = tuning.ProfileFor(devices[0].Info().Arch, len(sharing))
+	}
+	m.Switches = endpoints.Mode.Multicast && m.Profile.SwitchRate > 0
 	seen := MachineOf(ids)
 	if m.GroupSize == 0 {
 		m.GroupSize = seen.GroupSize

@@ -26,6 +26,11 @@ type Config struct {
 	// Machine is what the planner knows of the ranks' links. Inner and Outer are a hierarchical plan's levels.
 	Machine      plan.Machine
 	Inner, Outer plan.Algorithm
+	// Table, which may be nil, is used if TableGiven is set. Otherwise one is looked for.
+	Table      *tuning.Table
+	TableGiven bool
+	// Profile, if it has a name, replaces the one that is nearest to the devices.
+	Profile tuning.Profile
 	// HostThreads is the width of a CTA on cpu.
 	HostThreads int
 	// FirstCall is the first call's number, and FirstCount is where the byte counters start.
@@ -45,8 +50,10 @@ type Team struct {
 	Heap  *device.Heap
 	Ranks []*Rank
 	Model *cpurt.Model // or nil
-	// Fingerprint is that of the tuning tables that suit the team.
+	// Fingerprint is that of the tuning tables that suit the team, and Found has the one in use.
 	Fingerprint tuning.Fingerprint
+	Found       tuning.Found
+	Estimator   *Estimator
 
 	config  Config
 	machine Machine
@@ -73,12 +80,17 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 	if t.machine, err = newMachine(heap.Endpoints(), devices, &config); err != nil {
 		return nil, err
 	}
-	if t.Fingerprint, err = FingerprintOf(devices, heap.Endpoints().Mode, config.Channels); err != nil {
+	if t.Fingerprint, err = fingerprintOf(devices, heap.Endpoints().Mode, config.Channels); err != nil {
+		return nil, err
+	}
+	if t.Found, err = findTable(&config, t.Fingerprint); err != nil {
 		return nil, err
 	}
 	if t.library, err = newLibrary(&t.machine); err != nil {
 		return nil, err
 	}
+	t.Estimator = newEstimator(t, t.library.costs, t.library.programs)
+	t.machine.steering = newSteering(t.Estimator, config.Channels, t.Found.Table)
 	if t.scratch, err = t.Heap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
 		return nil, err
 	}
@@ -101,6 +113,9 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 	t.library.words = nil
 	return t, nil
 }
+
+// Machine returns what the team's choices depend on. The caller must not change it.
+func (t *Team) Machine() *Machine { return &t.machine }
 
 // Release frees the scratch space and closes the heap. No rank's kernel may still be running.
 func (t *Team) Release() (err error) {

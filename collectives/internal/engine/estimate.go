@@ -1,0 +1,213 @@
+package engine
+
+/*
+#include "src/args.h"
+*/
+import "C"
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/tuning"
+)
+
+// roundingHandicap is how much faster a plan must be predicted to be, to be worth rounding more than once.
+const roundingHandicap = 1.1
+
+// route is a plan and a protocol.
+type route struct {
+	algorithm plan.Algorithm
+	protocol  Protocol
+}
+
+// costed is a form with root 0, which stands for every root.
+type costed struct {
+	program
+	work tuning.Work
+}
+
+// Estimator applies the cost model to a team's plans. It is not changed once it is made.
+type Estimator struct {
+	// team need have only a machine and a layout.
+	team  *Team
+	plans map[form]*costed
+	// routes lists, by collective, those that the machine and the kernels can serve in every form.
+	routes [plan.Barrier][]route
+}
+
+func (m *Machine) cost(p *plan.Plan) (*costed, error) {
+	work, err := tuning.WorkOf(p, m.Switches)
+	return &costed{program{shape: shapeOf(p)}, work}, err
+}
+
+func newEstimator(t *Team, plans map[form]*costed, programs map[variant]*program) *Estimator {
+	e, m := &Estimator{team: t, plans: plans}, &t.machine
+	serves := map[form][Bulk + 1]bool{}
+	for f := range plans {
+		key := form{collective: f.collective, algorithm: f.algorithm}
+		protocols := serves[key]
+		for _, p := range f.protocols() {
+			d := Descriptor{Collective: f.collective, Choice: Choice{Algorithm: f.algorithm, Protocol: p}}
+			protocols[p] = d.checkForced(m) == nil
+		}
+		serves[key] = protocols
+	}
+	for v, p := range programs {
+		if key := (form{collective: v.collective, algorithm: v.algorithm}); p.err != nil {
+			protocols := serves[key]
+			protocols[v.protocol] = false
+			serves[key] = protocols
+		}
+	}
+	for c := plan.AllReduce; c < plan.Barrier; c++ {
+		for a := plan.OneShot; a <= plan.Hierarchical; a++ {
+			for p, served := range serves[form{collective: c, algorithm: a}] {
+				if served {
+					e.routes[c] = append(e.routes[c], route{a, Protocol(p)})
+				}
+			}
+		}
+	}
+	return e
+}
+
+// NewEstimator returns an estimator for some collectives of a machine that need not exist.
+func NewEstimator(m Machine, channels int, gpu bool, collectives ...plan.Collective) (*Estimator, error) {
+	if err := m.Check(m.Ranks); err != nil {
+		return nil, err
+	}
+	t := &Team{machine: m, layout: newLayout(m.Ranks, &Config{Channels: channels}, gpu)}
+	plans := map[form]*costed{}
+	for _, f := range m.forms() {
+		if f.root != 0 || !slices.Contains(collectives, f.collective) {
+			continue
+		}
+		p, err := plan.New(m.request(f))
+		if err == nil {
+			plans[f], err = m.cost(p)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return newEstimator(t, plans, nil), nil
+}
+
+func (e *Estimator) serves(c plan.Collective, a plan.Algorithm, p Protocol) bool {
+	return slices.Contains(e.routes[c], route{canonical(c, a), p})
+}
+
+// route finds the plan of a call whose algorithm and protocol are served.
+func (e *Estimator) route(d Descriptor) (Call, *tuning.Work) {
+	d.Root = 0
+	call := Call{Descriptor: d, form: d.form(&e.team.machine)}
+	found := e.plans[call.form]
+	call.program = &found.program
+	return call, &found.work
+}
+
+func (e *Estimator) launch(call *Call, g *geometry) tuning.Launch {
+	m := &e.team.machine
+	l := tuning.Launch{
+		Protocol: tuning.Protocol(call.Protocol), Elements: call.elements(), Sharing: max(1, m.Sharing),
+		CTAs: g.channels, Rounds: g.rounds, SliceBytes: g.sliceBytes, PieceBytes: g.pieceBytes, SlotBytes: g.slotBytes,
+		Sets: call.program.sets, BufferBytes: 2 * g.messageBytes,
+	}
+	if call.Collective == plan.AllGather || call.Collective == plan.ReduceScatter {
+		l.BufferBytes = g.messageBytes + call.countBytes()
+	}
+	// As Kernels.exchange decides.
+	l.WrittenOut = call.Protocol == Packet && call.Algorithm <= plan.TwoShot && call.Collective <= plan.ReduceScatter &&
+		m.Ranks <= C.WEFT_EXCHANGE_RANKS && g.rounds == 1
+	return l
+}
+
+func (e *Estimator) predict(call *Call, work *tuning.Work, g *geometry) float64 {
+	l := e.launch(call, g)
+	return e.team.machine.Profile.Predict(work, &l)
+}
+
+// Describe returns what the cost model is told of a call that names its algorithm and protocol.
+func (e *Estimator) Describe(d Descriptor) (*tuning.Work, tuning.Launch, error) {
+	if !e.serves(d.Collective, d.Algorithm, d.Protocol) {
+		return nil, tuning.Launch{}, fmt.Errorf("the machine has no %v %v by %v", d.Algorithm, d.Collective, d.Protocol)
+	}
+	call, work := e.route(d)
+	g := e.team.geometry(&call, e.team.layout.mailOf(&call))
+	return work, e.launch(&call, &g), nil
+}
+
+// Time returns the prediction for such a call, or infinity if it cannot be served.
+func (e *Estimator) Time(d Descriptor) float64 {
+	if !e.serves(d.Collective, d.Algorithm, d.Protocol) {
+		return math.Inf(1)
+	}
+	call, work := e.route(d)
+	g := e.team.geometry(&call, e.team.layout.mailOf(&call))
+	return e.predict(&call, work, &g)
+}
+
+// ByRule returns the size rule's choice for a call.
+func (e *Estimator) ByRule(d Descriptor) tuning.Choice {
+	d.applyRule(&e.team.machine)
+	return d.Public()
+}
+
+// best returns the cost model's choice for a call, and its fallback. A zero choice leaves the call to the size
+// rule, which the model replaces only where it is in no doubt. It allocates nothing.
+func (e *Estimator) best(d Descriptor) (r tuning.Range) {
+	m := &e.team.machine
+	score := func(c tuning.Candidate) float64 {
+		if d.Collective.Reduces() && !c.RoundsOnce() {
+			return c.Predicted * roundingHandicap
+		}
+		return c.Predicted
+	}
+	ruled := d
+	ruled.applyRule(m)
+	limit := score(tuning.Candidate{Choice: ruled.Public(), Predicted: e.Time(ruled)}) * (1 - m.Profile.Doubt)
+
+	// Only two plans are varied: the best that rounds once, and the best of the rest.
+	var leaders [2]Descriptor
+	times := [2]float64{math.Inf(1), math.Inf(1)}
+	for _, route := range e.routes[d.Collective] {
+		// Multicast has never run on hardware, so it takes a measurement to choose it.
+		if d.Algorithm, d.Protocol = route.algorithm, route.protocol; m.multimemIn(d.Algorithm) {
+			continue
+		}
+		kind := 0
+		if hops(d.Algorithm) {
+			kind = 1
+		}
+		if t := e.Time(d); t < times[kind] {
+			leaders[kind], times[kind] = d, t
+		}
+	}
+	for kind, leader := range leaders {
+		if times[kind] > variedWithin*limit || math.IsInf(times[kind], 1) {
+			continue
+		}
+		if d.Collective.Reduces() {
+			r.Fallback = r.Choice
+		}
+		e.vary(leader, func(c tuning.Candidate) {
+			if s := score(c); s < limit {
+				r.Choice, limit = c.Choice, s*variationGain
+			}
+		})
+	}
+	if r.Fallback == r.Choice {
+		r.Fallback = tuning.Choice{}
+	}
+	return r
+}
+
+const (
+	// A plan whose defaults take longer than this many times the time to beat is not varied.
+	variedWithin = 1.5
+	// A later candidate must take at most this share of an earlier one's time.
+	variationGain = 0.97
+)

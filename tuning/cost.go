@@ -1,0 +1,128 @@
+package tuning
+
+import (
+	"fmt"
+	"math"
+)
+
+// Launch is how one call carries out its plan.
+type Launch struct {
+	Protocol Protocol
+	Elements Elements
+	// WrittenOut is set for a kernel that does not read its plan.
+	WrittenOut bool
+	// Sharing is the most ranks on one device.
+	Sharing int
+	// In each of its rounds, each CTA takes one piece of every slice.
+	CTAs, Rounds, SliceBytes, PieceBytes int64
+	// SlotBytes is the room that a piece takes in a mailbox, flags included, and Sets the copies of each mailbox in use.
+	SlotBytes, Sets int64
+	// BufferBytes is the length of the input and the output together.
+	BufferBytes int64
+}
+
+// Costs is what a kind of kernel takes. Times are in microseconds and rates in GB/s.
+type Costs struct {
+	// Launch is paid once, Exchange for each transfer that waits for another, and Step for each step of each round.
+	Launch, Exchange, Step float64
+	// Signal is paid for each signal and wait, and Crowding for each step and each CTA on the device.
+	Signal, Crowding float64
+	// CTARate is how fast one CTA reads and writes, and CacheRate how fast a whole device does so in its cache.
+	CTARate, CacheRate float64
+}
+
+// Profile is a machine as the cost model sees it. A rate of 0 sets no limit.
+type Profile struct {
+	// Name is short, and Basis says where the figures come from.
+	Name, Basis string
+	// Ranks is the size of the machine that the figures are for.
+	Ranks int
+	// WrittenOut is for the packet kernels that do not read their plan, and the others for the interpreters.
+	WrittenOut, Packet, Counted, Bulk Costs
+	// General is how many times as slow a CTA is in a general kernel.
+	General float64
+	// MemoryRate is a device's, for what does not fit in CacheBytes.
+	MemoryRate, CacheBytes float64
+	// LinkRate is a device's link in one direction, and SwitchRate that when the switch multicasts or reduces.
+	// A SwitchRate of 0 says that it does neither.
+	LinkRate, SwitchRate float64
+	// Counts is set if the hardware counts bytes, and Host for the cpu device. With no LinkRate, all ranks share a device.
+	Counts, Host bool
+	// Doubt is the share of its time by which a choice must be predicted to beat the size rule, to replace it.
+	Doubt float64
+}
+
+// Check says which figure is not valid.
+func (p *Profile) Check() error {
+	figures := []float64{p.General, p.MemoryRate, p.CacheBytes, p.LinkRate, p.SwitchRate, p.Doubt}
+	for _, c := range []Costs{p.WrittenOut, p.Packet, p.Counted, p.Bulk} {
+		figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.CTARate, c.CacheRate)
+	}
+	for _, figure := range figures {
+		if !(figure >= 0 && figure <= 1e15) {
+			return fmt.Errorf("profile %.64q has a figure of %v: want 0 to 1e15", p.Name, figure)
+		}
+	}
+	return nil
+}
+
+// Predict returns a call's time in microseconds: its latencies, and then its bytes at the rate of the CTAs, the
+// memory or the link, whichever is slowest. It allocates nothing.
+func (p *Profile) Predict(w *Work, l *Launch) float64 {
+	c := &p.Bulk
+	switch {
+	case l.WrittenOut:
+		c = &p.WrittenOut
+	case l.Protocol == Packet:
+		c = &p.Packet
+	case l.Protocol == Counted:
+		c = &p.Counted
+	}
+	rounds, steps, sharing := float64(l.Rounds), float64(w.Steps), float64(l.Sharing)
+	latency := c.Launch + float64(w.Exchanges)*c.Exchange +
+		rounds*(steps*(c.Step+c.Crowding*float64(l.CTAs)*sharing)+float64(w.Signals)*c.Signal)
+
+	flagged := float64(l.SlotBytes) / float64(l.PieceBytes)
+	slice := float64(l.SliceBytes)
+	// A chain that is longer than a rank's steps is a pipeline, which must fill.
+	piece := min(slice, float64(l.PieceBytes))
+	path := piece * (rounds + max(0, float64(w.Exchanges)/max(steps, 2)-1))
+	ctas := over(path*(float64(w.Busiest.Buffers)+flagged*float64(w.Busiest.Mailboxes)), c.CTARate)
+	if l.Elements >= General32 {
+		ctas *= max(1, p.General)
+	}
+
+	share := slice * sharing / float64(w.Ranks)
+	buffers, mail := share*float64(w.All.Buffers), share*flagged*float64(w.All.Mailboxes)
+	mailRoom := float64(l.Sets*l.CTAs*l.SlotBytes) * float64(w.Slots) * sharing / float64(w.Ranks)
+	// Mailboxes come round again in the next round or two, and buffers only in the next call.
+	room := mailRoom + float64(l.BufferBytes)*sharing
+	missed := buffers*p.misses(room) + mail*p.misses(mailRoom+(room-mailRoom)*float64(l.Sets)/max(rounds, float64(l.Sets)))
+	cache, memory := over(buffers+mail, c.CacheRate), over(missed, p.MemoryRate)
+
+	rate := p.LinkRate
+	if w.Switched {
+		rate = p.SwitchRate
+	}
+	link := over(slice*flagged*float64(w.Link)*sharing, rate) * path / (piece * rounds)
+	// The limits overlap, but never perfectly.
+	return latency + math.Sqrt(math.Sqrt(fourth(ctas)+fourth(cache)+fourth(memory)+fourth(link)))
+}
+
+// misses returns the share of accesses that miss the cache, when they go round so many bytes.
+func (p *Profile) misses(bytes float64) float64 {
+	if p.CacheBytes == 0 {
+		return 1
+	}
+	excess := fourth(bytes / p.CacheBytes)
+	return excess / (1 + excess)
+}
+
+func over(bytes, gigabytesPerSecond float64) float64 {
+	if gigabytesPerSecond == 0 {
+		return 0
+	}
+	return bytes / (1e3 * gigabytesPerSecond)
+}
+
+func fourth(x float64) float64 { return x * x * x * x }

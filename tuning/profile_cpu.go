@@ -1,0 +1,3 @@
+package tuning
+
+var cpuProfile = Profile{Name: "cpu", Ranks: 8, Doubt: 0.1}

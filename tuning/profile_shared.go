@@ -1,0 +1,3 @@
+package tuning
+
+var sharedProfile = Profile{Name: "shared", Ranks: 8, Doubt: 0.1}
