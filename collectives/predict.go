@@ -79,13 +79,13 @@ func (f *Forecast) at(bytes int64) engine.Descriptor {
 
 // Algorithms returns, for each algorithm that can serve the call, its fastest choice. It keeps to a forced protocol.
 func (f *Forecast) Algorithms(bytes int64) (fastest []tuning.Candidate) {
-	const gain = 0.99 // Defaults come first, and win ties.
+	const gain = 0.99 // A plan's defaults come before its variations, and win ties.
 	for _, c := range f.estimator.Candidates(f.at(bytes)) {
 		switch i := slices.IndexFunc(fastest, func(d tuning.Candidate) bool { return d.Algorithm == c.Algorithm }); {
 		case f.call.Protocol != 0 && engine.Protocol(c.Protocol) != f.call.Protocol:
 		case i < 0:
 			fastest = append(fastest, c)
-		case c.Predicted < gain*fastest[i].Predicted:
+		case c.Predicted < gain*fastest[i].Predicted, c.Predicted < fastest[i].Predicted && c.Protocol != fastest[i].Protocol:
 			fastest[i] = c
 		}
 	}

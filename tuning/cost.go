@@ -3,6 +3,8 @@ package tuning
 import (
 	"fmt"
 	"math"
+
+	"github.com/weft-gpu/weft/collectives/plan"
 )
 
 // Launch is how one call carries out its plan.
@@ -29,6 +31,10 @@ type Costs struct {
 	Signal, Crowding float64
 	// CTARate is how fast one CTA reads and writes, and CacheRate how fast a whole device does so in its cache.
 	CTARate, CacheRate float64
+	// MemoryRate is that for what misses the cache.
+	MemoryRate float64
+	// Polling is the share that each rank adds to the cost of a mailbox's bytes.
+	Polling float64
 }
 
 // Profile is a machine as the cost model sees it. A rate of 0 sets no limit.
@@ -39,24 +45,27 @@ type Profile struct {
 	Ranks int
 	// WrittenOut is for the packet kernels that do not read their plan, and the others for the interpreters.
 	WrittenOut, Packet, Counted, Bulk Costs
-	// General is how many times as slow a CTA is in a general kernel.
-	General float64
-	// MemoryRate is a device's, for what does not fit in CacheBytes.
-	MemoryRate, CacheBytes float64
+	// Hello is what each rank adds to every call.
+	Hello float64
+	// A general kernel's steps each take GeneralStep longer, and its CTAs are General times as slow.
+	GeneralStep, General float64
+	// A device's cache holds CacheBytes of buffers, or MailCacheBytes of mailboxes.
+	CacheBytes, MailCacheBytes float64
 	// LinkRate is a device's link in one direction, and SwitchRate that when the switch multicasts or reduces.
 	// A SwitchRate of 0 says that it does neither.
 	LinkRate, SwitchRate float64
 	// Counts is set if the hardware counts bytes, and Host for the cpu device. With no LinkRate, all ranks share a device.
 	Counts, Host bool
-	// Doubt is the share of its time by which a choice must be predicted to beat the size rule, to replace it.
-	Doubt float64
+	// Doubt is, by collective, the share of its time by which a choice must be predicted to beat the size rule.
+	Doubt [plan.Barrier]float64
 }
 
 // Check says which figure is not valid.
 func (p *Profile) Check() error {
-	figures := []float64{p.General, p.MemoryRate, p.CacheBytes, p.LinkRate, p.SwitchRate, p.Doubt}
+	figures := []float64{p.Hello, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.LinkRate, p.SwitchRate}
+	figures = append(figures, p.Doubt[:]...)
 	for _, c := range []Costs{p.WrittenOut, p.Packet, p.Counted, p.Bulk} {
-		figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.CTARate, c.CacheRate)
+		figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
 	}
 	for _, figure := range figures {
 		if !(figure >= 0 && figure <= 1e15) {
@@ -79,42 +88,47 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 		c = &p.Counted
 	}
 	rounds, steps, sharing := float64(l.Rounds), float64(w.Steps), float64(l.Sharing)
-	latency := c.Launch + float64(w.Exchanges)*c.Exchange +
+	passes := rounds + w.Fill
+	latency := c.Launch + float64(w.Ranks)*p.Hello + float64(w.Exchanges)*c.Exchange +
 		rounds*(steps*(c.Step+c.Crowding*float64(l.CTAs)*sharing)+float64(w.Signals)*c.Signal)
 
 	flagged := float64(l.SlotBytes) / float64(l.PieceBytes)
 	slice := float64(l.SliceBytes)
-	// A chain that is longer than a rank's steps is a pipeline, which must fill.
 	piece := min(slice, float64(l.PieceBytes))
-	path := piece * (rounds + max(0, float64(w.Exchanges)/max(steps, 2)-1))
-	ctas := over(path*(float64(w.Busiest.Buffers)+flagged*float64(w.Busiest.Mailboxes)), c.CTARate)
-	if l.Elements >= General32 {
-		ctas *= max(1, p.General)
-	}
+	path := piece * passes
+	polled := flagged * (1 + c.Polling*float64(w.Ranks))
+	ctas := over(path*(float64(w.Busiest.Buffers)+polled*float64(w.Busiest.Mailboxes)), c.CTARate)
 
 	share := slice * sharing / float64(w.Ranks)
-	buffers, mail := share*float64(w.All.Buffers), share*flagged*float64(w.All.Mailboxes)
+	buffers, mail := share*float64(w.All.Buffers), share*polled*float64(w.All.Mailboxes)
 	mailRoom := float64(l.Sets*l.CTAs*l.SlotBytes) * float64(w.Slots) * sharing / float64(w.Ranks)
 	// Mailboxes come round again in the next round or two, and buffers only in the next call.
 	room := mailRoom + float64(l.BufferBytes)*sharing
-	missed := buffers*p.misses(room) + mail*p.misses(mailRoom+(room-mailRoom)*float64(l.Sets)/max(rounds, float64(l.Sets)))
-	cache, memory := over(buffers+mail, c.CacheRate), over(missed, p.MemoryRate)
+	missed := buffers*misses(room, p.CacheBytes) +
+		share*flagged*float64(w.All.Mailboxes)*misses(mailRoom+(room-mailRoom)*float64(l.Sets)/max(rounds, float64(l.Sets)), p.MailCacheBytes)
+	cache, memory := over(buffers+mail, c.CacheRate), over(missed, c.MemoryRate)
+	if l.Elements >= General32 {
+		latency, ctas = latency+rounds*steps*p.GeneralStep, ctas*max(1, p.General)
+		if p.Host { // Its cores do the arithmetic and the copying alike.
+			cache *= max(1, p.General)
+		}
+	}
 
 	rate := p.LinkRate
 	if w.Switched {
 		rate = p.SwitchRate
 	}
-	link := over(slice*flagged*float64(w.Link)*sharing, rate) * path / (piece * rounds)
+	link := over(slice*flagged*float64(w.Link)*sharing, rate) * passes / rounds
 	// The limits overlap, but never perfectly.
 	return latency + math.Sqrt(math.Sqrt(fourth(ctas)+fourth(cache)+fourth(memory)+fourth(link)))
 }
 
 // misses returns the share of accesses that miss the cache, when they go round so many bytes.
-func (p *Profile) misses(bytes float64) float64 {
-	if p.CacheBytes == 0 {
+func misses(bytes, cacheBytes float64) float64 {
+	if cacheBytes == 0 {
 		return 1
 	}
-	excess := fourth(bytes / p.CacheBytes)
+	excess := fourth(bytes / cacheBytes)
 	return excess / (1 + excess)
 }
 

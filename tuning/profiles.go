@@ -5,34 +5,37 @@ import (
 	"strings"
 )
 
+//go:generate go run ../collectives/internal/fit shared ../collectives/internal/fit/testdata/shared.csv.gz profile_shared.go
+//go:generate go run ../collectives/internal/fit cpu ../collectives/internal/fit/testdata/cpu.csv.gz profile_cpu.go
+
 // published is a machine as others have measured it. Weft has not run on any of these.
 type published struct {
 	name  string
 	ranks int
 	// packetCall is a small one-shot call, and bulkCall a small direct two-shot one, in microseconds.
 	packetCall, bulkCall float64
-	// The rates are in GB/s. ctaRate is the bytes that one CTA puts on the link.
+	// ctaRate is what one CTA puts on the link, in GiB/s. The others are in GB/s.
 	ctaRate, linkRate, switchRate float64
 	counts                        bool
 }
 
-// NCCL 2.30's tuning constants for one step over NVLink, in microseconds: with flags in the data, and with a fence.
-const packetHop, bulkHop = 0.6, 3.4
+// packetHop is NCCL 2.30's tuning constant for a step over NVLink with flags in the data, in microseconds.
+const packetHop = 0.6
 
+// profile gives counted transfers the costs of fenced ones, since no timing of CFT has been published.
 func (m published) profile() Profile {
 	const gibi = 1.073741824
-	// A CTA that sends a byte also reads it, and reads and writes one that it receives.
-	ctaRate := 2 * m.ctaRate * gibi
-	packet := Costs{Launch: m.packetCall - packetHop, Exchange: packetHop, CTARate: ctaRate}
-	bulk := Costs{Launch: m.bulkCall - 2*bulkHop, Exchange: bulkHop, CTARate: ctaRate}
-	counted := bulk
-	if m.counts { // The signal then travels with the data, as a packet's does.
-		counted.Launch, counted.Exchange = m.bulkCall-2*bulkHop+bulkHop-packetHop, packetHop
-	}
+	ctaRate := 2 * m.ctaRate * gibi // A CTA reads each byte that it sends.
+	launch := m.packetCall - packetHop
+	packet := Costs{Launch: launch, Exchange: packetHop, CTARate: ctaRate}
+	bulk := Costs{Launch: launch, Exchange: (m.bulkCall - launch) / 2, CTARate: ctaRate}
 	p := Profile{
 		Name: m.name, Basis: "derived from figures published for other libraries, and never measured with Weft", Ranks: m.ranks,
-		WrittenOut: packet, Packet: packet, Counted: counted, Bulk: bulk,
-		LinkRate: m.linkRate, SwitchRate: m.switchRate, Counts: m.counts, Doubt: 0.05,
+		WrittenOut: packet, Packet: packet, Counted: bulk, Bulk: bulk,
+		LinkRate: m.linkRate, SwitchRate: m.switchRate, Counts: m.counts,
+	}
+	for c := range p.Doubt {
+		p.Doubt[c] = 0.05
 	}
 	return p
 }

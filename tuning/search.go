@@ -12,9 +12,9 @@ import (
 
 const (
 	// A choice that takes at most tie times as long as the fastest is as good, so noise does not flip a pick.
-	tie = 1.025
+	tie = 1.02
 	// A choice that rounds more than once must also be this much faster.
-	roundingHandicap = 1.02
+	roundingHandicap = 1.015
 	// Finalists are within this factor of the fastest.
 	finalistMargin = 1.08
 	maxFinalists   = 4

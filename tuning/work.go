@@ -13,6 +13,8 @@ type Work struct {
 	Ranks int
 	// Exchanges is the longest chain of transfers in a round, and Steps the most steps that a rank takes.
 	Exchanges, Steps int
+	// Fill is the rounds that a pipeline takes to fill: a chain of moves may be longer than any one rank's part.
+	Fill float64
 	// Signals is the most that a rank gives and awaits in a round.
 	Signals int
 	// Link is the slices that cross the busiest link, in its busier direction.
@@ -32,9 +34,10 @@ func WorkOf(p *plan.Plan, multicasts bool) (Work, error) {
 		return Work{}, err
 	}
 	w := Work{Ranks: p.Ranks, Exchanges: traffic.Exchanges, Switched: multicasts && (traffic.Multicasts || traffic.PullReds)}
+	chain, longestPart := 1, 1
 	for rank, schedule := range p.Schedules {
 		var own Accesses
-		var signals, fetched, sent, filled int
+		var part, signals, fetched, sent, filled int
 		count := func(places []plan.Place) (remote int) {
 			for _, place := range places {
 				n := 1
@@ -52,7 +55,10 @@ func WorkOf(p *plan.Plan, multicasts bool) (Work, error) {
 			}
 			return remote
 		}
-		for _, step := range schedule.Steps {
+		for i, step := range schedule.Steps {
+			if len(step.Moves) > 0 {
+				part, chain = part+1, max(chain, traffic.Starts[rank][i]+1)
+			}
 			signals += len(step.Waits) + len(step.Signals)
 			for _, move := range step.Moves {
 				before := own.Mailboxes
@@ -62,12 +68,17 @@ func WorkOf(p *plan.Plan, multicasts bool) (Work, error) {
 			}
 		}
 		w.Steps, w.Signals = max(w.Steps, len(schedule.Steps)), max(w.Signals, signals)
-		w.Link = max(w.Link, traffic.Ranks[rank].Sent, traffic.Ranks[rank].Received, fetched, sent)
+		longestPart = max(longestPart, part)
+		w.Link = max(w.Link, traffic.Ranks[rank].Sent, traffic.Ranks[rank].Received)
+		if !multicasts && (traffic.Multicasts || traffic.PullReds) { // Its peers fetch as much from it as it does from them.
+			w.Link = max(w.Link, fetched+sent)
+		}
 		w.Slots += min(filled, p.Slots)
 		w.All.Buffers, w.All.Mailboxes = w.All.Buffers+own.Buffers, w.All.Mailboxes+own.Mailboxes
 		if own.Buffers+own.Mailboxes > w.Busiest.Buffers+w.Busiest.Mailboxes {
 			w.Busiest = own
 		}
 	}
+	w.Fill = max(0, float64(chain)/float64(longestPart)-1)
 	return w, nil
 }

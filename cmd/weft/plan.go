@@ -25,18 +25,22 @@ const planCollectives = "allreduce, allgather, reducescatter, broadcast, reduce,
 
 const planHelp = `Show and prove the plan that a call would follow. It needs no GPU, and assumes hardware with all
 of CFT's operations. COLLECTIVE is ` + planCollectives + `.
-A plan that the verifier rejects makes the exit status non-zero.`
+A plan that the verifier rejects makes the exit status non-zero.
+
+With --machine it shows instead what the cost model predicts there: each algorithm's time, and the
+crossovers. COLLECTIVE is then allreduce by default.`
 
 const planExamples = `  weft plan allreduce -g 72 -b 1M --algo tree
   weft plan allreduce -g 576 --algo hierarchical --group-size 72 --multicast group --steps none
   weft plan broadcast -g 8 -r 3 --algo ring --steps all --format json
-  weft plan allgather --algo tree --format svg -O allgather.svg`
+  weft plan allgather --algo tree --format svg -O allgather.svg
+  weft plan --machine nvl72`
 
 type planFlags struct {
 	ranks, root, register, groupSize, maxCTAs    int
 	size                                         byteSize
 	dtype, op, algorithm, protocol, inner, outer string
-	multicast, steps, format, output             string
+	multicast, steps, format, output, machine    string
 	deterministic, inPlace                       bool
 	given                                        func(flag string) bool
 }
@@ -49,10 +53,15 @@ func newPlanCommand() *cobra.Command {
 		Long:    planHelp,
 		Example: planExamples,
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if f.given = cmd.Flags().Changed; f.given("machine") && len(args) == 0 {
+				args = []string{"allreduce"}
+			}
 			if len(args) != 1 {
 				return errors.New("name one collective: " + planCollectives)
 			}
-			f.given = cmd.Flags().Changed
+			if f.given("machine") {
+				return f.predict(args[0], cmd.OutOrStdout())
+			}
 			return f.run(args[0], cmd.OutOrStdout())
 		},
 	}
@@ -73,6 +82,7 @@ func newPlanCommand() *cobra.Command {
 	flags.StringVar(&f.multicast, "multicast", "team", "what a multicast reaches: team or group")
 	flags.BoolVar(&f.deterministic, "deterministic", false, "allow only plans whose bits depend on neither position nor size")
 	flags.IntVar(&f.maxCTAs, "max-ctas", 0, "CTA budget of each rank, on which auto depends (default 64)")
+	flags.StringVar(&f.machine, "machine", "", "predict times on a100, h100, b200 (8 GPUs each), nvl72, shared (one H100) or cpu")
 	flags.StringVar(&f.steps, "steps", "", "list the steps of this `rank`, or all, or none (default the root)")
 	flags.StringVar(&f.format, "format", "text", "text, json or svg")
 	flags.StringVarP(&f.output, "output", "O", "", "write to this `file`")
@@ -113,14 +123,21 @@ func (f *planFlags) deliver(report *planview.Report, write reportWriter, stdout 
 	if err := write(report, &out); err != nil {
 		return err
 	}
-	if f.output == "" {
-		if _, err := out.WriteTo(stdout); err != nil {
-			return err
-		}
-	} else if err := os.WriteFile(f.output, out.Bytes(), 0o666); err != nil {
-		return fmt.Errorf("--output: %w", err)
+	if err := f.emit(&out, stdout); err != nil {
+		return err
 	}
 	return report.Verdict()
+}
+
+func (f *planFlags) emit(out *bytes.Buffer, stdout io.Writer) error {
+	if f.output == "" {
+		_, err := out.WriteTo(stdout)
+		return err
+	}
+	if err := os.WriteFile(f.output, out.Bytes(), 0o666); err != nil {
+		return fmt.Errorf("--output: %w", err)
+	}
+	return nil
 }
 
 func (f *planFlags) scenario(collective string) (s collectives.Scenario, call planview.Call, err error) {
@@ -168,7 +185,7 @@ func (f *planFlags) options() ([]collectives.Option, error) {
 		if algorithms[i], err = collectives.ParseAlgorithm(flag.value); err != nil {
 			return nil, fmt.Errorf("--%s: %w", flag.name, err)
 		}
-		if i > 0 && f.given(flag.name) && algorithms[0] != collectives.Hierarchical {
+		if i > 0 && f.given(flag.name) && algorithms[0] != collectives.Hierarchical && !f.given("machine") {
 			return nil, fmt.Errorf("--%s: has no effect without --algo hierarchical", flag.name)
 		}
 	}

@@ -168,7 +168,7 @@ func (e *Estimator) best(d Descriptor) (r tuning.Range) {
 	}
 	ruled := d
 	ruled.applyRule(m)
-	limit := score(tuning.Candidate{Choice: ruled.Public(), Predicted: e.Time(ruled)}) * (1 - m.Profile.Doubt)
+	limit := score(tuning.Candidate{Choice: ruled.Public(), Predicted: e.Time(ruled)}) * (1 - m.Profile.Doubt[d.Collective])
 
 	// Only two plans are varied: the best that rounds once, and the best of the rest.
 	var leaders [2]Descriptor

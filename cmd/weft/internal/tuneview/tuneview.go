@@ -63,7 +63,7 @@ func size(bytes int64) string {
 			value, suffix = value/1024, next
 		}
 	}
-	if value < 100 {
+	if value < 99.5 {
 		return strconv.FormatFloat(value, 'g', 3, 64) + suffix
 	}
 	return strconv.FormatFloat(value, 'f', 0, 64) + suffix

@@ -1,0 +1,59 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/weft-gpu/weft/cmd/weft/internal/tuneview"
+	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/tuning"
+)
+
+// predict is weft plan --machine.
+func (f *planFlags) predict(collective string, stdout io.Writer) error {
+	profile, err := tuning.ProfileNamed(f.machine)
+	if err != nil {
+		return fmt.Errorf("--machine: %w", err)
+	}
+	if !f.given("ngpus") {
+		f.ranks = profile.Ranks
+	}
+	scenario, call, err := f.scenario(collective)
+	switch {
+	case err != nil:
+		return err
+	case scenario.Collective == plan.Barrier:
+		return errors.New("--machine: a barrier has one algorithm and no size")
+	case f.given("algo") || f.given("steps"):
+		return errors.New("--machine: it compares all algorithms and shows no plan, so leave out --algo and --steps")
+	case f.format != "text" && f.format != "json":
+		return fmt.Errorf("--format: %.64q does not suit --machine; use text or json", f.format)
+	case f.given("output") && f.output == "":
+		return errors.New("--output: cannot be empty")
+	}
+	options, err := f.options()
+	if err != nil {
+		return err
+	}
+	forecast, err := collectives.Predict(scenario, append(options, collectives.WithProfile(profile))...)
+	if err != nil {
+		return err
+	}
+	var sizes []int64
+	if f.given("minbytes") {
+		sizes = []int64{int64(call.Bytes)}
+	}
+	prediction := tuneview.NewPrediction(forecast, &profile, scenario, call.Op, sizes)
+	write := prediction.WriteText
+	if f.format == "json" {
+		write = prediction.WriteJSON
+	}
+	var out bytes.Buffer
+	if err := write(&out); err != nil {
+		return err
+	}
+	return f.emit(&out, stdout)
+}
