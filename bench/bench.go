@@ -26,10 +26,9 @@ func Run(ctx context.Context, config Config, out io.Writer) (results *Results, e
 	if err != nil {
 		return nil, err
 	}
-	if settings.JSONPath != "" {
-		if settings.JSONPath, err = resultsTarget(settings.JSONPath); err != nil {
-			return nil, fmt.Errorf("--output_file: %w", err)
-		}
+	files, err := outputsFor(settings.JSONPath)
+	if err != nil {
+		return nil, inFlag("--output_file", err)
 	}
 	s := &sweep{settings: settings, report: report{out: out}}
 	defer func() { err = errors.Join(err, s.close()) }()
@@ -37,17 +36,10 @@ func Run(ctx context.Context, config Config, out io.Writer) (results *Results, e
 		return nil, err
 	}
 	results = &s.results
-	err = s.run(ctx)
-	s.report.comparison(results)
-	if err != nil {
+	if err := s.run(ctx); err != nil {
 		return results, err
 	}
-	s.report.closing(results)
-	if settings.JSONPath != "" {
-		if err = results.save(settings.JSONPath); err != nil {
-			err = fmt.Errorf("--output_file: %w", err)
-		}
-	}
+	err = inFlag("--output_file", files.save(results))
 	return results, errors.Join(err, s.report.err, results.verdict())
 }
 

@@ -1,7 +1,9 @@
 package bench
 
 import (
+	"bytes"
 	"context"
+	"encoding/csv"
 	"encoding/json"
 	"errors"
 	"io"
@@ -293,7 +295,18 @@ func TestResultsAreSaved(t *testing.T) {
 	assert.Contains(t, saved.Versions, "weft")
 	entries, err := os.ReadDir(dir)
 	require.NoError(t, err)
-	assert.Len(t, entries, 2, "no temporary file is left")
+	assert.Len(t, entries, 3, "no temporary file is left")
+
+	loaded, err := Load(link)
+	require.NoError(t, err)
+	assert.Equal(t, results.Rows, loaded.Rows)
+	text, err = os.ReadFile(filepath.Join(dir, "link.csv"))
+	require.NoError(t, err)
+	records, err := csv.NewReader(bytes.NewReader(text)).ReadAll()
+	require.NoError(t, err)
+	require.Len(t, records, 3)
+	assert.Equal(t, []string{"allreduce", "1024", "256", "float", "sum", "-1", "weft", "in-place"}, records[2][:8])
+	assert.InDelta(t, results.Rows[0].Series[1].Median, number(t, records[2][8]), 1e-4)
 }
 
 func TestBadConfigsAreRefusedBeforeAnyOutput(t *testing.T) {
@@ -326,6 +339,9 @@ func TestBadConfigsAreRefusedBeforeAnyOutput(t *testing.T) {
 		"--maxbytes: the buffers of 16 ranks":  func(c *Config) { c.Sizes, c.Ranks = []int{maxBytes}, 16 },
 		"--output_file: cannot write in":       func(c *Config) { c.JSONPath = filepath.Join(dir, "absent", "r.json") },
 		"is not a regular file":                func(c *Config) { c.JSONPath = dir },
+		"--host-time: times calls that use no": func(c *Config) { c.HostTime, c.Replays = true, 1 },
+		"--beside-compute: needs a GPU":        func(c *Config) { c.BesideCompute = true },
+		`collective: unknown value ""`:         func(c *Config) { c.Collective = "allreduce," },
 		"NCCL.Worker":                          func(c *Config) { c.NCCL = &NCCLConfig{} },
 		"--vs nccl: NCCL needs an NVIDIA GPU":  func(c *Config) { c.NCCL = absentNCCL(dir) },
 		"no such file); install NCCL":          func(c *Config) { c.NCCL = absentNCCL(dir) },

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 
+	"github.com/weft-gpu/weft/bench/internal/probes"
 	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/internal/device"
 )
 
 const (
@@ -19,14 +21,14 @@ const (
 // timed, and counts the wrong elements of all ranks. It makes a single call
 // because a second one could repair the first one's output.
 func (d *driver) check(ctx context.Context, m mode) (wrong int, err error) {
-	single := &loop{mode: m, calls: 1}
-	defer func() { err = errors.Join(err, single.close()) }()
-	if err := d.capture(ctx, single); err != nil {
+	once := &loop{mode: m, calls: 1}
+	defer func() { err = errors.Join(err, once.close()) }()
+	if err := d.capture(ctx, once); err != nil {
 		return 0, err
 	}
 	for range d.w.Checks {
 		d.rounds++
-		n, err := d.checkRound(ctx, single, newPattern(d.w, d.rounds))
+		n, err := d.checkRound(ctx, once, d.team.patterns.get(d.w, d.rounds))
 		if err != nil {
 			return 0, err
 		}
@@ -35,28 +37,28 @@ func (d *driver) check(ctx context.Context, m mode) (wrong int, err error) {
 	return wrong, nil
 }
 
-func (d *driver) checkRound(ctx context.Context, single *loop, p *pattern) (int, error) {
+func (d *driver) checkRound(ctx context.Context, once *loop, p *pattern) (int, error) {
 	ctx, cancel := d.w.withTimeout(ctx)
 	defer cancel()
 	poisonTile := bytes.Repeat([]byte{poison}, 1<<16)
 	wrong := make([]int, len(d.team.ranks))
 	for _, step := range []func(context.Context, *rank) error{
 		func(ctx context.Context, r *rank) error {
-			dst, src := d.arenas[r.index].raw.place(d.w, r.index, single.mode, 0)
+			dst, src := d.arenas[r.index].raw.place(d.w, r.index, once.mode, 0)
 			if err := errors.Join(fill(r, dst, poisonTile), fill(r, src, p.inputs[r.index])); err != nil {
 				return err
 			}
 			return r.stream.Sync(ctx)
 		},
 		func(ctx context.Context, r *rank) error {
-			if err := d.launch(ctx, r, single); err != nil {
+			if err := d.launch(ctx, r, once); err != nil {
 				return err
 			}
 			return d.library.wait(ctx, r)
 		},
 		func(ctx context.Context, r *rank) (err error) {
-			dst, _ := d.arenas[r.index].raw.place(d.w, r.index, single.mode, 0)
-			wrong[r.index], err = verify(ctx, r, dst, p, single.mode)
+			dst, _ := d.arenas[r.index].raw.place(d.w, r.index, once.mode, 0)
+			wrong[r.index], err = verify(ctx, r, dst, p, once.mode)
 			return err
 		},
 	} {
@@ -91,17 +93,75 @@ func verify(ctx context.Context, r *rank, output cftdev.Buffer, p *pattern, m mo
 		r.host = make([]byte, chunkBytes)
 	}
 	for _, s := range p.expected(r.index, m) {
-		step := chunkBytes / len(s.tile) * len(s.tile)
-		for at := 0; at < s.length; at += step {
-			if ctx.Err() != nil {
-				return 0, context.Cause(ctx)
-			}
-			chunk, from := r.host[:min(step, s.length-at)], s.offset+at
-			if err := cftdev.Download(r.stream, chunk, output.Slice(from, from+len(chunk))); err != nil {
+		part := output.Slice(s.offset, s.offset+s.length)
+		// A stretch that repeats itself exactly is right if its first tile is, and need not cross the bus.
+		if r.repeats != nil && s.length > chunkBytes {
+			periodic, err := r.repeats.holds(r, part, len(s.tile))
+			if err != nil {
 				return 0, err
 			}
-			wrong += p.countWrong(chunk, s.tile)
+			if n, err := countOnHost(ctx, r, part.Slice(0, len(s.tile)), p, s.tile); err != nil {
+				return 0, err
+			} else if periodic && n == 0 {
+				continue
+			}
 		}
+		n, err := countOnHost(ctx, r, part, p, s.tile)
+		if err != nil {
+			return 0, err
+		}
+		wrong += n
 	}
 	return wrong, nil
+}
+
+func countOnHost(ctx context.Context, r *rank, part cftdev.Buffer, p *pattern, tile []byte) (wrong int, err error) {
+	step := chunkBytes / len(tile) * len(tile)
+	for at := 0; at < part.Len(); at += step {
+		if ctx.Err() != nil {
+			return 0, context.Cause(ctx)
+		}
+		chunk := r.host[:min(step, part.Len()-at)]
+		if err := cftdev.Download(r.stream, chunk, part.Slice(at, at+len(chunk))); err != nil {
+			return 0, err
+		}
+		wrong += p.countWrong(chunk, tile)
+	}
+	return wrong, nil
+}
+
+// repeatCounter finds out on the device whether a buffer repeats itself.
+type repeatCounter struct {
+	kernel  *device.Kernel
+	matches cftdev.Buffer
+}
+
+func (t *team) addRepeatCounters(ctx context.Context) error {
+	kernels, err := t.load(ctx, "repeat counter", probes.Repeats())
+	if err != nil {
+		return err
+	}
+	for i, r := range t.ranks {
+		matches, err := r.device.Alloc(cftdev.Int64, 1)
+		if err != nil {
+			return err
+		}
+		r.repeats = &repeatCounter{kernels[i], matches}
+	}
+	return nil
+}
+
+// holds says whether every byte of data equals the one a period before.
+func (c *repeatCounter) holds(r *rank, data cftdev.Buffer, period int) (bool, error) {
+	args := probes.RepeatsArgs{
+		Data: device.Ptr(data.Ptr()), Matches: device.Ptr(c.matches.Ptr()), Bytes: uint64(data.Len()), Period: uint64(period),
+	}
+	launch := device.Launch{Kernel: c.kernel, CTAs: 1, Threads: 1, Args: probes.Bytes(&args)}
+	if info := r.device.Info(); info.GPU {
+		launch.CTAs, launch.Threads = 4*info.Multiprocessors, probes.RepeatsThreads
+	}
+	matches := []int64{0}
+	err := errors.Join(cftdev.Upload(r.stream, c.matches, matches), (*device.Stream)(r.stream).Launch(&launch),
+		cftdev.Download(r.stream, matches, c.matches))
+	return matches[0] == int64(data.Len()-period), err
 }

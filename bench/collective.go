@@ -31,3 +31,16 @@ func (c collective) hasRoot() bool { return c == broadcast || c == reduce }
 
 // inShares says that the count is one rank's share of the larger buffer.
 func (c collective) inShares() bool { return c == allGather || c == reduceScatter || c == allToAll }
+
+// busFactor turns algorithm bandwidth into nccl-tests' bus bandwidth.
+func (c collective) busFactor(ranks int) float64 {
+	share := float64(ranks-1) / float64(ranks)
+	switch {
+	case c.hasRoot():
+		return 1
+	case c == allReduce:
+		return 2 * share
+	default:
+		return share
+	}
+}

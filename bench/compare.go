@@ -17,19 +17,14 @@ const (
 // floorSlack is how much slower than a copy the floor may be and still be a bound.
 const floorSlack = 1.10
 
-// comparison prints Weft beside NCCL and the floor, as comments.
-func (r *report) comparison(results *Results) {
-	rows := slices.DeleteFunc(slices.Clone(results.Rows), func(row Row) bool { return row.Count == 0 })
-	if results.Config.NCCL == nil || len(rows) == 0 {
-		return
-	}
+// comparison prints Weft beside NCCL and the floor.
+func (r *report) comparison(results *Results, rows []Row) {
 	r.comment("")
 	r.comment("Weft against NCCL, out of place, in microseconds. " + describeRanks(results) + ".")
 	r.comment(`A ratio is NCCL's time over Weft's, so above 1 Weft is faster. "=" marks a tie: under 5% or 0.2 us apart.`)
 	r.comment("The floor moves the same bytes with no synchronisation. Rotating calls never find their buffers in L2.")
 	r.comment("")
-	widths := []int{11, 9, 6, 5, 9, 9, 8, 7, 9, 7, 7, 9, 9, 9, 9, 7}
-	table := func(cells ...string) { r.line("#" + alignRight(cells, widths)[1:]) }
+	table := r.table(9, 9, 8, 7, 9, 7, 7, 9, 9, 9, 9, 7)
 	table("", "", "", "", "", "NCCL", "", "", "NCCL", "", "NCCL", "", "device", "rotating", "rotating", "")
 	table("size", "type", "redop", "root", "Weft", "best", "set-up", "ratio ", "plain", "ratio ", "#wrong", "floor", "copy", "Weft", "NCCL", "ratio ")
 	for _, row := range rows {
@@ -50,11 +45,10 @@ func (r *report) comparison(results *Results) {
 	r.comment("")
 	r.warnings(rows)
 	r.means(rows, len(results.Failures) > 0)
-	r.comment("")
 }
 
 func formatRatio(theirs, ours *Series) string {
-	if theirs == nil {
+	if theirs == nil || ours == nil {
 		return "- "
 	}
 	mark := " "

@@ -7,13 +7,15 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weft-gpu/weft/bench/internal/probes"
 	"github.com/weft-gpu/weft/collectives"
 )
 
 // Config describes a sweep. Only Collective is required. Errors name a field by
 // the flag of "weft bench" that sets it.
 type Config struct {
-	// Collective is "allreduce", "allgather", "reducescatter", "broadcast", "reduce" or "alltoall".
+	// Collective is "allreduce", "allgather", "reducescatter", "broadcast", "reduce" or "alltoall",
+	// or a list of them with commas, which then share one set-up.
 	Collective string `json:"collective"`
 	// Sizes are the bytes of each row's larger buffer. The default is a short sweep.
 	Sizes []int `json:"sizes"`
@@ -60,9 +62,18 @@ type Config struct {
 	// CheckModel runs the kernels on cpu under the checking model, with Seed. See [collectives.WithModel].
 	CheckModel bool   `json:"check_model,omitempty"`
 	Seed       uint64 `json:"seed,omitempty"`
+	// Floor adds the floor and a device copy. NCCL implies it.
+	Floor bool `json:"floor,omitempty"`
+	// HostTime adds the host's time in one enqueueing call, and in a bare launch. Replays must be 0.
+	HostTime bool `json:"host_time,omitempty"`
+	// Percentiles adds the p50 and p99 of single calls.
+	Percentiles bool `json:"percentiles,omitempty"`
+	// BesideCompute times every repeat while a compute-bound kernel fills the SMs that the CTA budget leaves.
+	BesideCompute bool `json:"beside_compute,omitempty"`
 	// NCCL, if set, adds the comparison with NCCL and the floor.
 	NCCL *NCCLConfig `json:"nccl,omitempty"`
-	// JSONPath, if set, is the file that receives the [Results] of a finished sweep.
+	// JSONPath, if set, is the file that receives the [Results] of a finished sweep. They also
+	// go to a CSV file beside it.
 	JSONPath string `json:"-"`
 
 	hooks hooks
@@ -83,7 +94,7 @@ type hooks struct {
 }
 
 const (
-	maxRanks   = 16
+	maxRanks   = probes.MaxRanks
 	maxBytes   = 1 << 40
 	maxSizes   = 1 << 16
 	maxRows    = 1 << 20
@@ -136,7 +147,7 @@ func choose[T named](flag string, known []T, given []string) ([]T, error) {
 // settings is a valid Config with its names resolved.
 type settings struct {
 	Config
-	pairings                []pairing
+	pairings                []pairing // set by only
 	algorithm, inner, outer collectives.Algorithm
 	protocol                collectives.Protocol
 }
@@ -145,13 +156,35 @@ func (c Config) resolve() (settings, error) {
 	c.fillDefaults()
 	s := settings{Config: c}
 	var pairingErr, algorithmErr, innerErr, outerErr, protocolErr error
-	s.pairings, pairingErr = c.pairings()
+	for _, name := range c.collectives() {
+		if _, err := s.only(name); err != nil {
+			pairingErr = err
+		}
+	}
 	s.algorithm, algorithmErr = collectives.ParseAlgorithm(c.Algorithm)
 	s.inner, innerErr = collectives.ParseAlgorithm(c.Inner)
 	s.outer, outerErr = collectives.ParseAlgorithm(c.Outer)
 	s.protocol, protocolErr = collectives.ParseProtocol(c.Protocol)
 	return s, errors.Join(pairingErr, inFlag("--algo", algorithmErr), inFlag("--inner", innerErr), inFlag("--outer", outerErr),
 		inFlag("--protocol", protocolErr), c.checkLimits())
+}
+
+// collectives returns each name of the list once.
+func (c *Config) collectives() (names []collective) {
+	for name := range strings.SplitSeq(c.Collective, ",") {
+		// More names than there are collectives already hold an unknown one.
+		if len(names) <= len(allCollectives) && !slices.Contains(names, collective(name)) {
+			names = append(names, collective(name))
+		}
+	}
+	return names
+}
+
+// only returns the settings of one collective of the list.
+func (s settings) only(c collective) (_ *settings, err error) {
+	s.Collective = string(c)
+	s.pairings, err = s.Config.pairings()
+	return &s, err
 }
 
 func inFlag(flag string, err error) error {
@@ -168,6 +201,7 @@ func (c *Config) fillDefaults() {
 		}
 		*name = strings.ToLower(*name)
 	}
+	c.Floor = c.Floor || c.NCCL != nil
 	if c.Unchecked {
 		c.Checks = 0
 	} else if c.Checks == 0 {
@@ -192,7 +226,6 @@ func (c *Config) fillDefaults() {
 
 func (c *Config) checkLimits() error {
 	problems := []error{
-		oneOf("collective", collective(c.Collective), allCollectives...),
 		oneOf("--transport", c.Transport, "auto", "fabric", "mapped", "cpu"),
 		upTo("--ngpus", c.Ranks, maxRanks),
 		upTo("--device: the number of devices", len(c.Devices), maxRanks),
@@ -206,6 +239,12 @@ func (c *Config) checkLimits() error {
 		upTo("--unalign", c.Unalign, maxUnalign),
 		upTo("--timeout", c.Timeout, maxTimeout),
 		upTo("the number of sizes", len(c.Sizes), maxSizes),
+	}
+	for _, name := range c.collectives() {
+		problems = append(problems, oneOf("collective", name, allCollectives...))
+	}
+	if c.HostTime && c.Replays > 0 {
+		problems = append(problems, errors.New("--host-time: times calls that use no graph, so it needs --cudagraph 0"))
 	}
 	if len(c.Sizes) > 0 {
 		problems = append(problems, upTo("--maxbytes", slices.Max(c.Sizes), maxBytes))
@@ -240,7 +279,7 @@ func oneOf[T ~string](flag string, value T, known ...T) error {
 		}
 		names = append(names, string(name))
 	}
-	return fmt.Errorf("%s: unknown value %q; use one of %s", flag, value, strings.Join(names, ", "))
+	return fmt.Errorf("%s: unknown value %.64q; use one of %s", flag, value, strings.Join(names, ", "))
 }
 
 func upTo[T int | time.Duration](flag string, value, limit T) error {

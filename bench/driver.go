@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"time"
 
 	"github.com/weft-gpu/weft/cftdev"
 )
@@ -16,9 +14,9 @@ type subject interface {
 	// prepare warms up, checks and captures a workload. It returns the wrong
 	// elements of each mode that it checked.
 	prepare(ctx context.Context, w workload) (map[mode]int, error)
-	// time runs one repeat of the prepared workload, and returns the slowest
-	// rank's microseconds per call.
-	time(ctx context.Context, m mode) (float64, error)
+	// time runs one repeat of the prepared workload, and returns microseconds per
+	// call: one figure, or in single mode one for each call.
+	time(ctx context.Context, m mode) ([]float64, error)
 }
 
 // driver is the one measuring loop that every library goes through. Each step
@@ -31,9 +29,9 @@ type driver struct {
 	// independent says that the library's ranks never wait for each other.
 	independent bool
 
-	w      *workload
-	loops  map[mode]*loop
-	rounds uint64 // seeds the data of the next check
+	w              *workload
+	loops, leadIns map[mode]*loop
+	rounds         uint64 // seeds the data of the next check
 }
 
 // arena is a rank's memory, as bytes and as the workload's elements.
@@ -52,6 +50,11 @@ type loop struct {
 }
 
 func newDriver(ctx context.Context, t *team, l library, alloc allocator, arenaBytes int) (*driver, error) {
+	if arenaBytes > chunkBytes {
+		if err := t.addRepeatCounters(ctx); err != nil {
+			return nil, err
+		}
+	}
 	d := &driver{team: t, library: l, arenas: make([]arena, len(t.ranks))}
 	return d, t.each(ctx, func(ctx context.Context, r *rank) (err error) {
 		raw := &d.arenas[r.index].raw
@@ -94,31 +97,46 @@ func (d *driver) prepare(ctx context.Context, w workload) (map[mode]int, error) 
 	if err := d.close(); err != nil {
 		return nil, err
 	}
-	d.w, d.loops = &w, map[mode]*loop{}
+	d.w, d.loops, d.leadIns = &w, map[mode]*loop{}, map[mode]*loop{}
 	if err := d.warmUp(ctx); err != nil {
 		return nil, err
 	}
 	wrong := map[mode]int{}
 	for _, m := range w.Modes {
-		if m != rotating && w.Checks > 0 {
+		if m.isPlacement() && w.Checks > 0 {
 			n, err := d.check(ctx, m)
 			if err != nil {
 				return nil, err
 			}
 			wrong[m] = n
 		}
-		d.loops[m] = &loop{mode: m, calls: w.Calls}
-		if err := d.capture(ctx, d.loops[m]); err != nil {
+		if err := d.addLoops(ctx, m); err != nil {
 			return nil, err
 		}
 	}
 	return wrong, nil
 }
 
+func (d *driver) addLoops(ctx context.Context, m mode) error {
+	timed := &loop{mode: m, calls: d.w.Calls}
+	if m == single {
+		timed.calls = 1
+	}
+	d.loops[m] = timed
+	if err := d.capture(ctx, timed); err != nil || !m.isPlacement() {
+		return err
+	}
+	if d.leadIns[m] = timed; d.w.leadInCalls() == timed.calls {
+		return nil
+	}
+	d.leadIns[m] = &loop{mode: m, calls: d.w.leadInCalls()}
+	return d.capture(ctx, d.leadIns[m])
+}
+
 func (d *driver) warmUp(ctx context.Context) error {
 	ctx, cancel := d.w.withTimeout(ctx)
 	defer cancel()
-	p := newPattern(d.w, 0)
+	p := d.team.patterns.get(d.w, 0)
 	err := d.team.each(ctx, func(ctx context.Context, r *rank) error {
 		a := &d.arenas[r.index]
 		var sendErr, receiveErr error
@@ -131,8 +149,8 @@ func (d *driver) warmUp(ctx context.Context) error {
 		return err
 	}
 	warmup := &loop{mode: outOfPlace, calls: d.w.Warmup}
-	if d.w.Replays > 0 {
-		// NCCL connects and loads kernels in a first call, which a capture would defer.
+	if d.w.Replays > 0 || d.w.FirstCallUntimed {
+		// NCCL connects and loads kernels in a first call, which a capture would defer and a compute kernel block.
 		warmup.calls = max(warmup.calls, 1)
 	}
 	return d.team.each(ctx, func(ctx context.Context, r *rank) error {
@@ -187,81 +205,16 @@ func (d *driver) launch(ctx context.Context, r *rank, l *loop) error {
 	}
 }
 
-func (d *driver) time(ctx context.Context, m mode) (float64, error) {
-	ctx, cancel := d.w.withTimeout(ctx)
-	defer cancel()
-	timed, leadIn, passes := d.loops[m], d.loops[m], max(d.w.Replays, 1)
-	if m == rotating {
-		// A second pass would find a small rotation in L2.
-		leadIn, passes = d.loops[outOfPlace], 1
-		if err := d.team.each(ctx, d.evict); err != nil {
-			return 0, err
-		}
-	}
-	if leadIn.graphs == nil {
-		leadIn = &loop{mode: leadIn.mode, calls: 1}
-	}
-
-	// The untimed lead-in brings the ranks into step on the device, so that the
-	// host's skew falls before the start event.
-	begin := func(ctx context.Context, r *rank) error { return d.launch(ctx, r, leadIn) }
-	if d.independent && d.w.bytes() >= largeBytes {
-		// A rank that started late would have the memory system to itself for a while.
-		err := d.team.each(ctx, func(ctx context.Context, r *rank) error {
-			return errors.Join(d.launch(ctx, r, leadIn), r.stream.Record(r.ready))
-		})
-		if err != nil {
-			return 0, err
-		}
-		begin = d.awaitNeighbours
-	}
-	elapsed := make([]time.Duration, len(d.team.ranks))
-	err := d.team.each(ctx, func(ctx context.Context, r *rank) (err error) {
-		if err := errors.Join(begin(ctx, r), r.stream.Record(r.start)); err != nil {
-			return err
-		}
-		for range passes {
-			if err := d.launch(ctx, r, timed); err != nil {
-				return err
-			}
-		}
-		if err := errors.Join(r.stream.Record(r.stop), d.library.wait(ctx, r)); err != nil {
-			return err
-		}
-		elapsed[r.index], err = r.stop.Since(r.start)
-		return err
-	})
-	return slices.Max(elapsed).Seconds() * 1e6 / float64(passes*timed.calls), err
-}
-
-func (d *driver) awaitNeighbours(_ context.Context, r *rank) error {
-	for _, other := range d.team.ranks {
-		if other != r && other.device == r.device {
-			if err := r.stream.WaitEvent(other.ready); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (d *driver) evict(ctx context.Context, r *rank) (err error) {
-	a, half := &d.arenas[r.index], d.w.RotationBytes
-	if a.eviction.Len() == 0 {
-		if a.eviction, err = r.device.Alloc(cftdev.Uint8, 2*half); err != nil {
-			return err
-		}
-	}
-	return errors.Join(cftdev.Copy(r.stream, a.eviction.Slice(0, half), a.eviction.Slice(half, 2*half)), r.stream.Sync(ctx))
-}
-
 // close releases the graphs of the prepared workload.
 func (d *driver) close() error {
 	var err error
 	for _, l := range d.loops {
 		err = errors.Join(err, l.close())
 	}
-	d.loops = nil
+	for _, l := range d.leadIns {
+		err = errors.Join(err, l.close())
+	}
+	d.loops, d.leadIns = nil, nil
 	return err
 }
 
@@ -272,5 +225,6 @@ func (l *loop) close() error {
 			err = errors.Join(err, graph.Close())
 		}
 	}
+	l.graphs = nil
 	return err
 }

@@ -2,132 +2,138 @@ package bench
 
 import (
 	"context"
-	_ "embed" // for floor.cu
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/weft-gpu/weft/bench/internal/probes"
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-//go:embed floor.cu
-var floorText string
-
-const (
-	floorThreads   = 512
-	floorUnitBytes = 16
-)
-
-// floorArguments is floor.cu's Arguments.
-type floorArguments struct{ Source, Destination, RankStride, Units uint64 }
-
-func floorSource(c collective, ranks int) device.KernelSource {
-	sources, destinations := ranks, ranks
+// floorShape returns how many ranks a rank of the floor reads and writes.
+func floorShape(c collective, ranks int) (sources, destinations int) {
 	switch c {
 	case allGather, broadcast:
-		sources = 1
+		return 1, ranks
 	case reduceScatter, reduce:
-		destinations = 1
+		return ranks, 1
 	case allToAll:
-		destinations = 0
-	case allReduce:
+		return ranks, 0
+	default:
+		return ranks, ranks
 	}
-	text := fmt.Sprintf("#define SOURCES %d\n#define DESTINATIONS %d\n%s", sources, destinations, floorText)
-	return device.KernelSource{Name: "floor_traffic", Text: text, Threads: floorThreads}
 }
 
-// openFloor adds the bounds: the floor at two widths, and on one GPU a copy.
+// openFloor adds the bounds: the floor, on a GPU at two widths, and on one device a copy.
 func (s *sweep) openFloor(ctx context.Context, arenaBytes int) (err error) {
-	c := collective(s.Collective)
-	var devices []*device.Device
-	var kernels []*device.Kernel
-	for _, dev := range s.machine.ranks {
-		loaded, err := (*device.Device)(dev).Load(ctx, device.Mapped, fmt.Sprintf("floor of %s on %d ranks", c, s.Ranks),
-			func() []device.KernelSource { return []device.KernelSource{floorSource(c, s.Ranks)} })
-		if err != nil {
-			return fmt.Errorf("loading the floor kernel: %w", err)
-		}
-		devices, kernels = append(devices, (*device.Device)(dev)), append(kernels, loaded[0])
-	}
-	if s.floorHeap, err = device.NewHeap(ctx, devices, device.Mode{Transport: device.Mapped}); err != nil {
-		return err
-	}
-	var buffers [2][]device.Buffer
-	for i := range buffers {
-		if buffers[i], err = s.floorHeap.Alloc(device.Uint8, arenaBytes); err != nil {
-			return fmt.Errorf("allocating the floor's buffers: %w", err)
+	f := floor{kernels: map[collective][]*device.Kernel{}, threads: probes.FloorThreads}
+	for _, c := range s.collectives() {
+		name := fmt.Sprintf("floor of %s on %d ranks", c, s.Ranks)
+		if f.kernels[c], err = s.team.load(ctx, name, probes.Floor(floorShape(c, s.Ranks))); err != nil {
+			return err
 		}
 	}
-	arenas := make([]arena, s.Ranks)
-	for rank := range arenas {
-		arenas[rank].raw = bufferPair{send: cftdev.Buffer(buffers[0][rank]), receive: cftdev.Buffer(buffers[1][rank])}
+	// On one device the bounds borrow Weft's buffers, which every check fills anew.
+	arenas, oneDevice := s.drivers[0].arenas, len(s.machine.devices) == 1
+	if oneDevice {
+		for _, a := range arenas {
+			f.send, f.receive = append(f.send, device.Ptr(a.raw.send.Ptr())), append(f.receive, device.Ptr(a.raw.receive.Ptr()))
+		}
+	} else if arenas, err = s.mapFloor(ctx, &f, arenaBytes); err != nil {
+		return fmt.Errorf("allocating the floor's buffers: %w", err)
 	}
 	add := func(name string, l library) {
 		s.addDriver(name, &driver{team: s.team, library: l, arenas: slices.Clone(arenas), independent: true})
 	}
-	add(subjectFloor+"1x", floor{heap: s.floorHeap, kernels: kernels, ctas: s.MaxCTAs})
-	add(subjectFloor+"2x", floor{heap: s.floorHeap, kernels: kernels, ctas: 2 * s.MaxCTAs})
-	if len(s.machine.devices) == 1 { // between GPUs the floor crosses links, and a copy does not
+	if s.machine.gpu() {
+		add(subjectFloor+"1x", f.withCTAs(s.MaxCTAs))
+		add(subjectFloor+"2x", f.withCTAs(2*s.MaxCTAs))
+	} else {
+		f.threads = 1
+		add(subjectFloor+"1x", f.withCTAs(1))
+	}
+	if oneDevice { // between GPUs the floor crosses links, and a copy does not
 		add(subjectCopy, deviceCopy{arenas: arenas})
 	}
 	return nil
 }
 
-// floor launches floor.cu. It is a bound on a collective's time, not a collective.
-type floor struct {
-	heap    *device.Heap
-	kernels []*device.Kernel // by rank
-	ctas    int
+// mapFloor gives f buffers that every GPU can reach.
+func (s *sweep) mapFloor(ctx context.Context, f *floor, arenaBytes int) (_ []arena, err error) {
+	var devices []*device.Device
+	for _, dev := range s.machine.ranks {
+		devices = append(devices, (*device.Device)(dev))
+	}
+	if s.floorHeap, err = device.NewHeap(ctx, devices, device.Mode{Transport: device.Mapped}); err != nil {
+		return nil, err
+	}
+	var buffers [2][]device.Buffer
+	for i := range buffers {
+		if buffers[i], err = s.floorHeap.Alloc(device.Uint8, arenaBytes); err != nil {
+			return nil, err
+		}
+	}
+	endpoints, arenas := s.floorHeap.Endpoints(), make([]arena, s.Ranks)
+	for rank := range arenas {
+		address := func(b device.Buffer) device.Ptr {
+			_, offset, _ := s.floorHeap.Locate(b, rank)
+			return device.Ptr(endpoints.Base + uint64(rank)<<endpoints.Shift + uint64(offset))
+		}
+		send, receive := buffers[0][rank], buffers[1][rank]
+		arenas[rank].raw = bufferPair{send: cftdev.Buffer(send), receive: cftdev.Buffer(receive)}
+		f.send, f.receive = append(f.send, address(send)), append(f.receive, address(receive))
+	}
+	return arenas, nil
 }
 
-func (f floor) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
-	_, from, srcFound := f.heap.Locate(device.Buffer(src), r.index)
-	_, to, dstFound := f.heap.Locate(device.Buffer(dst), r.index)
-	if !srcFound || !dstFound {
-		return errors.New("the floor's buffers are not in its heap")
-	}
-	endpoints := f.heap.Endpoints()
-	args := floorShare(w, r.index, floorArguments{
-		Source: endpoints.Base + uint64(from), Destination: endpoints.Base + uint64(to), RankStride: 1 << endpoints.Shift,
-	})
-	encoded, err := binary.Append(nil, binary.LittleEndian, args)
-	if err != nil {
-		return err
-	}
+// floor launches floor.cu. It is a bound on a collective's time, not a collective.
+type floor struct {
+	kernels       map[collective][]*device.Kernel // by rank
+	send, receive []device.Ptr                    // each rank's arena, as every rank reaches it
+	ctas, threads int
+}
+
+func (f floor) withCTAs(ctas int) *floor {
+	f.ctas = ctas
+	return &f
+}
+
+// enqueue runs only out of place and aligned, where the buffers start their arenas.
+func (f *floor) enqueue(r *rank, w *workload, _, _ cftdev.Buffer) error {
+	args := f.share(w, r.index)
 	return (*device.Stream)(r.stream).Launch(&device.Launch{
-		Kernel: f.kernels[r.index], Threads: floorThreads, Args: encoded,
-		CTAs: min(f.ctas, max(1, divideUp(int(args.Units), floorThreads))),
+		Kernel: f.kernels[w.Collective][r.index], Threads: f.threads, Args: probes.Bytes(&args),
+		CTAs: min(f.ctas, max(1, divideUp(int(args.Units), f.threads))),
 		// In a long kernel the early CTAs of the next one would only take room.
 		Overlap: w.bytes() < largeBytes,
 	})
 }
 
-// floorShare turns the addresses of rank 0's buffers into a rank's arguments. It
-// rounds a ragged end up to a unit, which the slot has room for.
-func floorShare(w *workload, rank int, args floorArguments) floorArguments {
-	units := divideUp(w.bytes(), floorUnitBytes)
+// share returns a rank's arguments. It rounds a ragged end up to a unit, which the slot has room for.
+func (f *floor) share(w *workload, rank int) probes.FloorArgs {
+	units := divideUp(w.bytes(), probes.UnitBytes)
 	first, end := units*rank/w.Ranks, units*(rank+1)/w.Ranks
-	fromShare, toShare := uint64(first*floorUnitBytes), uint64(first*floorUnitBytes)
-	switch own := uint64(rank) * args.RankStride; w.Collective {
+	sources, destinations := floorShape(w.Collective, w.Ranks)
+	args := probes.FloorArgs{Units: uint64(end - first), SourceCount: uint32(sources), DestinationCount: uint32(destinations)}
+	share := device.Ptr(first * probes.UnitBytes)
+	for peer := range w.Ranks {
+		args.Sources[peer], args.Destinations[peer] = f.send[peer]+share, f.receive[peer]+share
+	}
+	switch w.Collective {
 	case allGather:
-		fromShare = own
+		args.Sources[0] = f.send[rank]
 	case reduceScatter, allToAll:
-		toShare = own
+		args.Destinations[0] = f.receive[rank]
 	case broadcast:
-		fromShare += uint64(w.Root) * args.RankStride
+		args.Sources[0] = args.Sources[w.Root]
 	case reduce:
-		toShare += uint64(w.Root) * args.RankStride
+		args.Destinations[0] = args.Destinations[w.Root]
 	case allReduce:
 	}
-	args.Source += fromShare
-	args.Destination += toShare
-	args.Units = uint64(end - first)
 	return args
 }
 
-func (floor) wait(ctx context.Context, r *rank) error { return r.stream.Sync(ctx) }
+func (*floor) wait(ctx context.Context, r *rank) error { return r.stream.Sync(ctx) }
 
 // deviceCopy has the driver move a rank's share of the collective's traffic.
 type deviceCopy struct{ arenas []arena }

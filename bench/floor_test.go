@@ -9,6 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/weft-gpu/weft/bench/internal/probes"
+	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/kernelcache"
 	"github.com/weft-gpu/weft/internal/nccl"
 	"github.com/weft-gpu/weft/internal/nvrtc"
@@ -32,66 +34,55 @@ func compilers(t *testing.T) []*nvrtc.Library {
 	return []*nvrtc.Library{library}
 }
 
-func TestFloorKernelCompiles(t *testing.T) {
-	for _, library := range compilers(t) {
-		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
-			for _, shape := range []struct {
-				collective collective
-				ranks      int
-			}{{allReduce, 2}, {allReduce, 8}, {allReduce, maxRanks}, {allGather, 8}, {reduceScatter, 3}, {allToAll, 3}, {allToAll, maxRanks}} {
-				t.Run(fmt.Sprint(library.Version(), " ", target, " ", shape), func(t *testing.T) {
-					source := floorSource(shape.collective, shape.ranks)
-					output, err := kernelcache.Inspect(library, target, kernelcache.Source{Name: "floor.cu", Text: source.Text})
-					require.NoError(t, err)
-					assert.Contains(t, output.PTX, ".entry "+source.Name+"(")
-					assert.Regexp(t, `ld\.global\.(v4\..32|v2\..64)`, output.PTX)
-					assert.Contains(t, output.Log, " 0 bytes spill stores")
-				})
-			}
-		}
-	}
+func compile(t *testing.T, library *nvrtc.Library, target string, source device.KernelSource) (ptx, log string) {
+	t.Helper()
+	output, err := kernelcache.Inspect(library, target, kernelcache.Source{Name: source.Name + ".cu", Text: source.Text})
+	require.NoError(t, err)
+	assert.Contains(t, output.PTX, ".entry "+source.Name+"(")
+	assert.Contains(t, output.Log, " 0 bytes stack frame, 0 bytes spill stores")
+	return output.PTX, output.Log
 }
 
-func TestFloorShares(t *testing.T) {
-	rankZero := floorArguments{Source: 1000, Destination: 2000, RankStride: 10000}
-	shares := func(c collective, count int) (all []floorArguments) {
-		for rank := range 2 {
-			w := testWorkload(t, c, "float", "sum", 2, count)
-			w.Root = 1
-			all = append(all, floorShare(w, rank, rankZero))
+func TestProbesCompile(t *testing.T) {
+	for _, library := range compilers(t) {
+		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
+			t.Run(fmt.Sprint(library.Version(), " ", target), func(t *testing.T) {
+				for _, shape := range []struct {
+					collective collective
+					ranks      int
+				}{{allReduce, 2}, {allReduce, 8}, {allReduce, maxRanks}, {allGather, 8}, {reduceScatter, 3}, {allToAll, 3}, {allToAll, maxRanks}} {
+					ptx, _ := compile(t, library, target, probes.Floor(floorShape(shape.collective, shape.ranks)))
+					assert.Regexp(t, `ld\.global\.(v4\..32|v2\..64)`, ptx, shape)
+				}
+				compile(t, library, target, probes.Empty())
+				compile(t, library, target, probes.Repeats())
+				_, log := compile(t, library, target, probes.Compute())
+				assert.Regexp(t, `Used (5[7-9]|6[0-4]) registers`, log, "a CTA must take all of an SM's registers")
+			})
 		}
-		return all
 	}
-	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 1}, {1016, 2016, 10000, 2}}, shares(allReduce, 9))
-	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 2}, {11000, 2032, 10000, 2}}, shares(allGather, 8))
-	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 2}, {1032, 12000, 10000, 2}}, shares(reduceScatter, 8))
-	assert.Equal(t, []floorArguments{{1000, 2000, 10000, 2}, {1032, 12000, 10000, 2}}, shares(allToAll, 8))
-	assert.Equal(t, []floorArguments{{11000, 2000, 10000, 1}, {11016, 2016, 10000, 2}}, shares(broadcast, 9))
-	assert.Equal(t, []floorArguments{{1000, 12000, 10000, 1}, {1016, 12016, 10000, 2}}, shares(reduce, 9))
 }
 
 // The host orders the ranks during a check, and then the floor is a correct int32 sum.
 func TestFloorMovesEveryByte(t *testing.T) {
-	testdev.RequireGPU(t)
-	for _, c := range allCollectives {
-		config := Config{
-			Collective: string(c), Ranks: 3, Root: 1, DTypes: []string{"int32"}, Sizes: []int{1000, largeBytes + 1000}, Checks: 1, Replays: 1,
-		}
-		settings, err := config.resolve()
-		require.NoError(t, err)
-		s := &sweep{settings: settings}
-		require.NoError(t, s.open(t.Context()))
-		require.NoError(t, s.openFloor(t.Context(), s.rows[1].arenaBytes()))
-		for _, w := range s.rows {
-			w.Modes = []mode{outOfPlace}
-			for _, floor := range s.contenders[1:3] {
-				wrong, err := floor.prepare(t.Context(), w)
-				require.NoError(t, err)
-				assert.Equal(t, map[mode]int{outOfPlace: 0}, wrong, "%s of %s, %d bytes", floor.name, c, w.bytes())
-			}
-		}
-		require.NoError(t, s.close())
+	config := Config{
+		Collective: "allreduce,allgather,reducescatter,broadcast,reduce,alltoall", Ranks: 3, Root: 1, DTypes: []string{"int32"},
+		Devices: []string{testdev.Open(t).Info().ID}, Sizes: []int{1000, chunkBytes + 1000}, Calls: 1, Replays: 1, Floor: true,
 	}
+	settings, err := config.resolve()
+	require.NoError(t, err)
+	s := &sweep{settings: settings}
+	require.NoError(t, s.open(t.Context()))
+	require.Len(t, s.rows, 12)
+	for _, w := range s.rows {
+		w.Modes = []mode{outOfPlace}
+		for _, floor := range s.contenders[1 : len(s.contenders)-1] {
+			wrong, err := floor.prepare(t.Context(), w)
+			require.NoError(t, err)
+			assert.Equal(t, map[mode]int{outOfPlace: 0}, wrong, "%s of %s, %d bytes", floor.name, w.Collective, w.bytes())
+		}
+	}
+	require.NoError(t, s.close())
 }
 
 func TestComparisonWithRealNCCL(t *testing.T) {

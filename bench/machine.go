@@ -124,9 +124,9 @@ func (m *machine) rotationBytes() int {
 	return bytes
 }
 
-func (m *machine) checkFits(bytesPerRank int) error {
+func (m *machine) checkFits(needed func(ranks int) int) error {
 	for _, dev := range m.devices {
-		need, info := bytesPerRank*m.ranksOn(dev), dev.Info()
+		need, info := needed(m.ranksOn(dev)), dev.Info()
 		if info.MemoryBytes > 0 && int64(need) > info.MemoryBytes {
 			return fmt.Errorf("--maxbytes: the buffers of %d ranks need %d MiB, and %s has %d MiB",
 				m.ranksOn(dev), need>>20, info.ID, info.MemoryBytes>>20)

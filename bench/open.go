@@ -35,30 +35,53 @@ func (s *sweep) open(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if s.results.LeftOut, err = s.dropUnserved(); err != nil {
-		return err
-	}
-	if s.rows, err = s.workloads(s.machine); err != nil {
+	if err := s.listRows(); err != nil {
 		return err
 	}
 	arenaBytes := 0
 	for _, w := range s.rows {
 		arenaBytes = max(arenaBytes, w.arenaBytes())
 	}
-	if err := s.machine.checkFits(s.bytesPerRank(arenaBytes)); err != nil {
+	if err := s.machine.checkFits(func(ranks int) int { return s.memoryNeeded(ranks, arenaBytes) }); err != nil {
 		return err
 	}
 	if err := s.openWeft(ctx, arenaBytes); err != nil {
 		return err
 	}
 	s.results.Config = s.Config
-	if s.NCCL == nil {
-		return nil
+	if s.NCCL != nil {
+		if err := s.startWorkers(ctx, arenaBytes); err != nil {
+			return err
+		}
 	}
-	if err := s.startWorkers(ctx, arenaBytes); err != nil || !s.machine.gpu() {
-		return err
+	if s.Floor {
+		if err := s.openFloor(ctx, arenaBytes); err != nil {
+			return err
+		}
 	}
-	return s.openFloor(ctx, arenaBytes)
+	if s.HostTime {
+		return s.openBareLaunch(ctx)
+	}
+	return nil
+}
+
+func (s *sweep) listRows() error {
+	for _, c := range s.collectives() {
+		one, err := s.only(c)
+		if err != nil {
+			return err
+		}
+		leftOut, err := one.dropUnserved()
+		if err != nil {
+			return err
+		}
+		rows, err := one.workloads(s.machine)
+		if err != nil {
+			return err
+		}
+		s.results.LeftOut, s.rows = append(s.results.LeftOut, leftOut...), append(s.rows, rows...)
+	}
+	return upTo("the number of rows", len(s.rows), maxRows)
 }
 
 func (s *sweep) describeMachine() {
@@ -95,12 +118,22 @@ func (s *sweep) findNCCL() error {
 	return nil
 }
 
-func (s *sweep) bytesPerRank(arenaBytes int) int {
-	if s.NCCL == nil {
-		return 2 * arenaBytes
+// memoryNeeded returns the bytes that the sweep takes of a device with so many ranks.
+func (s *sweep) memoryNeeded(ranks, arenaBytes int) int {
+	// An estimate for a worker's context and for NCCL's own buffers.
+	const workerBytes, ncclSetups = 3 << 30, 3
+	buffers := ranks * 2 * arenaBytes
+	total := buffers
+	if s.Floor && len(s.machine.devices) > 1 {
+		total += buffers
 	}
-	const libraries, floors = 4, 1 // Weft and three set-ups of NCCL
-	return 2 * ((libraries+floors)*arenaBytes + libraries*s.machine.rotationBytes())
+	if s.NCCL != nil {
+		total += ncclSetups*buffers + (1+ncclSetups)*2*s.machine.rotationBytes()
+		if s.machine.sharesGPU() {
+			total += ncclSetups * workerBytes
+		}
+	}
+	return total
 }
 
 func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
@@ -112,6 +145,14 @@ func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
 	s.results.Transport = Transport{used.Transport.String(), used.HardwareMulticast, used.HardwareCounting, used.Skipped}
 	if s.team, err = newTeam(s.machine.ranks, s.weft.abort); err != nil {
 		return err
+	}
+	if s.BesideCompute {
+		if err := s.team.addCompute(ctx, s.MaxCTAs); err != nil {
+			return err
+		}
+		for i, load := range s.team.compute {
+			s.results.Devices[i].ComputeSMs = len(load.states)
+		}
 	}
 	var measured library = s.weft
 	if s.hooks.wrapWeft != nil {
@@ -135,6 +176,9 @@ func (s *sweep) startWorkers(ctx context.Context, arenaBytes int) error {
 	s.results.NCCLVariables, s.results.Failures = map[string][]string{}, map[string]string{}
 	for _, setup := range setups {
 		environment := slices.Concat(ncclEnvironment(os.Environ(), s.machine.sharesGPU()), setup.variables)
+		if s.BesideCompute {
+			environment = withoutClusters(environment)
+		}
 		p, err := startProcess(s.NCCL.Worker, environment)
 		if err != nil {
 			return fmt.Errorf("--vs nccl: starting a worker: %w", err)
@@ -150,6 +194,9 @@ func (s *sweep) startWorkers(ctx context.Context, arenaBytes int) error {
 	var started sync.WaitGroup
 	for i, setup := range setups {
 		spec := workerSpec{Library: s.NCCL.Library, Devices: s.machine.rankIDs(), Windows: setup.windows, ArenaBytes: arenaBytes}
+		if s.BesideCompute {
+			spec.ComputeBudget = s.MaxCTAs
+		}
 		started.Go(func() { _, problems[i] = s.workers[i].ask(startCtx, request{Start: &spec}) })
 	}
 	started.Wait()

@@ -32,19 +32,25 @@ type segment struct {
 	tile           []byte
 }
 
+func (w *workload) isInexactMean() bool {
+	return w.dtype.IsFloat() && w.Op == mean && bits.OnesCount(uint(w.Ranks)) > 1
+}
+
+func (w *workload) tolerance() float64 {
+	if !w.isInexactMean() || w.isFloat8() && !w.PrescalesMeans { // Weft rounds an 8-bit mean only once
+		return 0
+	}
+	// A library may round 1/ranks, each scaled input and each partial sum.
+	return math.Ldexp(float64(w.termCount()+2), -w.precision)
+}
+
 func newPattern(w *workload, seed uint64) *pattern {
 	in, _ := w.counts()
 	period, size := min(in, patternPeriod), w.dtype.Size()
 	p := &pattern{w: w, inputs: make([][]byte, w.Ranks), reduced: make([]byte, 0, period*size)}
-	d := &drawer{w: w, random: rand.New(rand.NewPCG(w.Seed, seed)), signed: w.signed}
-	if w.dtype.IsFloat() && w.Op == mean && bits.OnesCount(uint(w.Ranks)) > 1 {
-		d.signed = false // cancellation would void a relative bound
-		// Weft rounds an 8-bit mean only once.
-		if w.PrescalesMeans || !w.isFloat8() {
-			// A library may round 1/ranks, each scaled input and each partial sum.
-			p.tolerance = math.Ldexp(float64(w.termCount()+2), -w.precision)
-		}
-	}
+	p.tolerance = w.tolerance()
+	// Cancellation would void a relative bound.
+	d := &drawer{w: w, random: rand.New(rand.NewPCG(w.Seed, seed)), signed: w.signed && !w.isInexactMean()}
 	for rank := range p.inputs {
 		p.inputs[rank] = make([]byte, 0, period*size)
 	}
@@ -138,4 +144,45 @@ func (p *pattern) accepts(got, want []byte) bool {
 	}
 	target := p.w.decodeFloat(want)
 	return math.Abs(p.w.decodeFloat(got)-target) <= p.tolerance*target
+}
+
+// patterns spares a sweep from drawing a long pattern for every check, which would take longer than the timing.
+type patterns struct {
+	kind  patternKind
+	drawn *pattern
+}
+
+// patternKind is all that a pattern's values depend on.
+type patternKind struct {
+	dtype, op string
+	ranks     int
+	reduces   bool
+}
+
+// get returns a round's pattern. A long one is the kept pattern started at another element, so
+// it differs between rounds as a fresh one would.
+func (c *patterns) get(w *workload, round uint64) *pattern {
+	const longFrom, roundStep = 2048, 7919
+	in, _ := w.counts()
+	if in < longFrom {
+		return newPattern(w, round)
+	}
+	if kind := (patternKind{w.DType, w.Op, w.Ranks, w.Collective.reduces()}); c.drawn == nil || c.kind != kind {
+		whole := *w
+		whole.Count = patternPeriod
+		c.kind, c.drawn = kind, newPattern(&whole, 0)
+	}
+	size := w.dtype.Size()
+	start, length := int(round%patternPeriod*roundStep%patternPeriod)*size, min(in, patternPeriod)*size
+	turn := func(tile []byte) []byte {
+		if len(tile) == 0 {
+			return nil
+		}
+		return slices.Concat(tile[start:], tile[:start])[:length]
+	}
+	p := &pattern{w: w, reduced: turn(c.drawn.reduced), tolerance: w.tolerance()}
+	for _, tile := range c.drawn.inputs {
+		p.inputs = append(p.inputs, turn(tile))
+	}
+	return p
 }

@@ -139,3 +139,21 @@ func TestRotationCoversTheCacheOrNeverRepeats(t *testing.T) {
 	w.setSize(w.RotationBytes)
 	assert.Zero(t, w.rotatingSlots())
 }
+
+func TestKeptPatternsAreRightAndDifferByRound(t *testing.T) {
+	var kept patterns
+	for _, op := range []string{"sum", "max"} {
+		for _, count := range []int{3000, 2 * patternPeriod} {
+			w := testWorkload(t, allReduce, "float", op, 2, count)
+			p, earlier := kept.get(w, 2), kept.get(w, 1)
+			require.Len(t, p.reduced, 4*min(count, patternPeriod))
+			var want []byte
+			for at := 0; at < len(p.reduced); at += 4 {
+				a, b := int64(w.decodeFloat(p.inputs[0][at:])), int64(w.decodeFloat(p.inputs[1][at:]))
+				want = w.appendQuotient(want, w.reduction.combine(a, b), 1)
+			}
+			assert.Zero(t, p.countWrong(want, p.reduced))
+			assert.Greater(t, p.countWrong(earlier.reduced, p.reduced), len(p.reduced)/4-10, "a stale result is wrong throughout")
+		}
+	}
+}

@@ -51,7 +51,7 @@ func (p *process) prepare(ctx context.Context, w workload) (map[mode]int, error)
 	return answer.Wrong, err
 }
 
-func (p *process) time(ctx context.Context, m mode) (float64, error) {
+func (p *process) time(ctx context.Context, m mode) ([]float64, error) {
 	answer, err := p.ask(ctx, request{Time: m})
 	return answer.Microseconds, err
 }

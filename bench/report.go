@@ -63,6 +63,12 @@ func (r *report) header(results *Results, reason string) {
 	}
 	r.field("Timer", fmt.Sprintf("%s; slowest rank; median of %d repeats", timer, repeats))
 	r.field("CTA budget", fmt.Sprintf("%d per rank", c.MaxCTAs))
+	for _, dev := range results.Devices {
+		if dev.ComputeSMs > 0 {
+			r.field("Beside", fmt.Sprintf("a compute-bound kernel fills %d of the %d SMs of %s during every timed repeat, of every subject",
+				dev.ComputeSMs, dev.Multiprocessors, dev.ID))
+		}
+	}
 	r.field("Choice", describeChoice(c))
 	if !results.Transport.Multicast && slices.Contains([]string{c.Algorithm, c.Inner, c.Outer}, "multimem") {
 		r.field("Multimem", "multicast is emulated, with a transfer per peer: these times say nothing about a switch")
@@ -195,15 +201,20 @@ func (r *report) row(row *Row, busFactor float64) {
 }
 
 func formatTime(series *Series) string {
-	switch {
-	case series == nil:
+	if series == nil {
 		return "-"
-	case series.Median >= 10000:
-		return fmt.Sprintf("%.0f", series.Median)
-	case series.Median >= 100:
-		return fmt.Sprintf("%.1f", series.Median)
+	}
+	return formatMicroseconds(series.Median)
+}
+
+func formatMicroseconds(time float64) string {
+	switch {
+	case time >= 10000:
+		return fmt.Sprintf("%.0f", time)
+	case time >= 100:
+		return fmt.Sprintf("%.1f", time)
 	default:
-		return fmt.Sprintf("%.2f", series.Median)
+		return fmt.Sprintf("%.2f", time)
 	}
 }
 
@@ -217,5 +228,6 @@ func (r *report) closing(results *Results) {
 	}
 	r.comment(fmt.Sprintf("Out of bounds values : %d %s", wrong, verdict))
 	r.comment(fmt.Sprintf("Avg bus bandwidth    : %.6g", r.busTotal/float64(r.busCount)))
+	r.busTotal, r.busCount = 0, 0
 	r.comment("")
 }

@@ -9,7 +9,7 @@ import (
 
 // madeUpRow has a series per entry of times. A subject that ends in "/r" is rotating.
 func madeUpRow(bytes int, times map[string]float64) Row {
-	row := Row{Bytes: bytes, Count: bytes / 4, DType: "float", Op: "sum", Root: noRoot}
+	row := Row{Collective: "allreduce", Bytes: bytes, Count: bytes / 4, DType: "float", Op: "sum", Root: noRoot}
 	for name, time := range times {
 		series := Series{Subject: name, Mode: string(outOfPlace), Median: time, Wrong: new(0)}
 		if subject, ok := strings.CutSuffix(name, "/r"); ok {
@@ -78,7 +78,7 @@ func TestBandwidthColumns(t *testing.T) {
 		reduce:    "10.00 100.00 100.00 0 20.00 50.00 50.00 3\n",
 	} {
 		assert.Contains(t, printed(func(r *report) {
-			r.row(&row, (&workload{Collective: c, Ranks: 4}).busFactor())
+			r.row(&row, c.busFactor(4))
 			r.closing(sharedGPUResults(row))
 		}), want)
 	}
@@ -95,7 +95,7 @@ func TestComparisonTable(t *testing.T) {
 		}),
 		madeUpRow(0, map[string]float64{"weft": 1}),
 	)
-	output := printed(func(r *report) { r.comparison(results) })
+	output := printed(func(r *report) { r.tables(results) })
 	assert.Empty(t, tableRows(t, output))
 	for _, want := range []string{
 		"# 1024 float sum -1 2.00 8.00 windows 4.00 16.00 8.00 0 1.50 - 3.00 27.00 9.00\n",
@@ -108,7 +108,7 @@ func TestComparisonTable(t *testing.T) {
 	}
 
 	results.Rows = append(results.Rows, madeUpRow(256<<20, map[string]float64{"weft": 1}))
-	assert.Contains(t, printed(func(r *report) { r.comparison(results) }), "all sizes (3 measured): best -, plain -")
+	assert.Contains(t, printed(func(r *report) { r.tables(results) }), "all sizes (3 measured): best -, plain -")
 }
 
 func TestTies(t *testing.T) {

@@ -1,19 +1,11 @@
 package bench
 
 import (
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
 	"math"
-	"os"
-	"path/filepath"
 	"runtime/debug"
 	"slices"
 	"strings"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 const resultsFormat = 1
@@ -27,6 +19,7 @@ const (
 	subjectNCCLWide    = subjectNCCL + "wide"
 	subjectFloor       = "floor-" // starts each width of the floor
 	subjectCopy        = "copy"
+	subjectLaunch      = "launch" // of an empty kernel
 )
 
 // Results is everything that a sweep measured. docs/bench.md describes its JSON form.
@@ -48,6 +41,8 @@ type Results struct {
 	// LeftOut holds each dtype and op of "all" that the forced algorithm refused, with the reason.
 	LeftOut []string `json:"left_out,omitempty"`
 	Rows    []Row    `json:"rows"`
+
+	path string // of the file that Load read
 }
 
 // Transport is how Weft's ranks reached each other: see collectives.TransportInfo.
@@ -67,14 +62,17 @@ type Device struct {
 	Multiprocessors int    `json:"multiprocessors,omitempty"`
 	MemoryBytes     int64  `json:"memory_bytes,omitempty"`
 	CacheBytes      int64  `json:"cache_bytes,omitempty"`
+	// ComputeSMs is how many multiprocessors the compute kernel filled.
+	ComputeSMs int `json:"compute_sms,omitempty"`
 }
 
-// Row is one size, dtype, op and root. Bytes and Count are nccl-tests' size and count.
+// Row is one collective, size, dtype, op and root. Bytes and Count are nccl-tests' size and count.
 type Row struct {
-	Bytes int    `json:"bytes"`
-	Count int    `json:"count"`
-	DType string `json:"dtype"`
-	Op    string `json:"op"`
+	Collective string `json:"collective"`
+	Bytes      int    `json:"bytes"`
+	Count      int    `json:"count"`
+	DType      string `json:"dtype"`
+	Op         string `json:"op"`
 	// Root is -1 for a collective that has none.
 	Root int `json:"root"`
 	// NCCLLacks says why a comparison has no series of NCCL's, if NCCL cannot run the row.
@@ -86,18 +84,35 @@ type Row struct {
 
 // Series is the repeats of one measurement.
 type Series struct {
-	// Subject is "weft", "nccl-plain", "nccl-windows", "nccl-wide", "floor-1x", "floor-2x" or "copy".
+	// Subject is "weft", "nccl-plain", "nccl-windows", "nccl-wide", "floor-1x", "floor-2x", "copy" or "launch".
 	Subject string `json:"subject"`
-	// Mode is "out-of-place", "in-place" or "rotating".
+	// Mode is "out-of-place", "in-place", "rotating", "single" or "host".
 	Mode string `json:"mode"`
-	// Repeats holds the slowest rank's microseconds per call, and Median their median.
+	// Repeats holds each repeat's microseconds per call, and Median their median.
 	Repeats []float64 `json:"repeats_us"`
 	Median  float64   `json:"median_us"`
+	// P50 and P99 are over the Samples calls of all repeats. Only the mode "single" has them.
+	P50     float64 `json:"p50_us,omitempty"`
+	P99     float64 `json:"p99_us,omitempty"`
+	Samples int     `json:"samples,omitempty"`
 	// Wrong counts the wrong elements of all ranks. It is nil without a check.
 	Wrong *int `json:"wrong,omitempty"`
 }
 
 func median(times []float64) float64 { return slices.Sorted(slices.Values(times))[len(times)/2] }
+
+// percentile returns the smallest time that so many in a hundred do not exceed.
+func percentile(times []float64, percent int) float64 {
+	return slices.Sorted(slices.Values(times))[divideUp(len(times)*percent, 100)-1]
+}
+
+// only returns the part of the results that is about one collective.
+func (r *Results) only(c collective) *Results {
+	part := *r
+	part.Config.Collective = string(c)
+	part.Rows = slices.DeleteFunc(slices.Clone(r.Rows), func(row Row) bool { return row.Collective != string(c) })
+	return &part
+}
 
 // best returns the fastest series whose subject starts with prefix, or nil.
 func (r *Row) best(prefix string, m mode) *Series {
@@ -152,53 +167,4 @@ func weftVersion() string {
 		}
 	}
 	return "(devel)"
-}
-
-// resultsTarget returns the file to replace, or why path cannot be written.
-func resultsTarget(path string) (string, error) {
-	info, err := os.Stat(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-	case err != nil:
-		return "", err
-	case !info.Mode().IsRegular():
-		return "", fmt.Errorf("%s is not a regular file", path)
-	default:
-		if err := unix.Access(path, unix.W_OK); err != nil {
-			return "", fmt.Errorf("%s: %w", path, err)
-		}
-		if path, err = filepath.EvalSymlinks(path); err != nil {
-			return "", err
-		}
-	}
-	probe, err := createBeside(path)
-	if err != nil {
-		return "", err
-	}
-	return path, errors.Join(probe.Close(), os.Remove(probe.Name()))
-}
-
-func createBeside(path string) (*os.File, error) {
-	file, err := os.CreateTemp(filepath.Dir(path), ".weft-bench-*")
-	if err != nil {
-		return nil, fmt.Errorf("cannot write in %s: %w", filepath.Dir(path), errors.Unwrap(err))
-	}
-	return file, nil
-}
-
-// save replaces path by rename, so that it never holds part of the results.
-func (r *Results) save(path string) error {
-	file, err := createBeside(path)
-	if err != nil {
-		return err
-	}
-	encoder := json.NewEncoder(file)
-	encoder.SetIndent("", "  ")
-	if err = errors.Join(encoder.Encode(r), file.Chmod(0o644), file.Sync(), file.Close()); err == nil {
-		err = os.Rename(file.Name(), path)
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
-	}
-	return nil
 }

@@ -58,6 +58,13 @@ func ncclEnvironment(inherited []string, sharedGPU bool) []string {
 	return append(kept, set...)
 }
 
+// withoutClusters lets NCCL's CTAs use any free SM. A cluster needs several in one part of the
+// GPU, which a compute kernel may not leave.
+func withoutClusters(environment []string) []string {
+	const name = "NCCL_CGA_CLUSTER_SIZE"
+	return append(slices.DeleteFunc(environment, func(variable string) bool { return variableName(variable) == name }), name+"=0")
+}
+
 func variableName(variable string) string {
 	name, _, _ := strings.Cut(variable, "=")
 	return name

@@ -35,9 +35,25 @@ type contender struct {
 	subject
 }
 
+// run prints a whole report for each collective.
 func (s *sweep) run(ctx context.Context) error {
-	s.report.header(&s.results, s.machine.reason)
+	for _, c := range s.collectives() {
+		s.report.header(s.results.only(c), s.machine.reason)
+		err := s.runRows(ctx, c)
+		s.report.tables(s.results.only(c))
+		if err != nil {
+			return err
+		}
+		s.report.closing(s.results.only(c))
+	}
+	return nil
+}
+
+func (s *sweep) runRows(ctx context.Context, c collective) error {
 	for _, w := range s.rows {
+		if w.Collective != c {
+			continue
+		}
 		if s.report.err != nil {
 			return s.report.err
 		}
@@ -49,7 +65,7 @@ func (s *sweep) run(ctx context.Context) error {
 			return fmt.Errorf("%s of %d bytes of %s: %w", w.Collective, w.bytes(), w.DType, err)
 		}
 		s.results.Rows = append(s.results.Rows, row)
-		s.report.row(&row, w.busFactor())
+		s.report.row(&row, c.busFactor(w.Ranks))
 	}
 	return nil
 }
@@ -83,6 +99,14 @@ func (s *sweep) tailor(name string, w workload) workload {
 		if w.rotatingSlots() > 0 {
 			w.Modes = append(w.Modes, rotating)
 		}
+		if s.Percentiles {
+			w.Modes = append(w.Modes, single)
+		}
+		if s.HostTime {
+			w.Modes = append(w.Modes, onHost)
+		}
+	case name == subjectLaunch:
+		w.Modes, w.RotationBytes = []mode{onHost}, 0
 	case name == subjectCopy && w.bytes() < largeBytes:
 		w.Modes = nil
 	default: // a bound has no result to check, and is not slowed by --unalign
@@ -97,7 +121,10 @@ func (s *sweep) tailor(name string, w workload) workload {
 // measure interleaves the subjects' repeats, so that a drift in clocks or
 // temperature reaches them all.
 func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
-	row := Row{Bytes: w.bytes(), Count: w.Count, DType: w.DType, Op: w.Op, Root: w.Root, Calls: w.Calls, NCCLLacks: s.ncclLacks(&w)}
+	row := Row{
+		Collective: string(w.Collective), Bytes: w.bytes(), Count: w.Count, DType: w.DType, Op: w.Op, Root: w.Root, Calls: w.Calls,
+		NCCLLacks: s.ncclLacks(&w),
+	}
 	if !w.Collective.reduces() {
 		row.Op = "none"
 	}
@@ -123,13 +150,15 @@ func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
 			row.Series, owners = append(row.Series, series), append(owners, c)
 		}
 	}
+	samples := make([][]float64, len(owners))
 	for range repeats {
 		for i, c := range owners {
 			series := &row.Series[i]
 			err := s.step(ctx, c, func(ctx context.Context) error {
-				microseconds, err := c.time(ctx, mode(series.Mode))
+				times, err := c.time(ctx, mode(series.Mode))
 				if err == nil {
-					series.Repeats = append(series.Repeats, microseconds)
+					samples[i] = append(samples[i], times...)
+					series.Repeats = append(series.Repeats, median(times))
 					series.Median = median(series.Repeats)
 				}
 				return err
@@ -137,6 +166,11 @@ func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
 			if err != nil {
 				return Row{}, err
 			}
+		}
+	}
+	for i := range row.Series {
+		if series := &row.Series[i]; mode(series.Mode) == single && len(samples[i]) > 0 {
+			series.Samples, series.P50, series.P99 = len(samples[i]), percentile(samples[i], 50), percentile(samples[i], 99)
 		}
 	}
 	row.Series = slices.DeleteFunc(row.Series, func(series Series) bool { return len(series.Repeats) < repeats })

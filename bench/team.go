@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/internal/device"
 )
 
 // rank is a thread with a stream of its own. One thread driving several ranks
@@ -17,15 +18,19 @@ type rank struct {
 	device             *cftdev.Device
 	stream             *cftdev.Stream
 	ready, start, stop *cftdev.Event
-	host               []byte // receives the chunks that are checked
+	marks              []*cftdev.Event // between single calls
+	repeats            *repeatCounter  // nil if no output is long
+	host               []byte          // receives the chunks that are checked
 	work               chan func()
 }
 
 // team is the ranks of this process. Its libraries take turns on the same
 // streams, because a GPU has few hardware queues to spread streams over.
 type team struct {
-	ranks   []*rank
-	threads sync.WaitGroup
+	ranks    []*rank
+	threads  sync.WaitGroup
+	patterns patterns
+	compute  []*computeLoad // by device, if repeats run beside one
 	// abort hears of a failure while other ranks may still wait for the failed one.
 	abort func(cause error)
 }
@@ -59,6 +64,39 @@ func (r *rank) open() (err error) {
 		}
 	}
 	return nil
+}
+
+func (r *rank) makeMarks(count int) error {
+	for len(r.marks) < count {
+		mark, err := r.device.NewEvent()
+		if err != nil {
+			return err
+		}
+		r.marks = append(r.marks, mark)
+	}
+	return nil
+}
+
+func (t *team) ranksOn(dev *cftdev.Device) (ranks []*rank) {
+	for _, r := range t.ranks {
+		if r.device == dev {
+			ranks = append(ranks, r)
+		}
+	}
+	return ranks
+}
+
+// load returns one of the benchmark's own kernels for each rank. No kernel may be waiting.
+func (t *team) load(ctx context.Context, name string, source device.KernelSource) (kernels []*device.Kernel, err error) {
+	for _, r := range t.ranks {
+		dev := (*device.Device)(r.device)
+		loaded, err := dev.Load(ctx, dev.Plain(), name, func() []device.KernelSource { return []device.KernelSource{source} })
+		if err != nil {
+			return nil, fmt.Errorf("loading the %s: %w", name, err)
+		}
+		kernels = append(kernels, loaded[0])
+	}
+	return kernels, nil
 }
 
 // each releases step on all threads together, waits, and returns the first failure.
@@ -101,11 +139,14 @@ func (t *team) close() error {
 		if r.stream != nil {
 			err = errors.Join(err, r.stream.Close())
 		}
-		for _, event := range []*cftdev.Event{r.ready, r.start, r.stop} {
+		for _, event := range append(r.marks, r.ready, r.start, r.stop) {
 			if event != nil {
 				err = errors.Join(err, event.Close())
 			}
 		}
+	}
+	for _, load := range t.compute {
+		err = errors.Join(err, load.stream.Close())
 	}
 	t.threads.Wait()
 	return err

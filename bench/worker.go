@@ -27,7 +27,7 @@ type request struct {
 type reply struct {
 	Error        string
 	Wrong        map[mode]int
-	Microseconds float64
+	Microseconds []float64
 }
 
 type workerSpec struct {
@@ -35,6 +35,8 @@ type workerSpec struct {
 	Devices    []string // one per rank
 	Windows    bool
 	ArenaBytes int
+	// ComputeBudget, if positive, asks for a compute kernel that leaves each rank so many CTAs.
+	ComputeBudget int
 }
 
 // ServeWorker runs one NCCL set-up for the [Run] that started this process. It
@@ -126,6 +128,11 @@ func (w *worker) start(ctx context.Context, spec *workerSpec) error {
 	t, err := newTeam(m.ranks, w.fail)
 	if err != nil {
 		return err
+	}
+	if spec.ComputeBudget > 0 {
+		if err := t.addCompute(ctx, spec.ComputeBudget); err != nil {
+			return err
+		}
 	}
 	w.driver, err = w.open(ctx, t, spec)
 	return err

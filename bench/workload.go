@@ -10,18 +10,25 @@ const (
 	repeats = 7
 	// From largeBytes a call is bound by memory traffic, and a short loop is enough.
 	largeBytes = 32 << 20
+	// Calls of leadInBytes in all outlast the skew of the ranks' threads.
+	leadInBytes = 512 << 20
 	// NCCL's windows start at multiples of slotAlign.
 	slotAlign = 4096
 )
 
-// mode is where a timed loop keeps its buffers.
+// mode is what a repeat times, and where it keeps its buffers.
 type mode string
 
 const (
 	outOfPlace mode = "out-of-place"
 	inPlace    mode = "in-place"
 	rotating   mode = "rotating" // out of place, and never in L2 when a call starts
+	single     mode = "single"   // out of place, with each call timed
+	onHost     mode = "host"     // out of place, timing only the host's enqueueing
 )
+
+// isPlacement says that a mode is checked. The others make the calls of outOfPlace.
+func (m mode) isPlacement() bool { return m == outOfPlace || m == inPlace }
 
 // workload is one row of a sweep, the same for every library. It travels to the
 // workers as JSON.
@@ -40,8 +47,10 @@ type workload struct {
 	Timeout        time.Duration
 	// PrescalesMeans says that the library multiplies each input of a mean by a rounded 1/ranks.
 	PrescalesMeans bool
-	elementType    `json:"-"`
-	reduction      reduction
+	// FirstCallUntimed asks for a warm-up even if Warmup is 0.
+	FirstCallUntimed bool
+	elementType      `json:"-"`
+	reduction        reduction
 }
 
 // resolve fills the fields that JSON leaves out.
@@ -101,17 +110,12 @@ func (w *workload) rotatingSlots() int {
 
 func (w *workload) arenaBytes() int { return (1 + w.rotatingSlots()) * w.slotBytes() }
 
-// busFactor turns algorithm bandwidth into nccl-tests' bus bandwidth.
-func (w *workload) busFactor() float64 {
-	share := float64(w.Ranks-1) / float64(w.Ranks)
-	switch {
-	case w.Collective.hasRoot():
+// leadInCalls is the length of the untimed loop that comes before a timed one.
+func (w *workload) leadInCalls() int {
+	if w.Replays == 0 {
 		return 1
-	case w.Collective == allReduce:
-		return 2 * share
-	default:
-		return share
 	}
+	return min(w.Calls, divideUp(leadInBytes, max(w.bytes(), 1)))
 }
 
 func divideUp(a, b int) int { return (a + b - 1) / b }
@@ -172,6 +176,7 @@ func (s *settings) workloads(m *machine) ([]workload, error) {
 					elementType: p.elementType, reduction: p.reduction,
 					Ranks: s.Ranks, Root: root, Unalign: s.Unalign, Calls: s.calls(m.gpu(), size), Replays: s.Replays,
 					Warmup: s.Warmup, Checks: s.Checks, Seed: uint64(len(rows)), Timeout: s.Timeout,
+					FirstCallUntimed: s.HostTime || s.BesideCompute,
 				}
 				if s.NCCL != nil {
 					w.RotationBytes = m.rotationBytes()

@@ -24,25 +24,33 @@ A wrong element makes the exit status non-zero.`
 
 const benchExamples = `  weft bench COLLECTIVE
   weft bench COLLECTIVE -b 1K -e 256M -f 2 -g 8 -d float,bfloat16 -G 1
-  weft bench COLLECTIVE -b 1K -e 4M -f 2 --vs nccl -J results.json
+  weft bench COLLECTIVE -b 1K -e 4M -f 2 --vs nccl -J results.json --plot
+  weft bench COLLECTIVE --host-time --percentiles
   weft bench COLLECTIVE --device cpu -g 3 --algo ring
   weft bench COLLECTIVE --check-model --seed 7`
 
 func newBenchCommand() *cobra.Command {
+	const known = "allreduce, allgather, reducescatter, broadcast, reduce or alltoall"
+	f := &benchFlags{}
 	cmd := &cobra.Command{
-		Use:     "bench",
-		Short:   "Time and check a collective, alone or beside NCCL",
-		Long:    "Time and check a collective, alone or beside NCCL.\n\n" + benchHelp,
-		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", "allreduce"),
-		RunE: func(_ *cobra.Command, args []string) error {
-			const known = "allreduce, allgather, reducescatter, broadcast, reduce or alltoall"
-			if len(args) > 0 {
+		Use:     "bench COLLECTIVE,COLLECTIVE...",
+		Short:   "Time and check collectives, alone or beside NCCL",
+		Long:    "Time and check collectives, alone or beside NCCL. Those in a list share one set-up.\n\n" + benchHelp,
+		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", "allreduce") + "\n  weft bench allreduce,allgather,reducescatter --vs nccl",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch {
+			case len(args) == 0:
+				return errors.New("name a collective: " + known)
+			case !strings.Contains(args[0], ","):
 				return fmt.Errorf("unknown collective %q; use %s", args[0], known)
+			case len(args) > 1:
+				return fmt.Errorf("unexpected argument %q; a list of collectives has commas and no spaces", args[1])
 			}
-			return errors.New("name a collective: " + known)
+			f.config.Collective = args[0]
+			return f.run(cmd)
 		},
-		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true}, // the missing collective is the error
 	}
+	f.declare(cmd)
 	cmd.AddCommand(
 		newCollectiveCommand("allreduce", "Time AllReduce: every rank gets the reduction of all inputs"),
 		newCollectiveCommand("allgather", "Time AllGather: every rank gets all inputs, in rank order"),
@@ -50,6 +58,7 @@ func newBenchCommand() *cobra.Command {
 		newCollectiveCommand("broadcast", "Time Broadcast: every rank gets the root's input"),
 		newCollectiveCommand("reduce", "Time Reduce: the root gets the reduction of all inputs"),
 		newCollectiveCommand("alltoall", "Time AllToAll: each rank gets its share of every input"),
+		newReportCommand(),
 	)
 	return cmd
 }
@@ -58,6 +67,7 @@ func newBenchCommand() *cobra.Command {
 type benchFlags struct {
 	config                  bench.Config
 	sizes                   sizeFlags
+	plot                    plotFlags
 	root, versus, library   string
 	register, timeoutInSecs int
 }
@@ -70,16 +80,28 @@ func newCollectiveCommand(name, summary string) *cobra.Command {
 		Long:    summary + ".\n\n" + benchHelp,
 		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", name),
 		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := f.finish(cmd.Flags().Changed); err != nil {
-				return err
-			}
-			_, err := bench.Run(cmd.Context(), f.config, cmd.OutOrStdout())
-			return err
-		},
+		RunE:    func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
 	}
 	f.declare(cmd)
 	return cmd
+}
+
+func (f *benchFlags) run(cmd *cobra.Command) error {
+	if err := f.finish(cmd.Flags().Changed); err != nil {
+		return err
+	}
+	if err := f.plot.finish(cmd.Flags().Changed, f.config.JSONPath); err != nil {
+		return err
+	}
+	results, err := bench.Run(cmd.Context(), f.config, cmd.OutOrStdout())
+	if err != nil || !f.plot.wanted {
+		return err
+	}
+	studies, err := bench.Pool(results)
+	if err != nil {
+		return err
+	}
+	return f.plot.draw(cmd, studies)
 }
 
 func (f *benchFlags) declare(cmd *cobra.Command) {
@@ -97,11 +119,11 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.StringSliceVarP(&c.Ops, "op", "o", []string{"sum"}, "`list` of sum, prod, min, max, avg, mulsum, and, or, xor; or all")
 	flags.StringVarP(&f.root, "root", "r", "0", "root `rank` of broadcast and reduce, or all")
 	flags.IntVarP(&c.Checks, "check", "c", 1, "checked calls per row and placement")
-	flags.IntVarP(&c.Replays, "cudagraph", "G", 0, "capture the loop as a graph and replay it this often (default 0, or 1 with --vs)")
+	flags.IntVarP(&c.Replays, "cudagraph", "G", 0, "capture the loop as a graph and replay it this often (default 0; 1 with --vs, unless --host-time)")
 	flags.IntVarP(&f.register, "local_register", "R", 2, "2 for symmetric buffers; 0 or 1 for plain ones")
 	flags.IntVarP(&c.Unalign, "unalign", "u", 0, "start the buffers at this element")
 	flags.IntVarP(&f.timeoutInSecs, "timeout", "T", 0, "fail a check or a repeat that takes more than this many `seconds`")
-	flags.StringVarP(&c.JSONPath, "output_file", "J", "", "save the results as JSON in this `file`")
+	flags.StringVarP(&c.JSONPath, "output_file", "J", "", "save the results as JSON in this `file`, and as CSV beside it")
 	flags.StringSliceVar(&c.Devices, "device", []string{"auto"}, "auto, cpu, or a `list` such as cuda:0,cuda:1")
 	flags.StringVar(&c.Transport, "transport", "auto", "auto, fabric, mapped or cpu")
 	flags.StringVar(&c.Algorithm, "algo", "auto", "auto, one-shot, two-shot, ring, tree, multimem or hierarchical")
@@ -113,6 +135,11 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.IntVar(&c.MaxCTAs, "max-ctas", 0, "CTA budget of each rank (default the communicator's)")
 	flags.BoolVar(&c.CheckModel, "check-model", false, "run on cpu under the checking model, which stops at a broken rule of CFT")
 	flags.Uint64Var(&c.Seed, "seed", 0, "the checking model's seed")
+	flags.BoolVar(&c.Floor, "floor", false, "also time the floor and a memory copy of the same traffic, as --vs does")
+	flags.BoolVar(&c.HostTime, "host-time", false, "also time the host's part of one call with no graph, beside a bare kernel launch")
+	flags.BoolVar(&c.Percentiles, "percentiles", false, "also time single calls, and show their p50 and p99")
+	flags.BoolVar(&c.BesideCompute, "beside-compute", false, "keep a compute-bound kernel on the SMs that --max-ctas leaves")
+	f.plot.declare(cmd, "that of -J, or "+defaultPlotPrefix)
 	flags.StringVar(&f.versus, "vs", "", "compare with this `library`: nccl")
 	flags.StringVar(&f.library, "nccl-lib", "", "`path` of libnccl.so.2 (default $WEFT_NCCL_LIB, or the loader's path)")
 }
@@ -163,7 +190,7 @@ func (f *benchFlags) finishComparison(given func(flag string) bool) error {
 		return fmt.Errorf("--vs: finding this program to start its workers: %w", err)
 	}
 	f.config.NCCL = &bench.NCCLConfig{Library: f.library, Worker: []string{program, workerCommandName}}
-	if !given("cudagraph") {
+	if !given("cudagraph") && !f.config.HostTime {
 		f.config.Replays = 1 // a launch costs more than a small collective, and would hide the difference
 	}
 	return nil

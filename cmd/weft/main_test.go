@@ -80,7 +80,7 @@ func TestBadCommandLines(t *testing.T) {
 }
 
 func TestComparisonReplaysGraphsUnlessTold(t *testing.T) {
-	for line, want := range map[string]int{"": 0, "--vs nccl": 1, "--vs nccl -G 0": 0, "--vs nccl -G 3": 3} {
+	for line, want := range map[string]int{"": 0, "--vs nccl": 1, "--vs nccl -G 0": 0, "--vs nccl -G 3": 3, "--vs nccl --host-time": 0} {
 		flags, cmd := &benchFlags{}, &cobra.Command{}
 		flags.declare(cmd)
 		require.NoError(t, cmd.ParseFlags(strings.Fields(line)))

@@ -3,11 +3,9 @@
 // DESTINATIONS it sums nothing, and writes what it read side by side in its own output.
 
 struct Arguments {
-  // The share's address on the first source and on the first destination.
-  unsigned long long source, destination;
-  // The distance from an address on one rank to the same address on the next.
-  unsigned long long rank_stride;
-  unsigned long long units;  // 16 bytes each
+  unsigned long long sources[16], destinations[16];  // the share's address on each
+  unsigned long long units;                          // 16 bytes each
+  unsigned source_count, destination_count;          // for the stand-in on cpu
 };
 
 constexpr int kThreads = 512;
@@ -37,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm) floor_traffic
 #pragma unroll
       for (int rank = 0; rank < SOURCES; rank++) {
         loaded[step][rank] = uint4{};
-        if (unit < args.units) loaded[step][rank] = *unit_at(args.source + rank * args.rank_stride, unit);
+        if (unit < args.units) loaded[step][rank] = *unit_at(args.sources[rank], unit);
       }
     }
 #pragma unroll
@@ -51,11 +49,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm) floor_traffic
         sum.z += loaded[step][rank].z;
         sum.w += loaded[step][rank].w;
         if (DESTINATIONS == 0 && unit < args.units)
-          *unit_at(args.destination, rank * args.units + unit) = loaded[step][rank];
+          *unit_at(args.destinations[0], rank * args.units + unit) = loaded[step][rank];
       }
 #pragma unroll
       for (int rank = 0; rank < DESTINATIONS; rank++) {
-        if (unit < args.units) *unit_at(args.destination + rank * args.rank_stride, unit) = sum;
+        if (unit < args.units) *unit_at(args.destinations[rank], unit) = sum;
       }
     }
   }

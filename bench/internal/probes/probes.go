@@ -1,0 +1,94 @@
+// Package probes holds the benchmark's own kernels. They are plain CUDA, with a loop in C++ standing in on cpu.
+package probes
+
+/*
+#cgo CXXFLAGS: -std=c++17 -O2 -Wall
+void weft_probe_empty(void* machine, const void* args);
+void weft_probe_floor(void* machine, const void* args);
+void weft_probe_repeats(void* machine, const void* args);
+*/
+import "C"
+
+import (
+	_ "embed" // for the kernels' text
+	"fmt"
+	"unsafe"
+
+	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+var (
+	//go:embed floor.cu
+	floorText string
+	//go:embed repeats.cu
+	repeatsText string
+	//go:embed compute.cu
+	computeText string
+)
+
+const (
+	// MaxRanks is the most that the floor serves.
+	MaxRanks = 16
+	// UnitBytes is what the floor moves at a time.
+	UnitBytes = 16
+
+	// The width of each kernel on a GPU. On cpu a launch is one thread.
+	FloorThreads   = 512
+	RepeatsThreads = 256
+	ComputeThreads = 1024
+)
+
+// FloorArgs is floor.cu's Arguments.
+type FloorArgs struct {
+	Sources, Destinations [MaxRanks]device.Ptr
+	Units                 uint64
+	// The counts are built into the GPU's kernel, and read only on cpu.
+	SourceCount, DestinationCount uint32
+}
+
+// RepeatsArgs is repeats.cu's Arguments.
+type RepeatsArgs struct {
+	Data, Matches device.Ptr
+	Bytes, Period uint64
+}
+
+// ComputeArgs is compute.cu's Arguments.
+type ComputeArgs struct {
+	Stop, States device.Ptr
+	Nanoseconds  uint64
+}
+
+// What a CTA of the compute kernel writes to its state.
+const (
+	ComputeRunning = 1 + iota
+	ComputeStopped
+	ComputeExpired
+)
+
+// Bytes returns arguments as a kernel takes them.
+func Bytes[T FloorArgs | RepeatsArgs | ComputeArgs](args *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(args)), unsafe.Sizeof(*args))
+}
+
+// Floor is the kernel that moves a collective's bytes and does nothing else.
+func Floor(sources, destinations int) device.KernelSource {
+	text := fmt.Sprintf("#define SOURCES %d\n#define DESTINATIONS %d\n%s", sources, destinations, floorText)
+	return device.KernelSource{Name: "floor_traffic", Text: text, Threads: FloorThreads, Host: cpurt.NewEntry(C.weft_probe_floor)}
+}
+
+// Repeats is the kernel that counts the bytes which equal the byte a period before.
+func Repeats() device.KernelSource {
+	return device.KernelSource{Name: "count_repeats", Text: repeatsText, Threads: RepeatsThreads, Host: cpurt.NewEntry(C.weft_probe_repeats)}
+}
+
+// Empty is a kernel that takes 8 bytes and does nothing.
+func Empty() device.KernelSource {
+	const text = `extern "C" __global__ void empty(unsigned long long) {}`
+	return device.KernelSource{Name: "empty", Text: text, Threads: 1, Host: cpurt.NewEntry(C.weft_probe_empty)}
+}
+
+// Compute is the kernel that keeps multiprocessors busy. It has no stand-in on cpu.
+func Compute() device.KernelSource {
+	return device.KernelSource{Name: "compute", Text: computeText, Threads: ComputeThreads}
+}

@@ -1,0 +1,159 @@
+package bench
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+const (
+	maxFileBytes = 16 << 20
+	// A call that takes less than a picosecond or more than a day was not measured.
+	leastMicroseconds, mostMicroseconds = 1e-6, 86400e6
+)
+
+// Load reads results that [Run] saved, from a file of at most 16 MiB. An error names the file and the
+// place in it. Load blocks while it reads.
+func Load(path string) (*Results, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	text, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(text) > maxFileBytes {
+		return nil, fmt.Errorf("%s: the file is above the limit of %d MiB", path, maxFileBytes>>20)
+	}
+	results, err := decodeResults(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	results.path = path
+	return results, nil
+}
+
+func decodeResults(text []byte) (*Results, error) {
+	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), text)
+	if err != nil {
+		return nil, err
+	}
+	// The version comes first, since another one may have any other keys.
+	var head struct{ Format *int }
+	switch err := json.Unmarshal(text, &head); {
+	case err != nil:
+		return nil, locate(text, err)
+	case head.Format == nil:
+		return nil, errors.New(`there is no "format", so weft bench did not write this file`)
+	case *head.Format != resultsFormat:
+		return nil, fmt.Errorf("format: the file has version %d, and this weft reads version %d", *head.Format, resultsFormat)
+	}
+	results, decoder := &Results{}, json.NewDecoder(bytes.NewReader(text))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(results); err != nil {
+		return nil, locate(text, err)
+	}
+	return results, results.validate()
+}
+
+// locate adds the line and column to an error of package json.
+func locate(text []byte, err error) error {
+	offset := -1
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		offset = max(int(syntax.Offset)-1, 0)
+	} else if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		offset = max(int(mistyped.Offset)-1, 0)
+		err = fmt.Errorf("%s: want %s, not %.64s", cmp.Or(mistyped.Field, "the file"), mistyped.Type.Kind(), mistyped.Value)
+	} else if key, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
+		offset, err = bytes.Index(text, []byte(key)), fmt.Errorf("unknown key %.64s", key)
+	}
+	if offset < 0 {
+		return err
+	}
+	before := text[:min(offset, len(text))]
+	return fmt.Errorf("line %d, column %d: %w", 1+bytes.Count(before, []byte("\n")), len(before)-bytes.LastIndexByte(before, '\n'), err)
+}
+
+// validate checks what a report relies on, and brings names to their usual spelling.
+func (r *Results) validate() error {
+	c := &r.Config
+	c.fillDefaults()
+	r.Transport.Name = strings.ToLower(r.Transport.Name)
+	err := cmp.Or(
+		within("config.ranks", c.Ranks, 1, maxRanks), within("config.max_ctas", c.MaxCTAs, 1, maxCTAs),
+		within("devices: their number", len(r.Devices), 1, c.Ranks), within("rows: their number", len(r.Rows), 1, maxRows),
+		oneOf("transport.name", r.Transport.Name, "fabric", "mapped", "cpu"),
+	)
+	if err != nil {
+		return err
+	}
+	for i := range r.Rows {
+		row := &r.Rows[i]
+		row.Collective = strings.ToLower(cmp.Or(row.Collective, c.Collective))
+		if err := row.validate(); err != nil {
+			return fmt.Errorf("rows[%d].%w", i, err)
+		}
+	}
+	return nil
+}
+
+func (r *Row) validate() error {
+	dtype, typeErr := find("dtype", elementTypes(), r.DType)
+	r.DType, r.Op = dtype.name, strings.ToLower(r.Op)
+	opErr := oneOf("op", r.Op, "none")
+	if collective(r.Collective).reduces() {
+		_, opErr = find("op", reductions(), r.Op)
+	}
+	err := cmp.Or(oneOf("collective", collective(r.Collective), allCollectives...), typeErr, opErr,
+		within("bytes", r.Bytes, 0, maxBytes), within("count", r.Count, min(r.Bytes, 1), r.Bytes), within("root", r.Root, noRoot, maxRanks-1))
+	if err != nil {
+		return err
+	}
+	for i := range r.Series {
+		s := &r.Series[i]
+		if err := s.validate(r.Count > 0); err != nil {
+			return fmt.Errorf("series[%d].%w", i, err)
+		}
+		if slices.ContainsFunc(r.Series[:i], func(other Series) bool { return other.Subject == s.Subject && other.Mode == s.Mode }) {
+			return fmt.Errorf("series[%d]: %s %s is given twice", i, s.Subject, s.Mode)
+		}
+	}
+	if r.best(subjectWeft, outOfPlace) == nil {
+		return errors.New("series: weft out-of-place is missing")
+	}
+	return nil
+}
+
+func (s *Series) validate(movesData bool) error {
+	s.Subject, s.Mode = strings.ToLower(s.Subject), strings.ToLower(s.Mode)
+	problems := []error{
+		oneOf("subject", s.Subject, subjectWeft, subjectNCCLPlain, subjectNCCLWindows, subjectNCCLWide,
+			subjectFloor+"1x", subjectFloor+"2x", subjectCopy, subjectLaunch),
+		oneOf("mode", mode(s.Mode), outOfPlace, inPlace, rotating, single, onHost),
+	}
+	if movesData {
+		problems = append(problems, within("median_us", s.Median, leastMicroseconds, mostMicroseconds))
+	}
+	if s.Wrong != nil {
+		problems = append(problems, within("wrong", *s.Wrong, 0, maxRanks*maxBytes))
+	}
+	return cmp.Or(problems...)
+}
+
+func within[T int | float64](place string, value, least, most T) error {
+	if value < least || value > most {
+		return fmt.Errorf("%s: %v is not from %v to %v", place, value, least, most)
+	}
+	return nil
+}

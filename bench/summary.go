@@ -1,0 +1,161 @@
+package bench
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strings"
+	"text/tabwriter"
+)
+
+// bandwidthFrom is the size from which a collective should be near the floor.
+const bandwidthFrom = 256 << 20
+
+// figure is a line of a summary: one quotient over a span of sizes.
+type figure struct {
+	name        string
+	span        span
+	over, under func(*Row) *Series
+	// lowIsBad says which extreme is the worst.
+	lowIsBad bool
+}
+
+type span struct {
+	name     string
+	from, to int
+}
+
+func figures() []figure {
+	series := func(subject string, m mode) func(*Row) *Series {
+		return func(r *Row) *Series { return r.best(subject, m) }
+	}
+	cold := func(subject string) func(*Row) *Series { return func(r *Row) *Series { return r.cold(subject) } }
+	weft, best, plain := series(subjectWeft, outOfPlace), series(subjectNCCL, outOfPlace), series(subjectNCCLPlain, outOfPlace)
+	floor, copied := series(subjectFloor, outOfPlace), series(subjectCopy, outOfPlace)
+	all, small := span{"all", 0, maxBytes}, span{"1 KiB to 4 MiB", latencyFrom, latencyTo}
+	return []figure{
+		{"NCCL best / Weft", small, best, weft, true},
+		{"NCCL best / Weft", all, best, weft, true},
+		{"NCCL plain / Weft", small, plain, weft, true},
+		{"NCCL plain / Weft", all, plain, weft, true},
+		{"NCCL best / Weft, rotating", small, cold(subjectNCCL), cold(subjectWeft), true},
+		{"NCCL / Weft, host time", all, series(subjectNCCL, onHost), series(subjectWeft, onHost), true},
+		{"Weft / floor", small, weft, floor, false},
+		{"Weft / floor", span{"from 256 MiB", bandwidthFrom, maxBytes}, weft, floor, false},
+		{"Weft / copy", span{"from 32 MiB", largeBytes, maxBytes}, weft, copied, false},
+	}
+}
+
+// sample is a value with the row that it came from.
+type sample struct {
+	value float64
+	tied  bool
+	place string
+}
+
+func (f figure) samples(curves []Curve, combine func(over, under float64) float64) (samples []sample) {
+	for _, c := range curves {
+		for _, p := range c.Points {
+			over, under := f.over(p.row), f.under(p.row)
+			if over != nil && under != nil && p.Bytes >= f.span.from && p.Bytes <= f.span.to {
+				place := fmt.Sprintf("%s, %d ranks, %d B", strings.TrimPrefix(c.String(), c.Collective+" "), c.Ranks, p.Bytes)
+				samples = append(samples, sample{combine(over.Median, under.Median), tied(over.Median, under.Median), place})
+			}
+		}
+	}
+	slices.SortStableFunc(samples, func(a, b sample) int { return cmp.Compare(a.value, b.value) })
+	return samples
+}
+
+func quotient(over, under float64) float64 { return over / under }
+
+func geometricMeanOf(samples []sample) string {
+	if len(samples) == 0 {
+		return "-"
+	}
+	sum := 0.0
+	for _, s := range samples {
+		sum += math.Log(s.value)
+	}
+	return fmt.Sprintf("%.2f", math.Exp(sum/float64(len(samples))))
+}
+
+// Summarize prints each collective's figures, pooled over its ranks, dtypes and ops: geometric means, the
+// worst row, and the distance from the floor. It blocks only if out does.
+func (s *Study) Summarize(out io.Writer) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	line := func(cells ...string) { _, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) } // Flush reports a failure
+	line(strings.Join(s.Conditions, "; "))
+	line(`A mean is geometric, over the rows that have both times. "behind" counts those where Weft is slower by more than a tie.`)
+	for _, name := range allCollectives {
+		curves := slices.DeleteFunc(slices.Clone(s.Curves), func(c Curve) bool { return c.Collective != string(name) })
+		if len(curves) > 0 {
+			line()
+			summarize(curves, line)
+		}
+	}
+	return table.Flush()
+}
+
+func summarize(curves []Curve, line func(cells ...string)) {
+	var layouts, types []string
+	var ranks []int
+	for _, c := range curves {
+		if layout := fmt.Sprintf("%s (CTA budget %d)", c.Layout, c.CTAs); !slices.Contains(layouts, layout) {
+			layouts = append(layouts, layout)
+		}
+		types, ranks = append(types, c.DType), append(ranks, c.Ranks)
+	}
+	ranks = slices.Compact(slices.Sorted(slices.Values(ranks)))
+	line(fmt.Sprintf("%s of %s: %s", curves[0].Collective, strings.Join(slices.Compact(types), ", "), strings.Join(layouts, ", ")))
+	lines := [][]string{{"", "sizes", "rows", "mean"}}
+	for _, n := range ranks {
+		lines[0] = append(lines[0], fmt.Sprint(n, " ranks"))
+	}
+	lines[0] = append(lines[0], "behind", "worst", "at")
+	for _, f := range figures() {
+		if cells := f.cells(curves, ranks); cells != nil {
+			lines = append(lines, cells)
+		}
+	}
+	if len(lines) == 1 {
+		lines = [][]string{{"No row has NCCL or a bound to compare with: measure with --vs nccl or --floor."}}
+	}
+	for _, cells := range lines {
+		line(cells...)
+	}
+	host := figure{
+		span: span{to: maxBytes},
+		over: func(r *Row) *Series { return r.best(subjectWeft, onHost) }, under: func(r *Row) *Series { return r.best(subjectLaunch, onHost) },
+	}
+	if extra := host.samples(curves, func(weft, bare float64) float64 { return weft - bare }); len(extra) > 0 {
+		worst := extra[len(extra)-1]
+		line(fmt.Sprintf("Host time above a bare launch, over %d rows: median %.2f us, worst %.2f us at %s",
+			len(extra), extra[len(extra)/2].value, worst.value, worst.place))
+	}
+}
+
+// cells returns a figure's line, or nil if no row has it.
+func (f figure) cells(curves []Curve, ranks []int) []string {
+	samples := f.samples(curves, quotient)
+	if len(samples) == 0 {
+		return nil
+	}
+	cells := []string{f.name, f.span.name, fmt.Sprint(len(samples)), geometricMeanOf(samples)}
+	for _, n := range ranks {
+		own := slices.DeleteFunc(slices.Clone(curves), func(c Curve) bool { return c.Ranks != n })
+		cells = append(cells, geometricMeanOf(f.samples(own, quotient)))
+	}
+	worst, behind := samples[len(samples)-1], 0
+	if f.lowIsBad {
+		worst = samples[0]
+	}
+	for _, s := range samples {
+		if !s.tied && s.value < 1 == f.lowIsBad {
+			behind++
+		}
+	}
+	return append(cells, fmt.Sprint(behind), fmt.Sprintf("%.2f", worst.value), worst.place)
+}

@@ -1,0 +1,74 @@
+package bench
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+)
+
+// tables prints, as comments, what was measured beyond nccl-tests' columns.
+func (r *report) tables(results *Results) {
+	rows, c := slices.DeleteFunc(slices.Clone(results.Rows), func(row Row) bool { return row.Count == 0 }), &results.Config
+	if len(rows) == 0 || c.NCCL == nil && !c.Floor && !c.HostTime && !c.Percentiles {
+		return
+	}
+	if c.NCCL != nil {
+		r.comparison(results, rows)
+	} else if c.Floor {
+		r.bounds(results, rows)
+	}
+	if c.HostTime {
+		r.hostTimes(rows)
+	}
+	if c.Percentiles {
+		r.percentiles(rows)
+	}
+	r.comment("")
+}
+
+// table returns a function that prints a line: a row's size, type, op and root, then cells of these widths.
+func (r *report) table(widths ...int) func(cells ...string) {
+	widths = append([]int{11, 9, 6, 5}, widths...)
+	return func(cells ...string) { r.line("#" + alignRight(cells, widths)[1:]) }
+}
+
+func (r *Row) cells(more ...string) []string {
+	return append([]string{strconv.Itoa(r.Bytes), r.DType, r.Op, strconv.Itoa(r.Root)}, more...)
+}
+
+func (r *report) bounds(results *Results, rows []Row) {
+	r.comment("\nWeft against its bounds, out of place, in microseconds. " + describeRanks(results) + ".")
+	r.comment("The floor moves the same bytes with no synchronisation. From 32 MiB on one device, a memory copy has the same traffic.\n")
+	table := r.table(9, 9, 11, 9, 11)
+	table("size", "type", "redop", "root", "Weft", "floor", "Weft/floor ", "copy", "Weft/copy ")
+	for _, row := range rows {
+		weft, floor, copied := row.best(subjectWeft, outOfPlace), row.best(subjectFloor, outOfPlace), row.best(subjectCopy, outOfPlace)
+		table(row.cells(formatTime(weft), formatTime(floor), formatRatio(weft, floor), formatTime(copied), formatRatio(weft, copied))...)
+	}
+	r.warnings(rows)
+}
+
+func (r *report) hostTimes(rows []Row) {
+	r.comment("\nThe host's microseconds in one enqueueing call from Go, with no graph and room in the queue. Ranks take turns.")
+	r.comment("A bare launch is an empty kernel through the same binding. NCCL is its quickest set-up; the ratio is its time over Weft's.\n")
+	table := r.table(9, 12, 11, 9, 7)
+	table("size", "type", "redop", "root", "Weft", "bare launch", "Weft - bare", "NCCL", "ratio ")
+	for _, row := range rows {
+		weft, bare, nccl := row.best(subjectWeft, onHost), row.best(subjectLaunch, onHost), row.best(subjectNCCL, onHost)
+		table(row.cells(formatTime(weft), formatTime(bare), fmt.Sprintf("%+.2f", weft.Median-bare.Median), formatTime(nccl), formatRatio(nccl, weft))...)
+	}
+}
+
+func (r *report) percentiles(rows []Row) {
+	r.comment("\nSingle calls, out of place, in microseconds. Each is launched alone and timed between two events, on its slowest rank,")
+	r.comment("so a small one shows the cost of a launch and an event. NCCL is the set-up with the lowest median.\n")
+	table := r.table(7, 9, 9, 9, 9)
+	table("size", "type", "redop", "root", "calls", "Weft p50", "Weft p99", "NCCL p50", "NCCL p99")
+	for _, row := range rows {
+		weft, theirs := row.best(subjectWeft, single), []string{"-", "-"}
+		if nccl := row.best(subjectNCCL, single); nccl != nil {
+			theirs = []string{formatMicroseconds(nccl.P50), formatMicroseconds(nccl.P99)}
+		}
+		table(row.cells(strconv.Itoa(weft.Samples), formatMicroseconds(weft.P50), formatMicroseconds(weft.P99), theirs[0], theirs[1])...)
+	}
+}

@@ -1,0 +1,135 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/weft-gpu/weft/cftdev"
+)
+
+// maxSingleCalls bounds the events that a rank holds.
+const maxSingleCalls = 200
+
+func microseconds(d time.Duration) float64 { return d.Seconds() * 1e6 }
+
+func (d *driver) time(ctx context.Context, m mode) (times []float64, err error) {
+	ctx, cancel := d.w.withTimeout(ctx)
+	defer cancel()
+	if m == rotating {
+		if err := d.team.each(ctx, d.evict); err != nil {
+			return nil, err
+		}
+	}
+	err = d.team.besideCompute(ctx, cmp.Or(d.w.Timeout, computeLimit), func() (err error) {
+		times = make([]float64, 1)
+		switch m {
+		case single:
+			times, err = d.timeSingles(ctx)
+		case onHost:
+			times[0], err = d.timeHost(ctx)
+		default:
+			times[0], err = d.timeLoop(ctx, m)
+		}
+		return err
+	})
+	return times, err
+}
+
+// timeLoop returns the slowest rank's microseconds per call.
+func (d *driver) timeLoop(ctx context.Context, m mode) (float64, error) {
+	timed, leadIn, passes := d.loops[m], d.leadIns[m], max(d.w.Replays, 1)
+	if m == rotating {
+		// A second pass would find a small rotation in L2.
+		leadIn, passes = d.leadIns[outOfPlace], 1
+	}
+
+	// The untimed lead-in brings the ranks into step on the device, so that the
+	// host's skew falls before the start event.
+	begin := func(ctx context.Context, r *rank) error { return d.launch(ctx, r, leadIn) }
+	if d.independent && d.w.bytes() >= largeBytes {
+		// A rank that started late would have the memory system to itself for a while.
+		err := d.team.each(ctx, func(ctx context.Context, r *rank) error {
+			return errors.Join(d.launch(ctx, r, leadIn), r.stream.Record(r.ready))
+		})
+		if err != nil {
+			return 0, err
+		}
+		begin = d.awaitNeighbours
+	}
+	elapsed := make([]time.Duration, len(d.team.ranks))
+	err := d.team.each(ctx, func(ctx context.Context, r *rank) (err error) {
+		if err := errors.Join(begin(ctx, r), r.stream.Record(r.start)); err != nil {
+			return err
+		}
+		for range passes {
+			if err := d.launch(ctx, r, timed); err != nil {
+				return err
+			}
+		}
+		if err := errors.Join(r.stream.Record(r.stop), d.library.wait(ctx, r)); err != nil {
+			return err
+		}
+		elapsed[r.index], err = r.stop.Since(r.start)
+		return err
+	})
+	return microseconds(slices.Max(elapsed)) / float64(passes*timed.calls), err
+}
+
+// timeSingles launches calls one by one with an event between them, and returns each call's
+// microseconds on its slowest rank.
+func (d *driver) timeSingles(ctx context.Context) ([]float64, error) {
+	calls := min(d.w.Calls, maxSingleCalls)
+	if err := d.team.each(ctx, func(_ context.Context, r *rank) error { return r.makeMarks(calls + 1) }); err != nil {
+		return nil, err
+	}
+	err := d.team.each(ctx, func(ctx context.Context, r *rank) error {
+		for _, mark := range r.marks[:calls+1] { // the first call is the lead-in
+			if err := errors.Join(d.launch(ctx, r, d.loops[single]), r.stream.Record(mark)); err != nil {
+				return err
+			}
+		}
+		return d.library.wait(ctx, r)
+	})
+	if err != nil {
+		return nil, err
+	}
+	times := make([]float64, calls)
+	for _, r := range d.team.ranks {
+		for call := range times {
+			elapsed, err := r.marks[call+1].Since(r.marks[call])
+			if err != nil {
+				return nil, err
+			}
+			times[call] = max(times[call], microseconds(elapsed))
+		}
+	}
+	return times, nil
+}
+
+func (d *driver) awaitNeighbours(_ context.Context, r *rank) error {
+	for _, other := range d.team.ranksOn(r.device) {
+		if other != r {
+			if err := r.stream.WaitEvent(other.ready); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// evict has the first rank of each device empty its L2.
+func (d *driver) evict(ctx context.Context, r *rank) (err error) {
+	if d.team.ranksOn(r.device)[0] != r {
+		return nil
+	}
+	a, half := &d.arenas[r.index], d.w.RotationBytes
+	if a.eviction.Len() == 0 {
+		if a.eviction, err = r.device.Alloc(cftdev.Uint8, 2*half); err != nil {
+			return err
+		}
+	}
+	return errors.Join(cftdev.Copy(r.stream, a.eviction.Slice(0, half), a.eviction.Slice(half, 2*half)), r.stream.Sync(ctx))
+}
