@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -50,7 +51,9 @@ func decodeResults(text []byte) (*Results, error) {
 		return nil, err
 	}
 	// The version comes first, since another one may have any other keys.
-	var head struct{ Format *int }
+	var head struct {
+		Format *int `json:"format"`
+	}
 	switch err := json.Unmarshal(text, &head); {
 	case err != nil:
 		return nil, locate(text, err)
@@ -75,6 +78,8 @@ func locate(text []byte, err error) error {
 	} else if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		offset = max(int(mistyped.Offset)-1, 0)
 		err = fmt.Errorf("%s: want %s, not %.64s", cmp.Or(mistyped.Field, "the file"), mistyped.Type.Kind(), mistyped.Value)
+	} else if _, ok := errors.AsType[*time.ParseError](err); ok {
+		err = errors.New("started: want a time such as 2026-01-31T12:00:00Z")
 	} else if key, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
 		offset, err = bytes.Index(text, []byte(key)), fmt.Errorf("unknown key %.64s", key)
 	}
@@ -97,6 +102,9 @@ func (r *Results) validate() error {
 	)
 	if err != nil {
 		return err
+	}
+	if i := slices.IndexFunc(r.Devices, func(d Device) bool { return strings.TrimSpace(d.Name) == "" }); i >= 0 {
+		return fmt.Errorf("devices[%d].name: it is empty, and a figure must name its hardware", i)
 	}
 	for i := range r.Rows {
 		row := &r.Rows[i]

@@ -112,6 +112,8 @@ func TestDamagedFilesAreRefusedWithTheirPlace(t *testing.T) {
 		"line 6, column 24: rows.bytes: want int":        with(`"bytes": 8`, `"bytes": "8"`),
 		`line 7, column 60: unknown key "median"`:        with("median_us", "median"),
 		"config.ranks: 0 is not from 1 to 16":            with(`"ranks": 2`, `"ranks": 0`),
+		"devices[0].name: it is empty":                   with("Test GPU", ""),
+		"started: want a time":                           with(`"format": 1`, `"format": 1, "started": "today"`),
 		"devices: their number: 0":                       with(`{"name": "Test GPU"}`, ""),
 		`rows[0].dtype: unknown value "../x"`:            with("float", "../x"),
 		"rows[0].series[0].median_us: -2.5 is not":       with("2.5", "-2.5"),
