@@ -22,7 +22,7 @@ import (
 // redundantSteps says why the model finds nothing when a step is left out. See stepName for the keys.
 func redundantSteps() map[string]string {
 	const vote = "a vote, which orders no memory: it makes threads give up together after a wait has failed"
-	const kernelEnd = "the model assumes that a kernel's end is a release; CFT does not promise it, so the fence stays"
+	const kernelEnd = "the model assumes that a kernel's end is a release and an acquire; CFT does not promise it, so the fence stays"
 	const pullRed = "queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);"
 	return map[string]string{
 		"warp sync, channel.cuh: if (!Warp::all(heard)) return false;":       vote,
@@ -46,6 +46,7 @@ func redundantSteps() map[string]string {
 			"a caller reuse the queue's memory at once, and the collectives do not",
 
 		"release generic to fabric, channel.cuh: if (isDirect()) releaseEarlierKernels();":          kernelEnd,
+		"acquire fabric to generic, direct.cuh: acquireTransfers();":                                kernelEnd,
 		"release generic to fabric, offloading.cuh: if (from.isMailbox()) releaseEarlierKernels();": kernelEnd,
 	}
 }
@@ -71,7 +72,7 @@ func mutationScenarios() (scenarios []scenario) {
 	emulating.counts, scrubbing.firstCall = false, scrubbingCall-1
 
 	small := floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 3000, false)
-	direct := floats(plan.AllReduce, collectives.TwoShot, collectives.Bulk, 1000, true)
+	direct := floats(plan.AllReduce, collectives.TwoShot, collectives.Bulk, 6000, true)
 	packets, bulk := route{collectives.TwoShot, collectives.Packet}, route{collectives.TwoShot, collectives.Bulk}
 	add(roomy, small)
 	for _, protocol := range protocols {
