@@ -4,14 +4,14 @@ package tuning
 
 var cpuProfile = Profile{
 	Name: "cpu", Basis: "fitted to Weft's timings with 2 and 4 ranks on two busy cores of an AMD EPYC", Ranks: 4,
-	WrittenOut: Costs{Launch: 3.07, Exchange: 5.14, Step: 1.58, Signal: 0.694, Crowding: 0.663,
-		CTARate: 7.98, CacheRate: 18.3, MemoryRate: 6.88, Polling: 0.0188},
-	Packet: Costs{Launch: 2.39, Exchange: 8.44, Step: 0.851, Signal: 0.425, Crowding: 1.53,
-		CTARate: 8.65, CacheRate: 17.7, MemoryRate: 3.42, Polling: 0.0167},
-	Counted: Costs{Launch: 0.486, Exchange: 1.6, Step: 0.11, Signal: 0.338, Crowding: 0.67,
-		CTARate: 17, CacheRate: 37.8, MemoryRate: 11.5, Polling: 0.00576},
-	Bulk: Costs{Launch: 0.487, Exchange: 0.453, Step: 0.112, Signal: 0.115, Crowding: 0.664,
-		CTARate: 17, CacheRate: 26.7, MemoryRate: 10.6, Polling: 0.00111},
-	Hello: 11.7, GeneralStep: 5.32, General: 10.5, CacheBytes: 381000, MailCacheBytes: 566000, Counts: true, Host: true,
+	WrittenOut: Costs{Launch: 1.25, Exchange: 1.1, Step: 0.533, Signal: 0.811, Crowding: 0.345,
+		CTARate: 2.88, CacheRate: 10.9, MemoryRate: 3.57, Polling: 0.0184},
+	Packet: Costs{Launch: 1.94, Exchange: 2.59, Step: 0.608, Signal: 0.568, Crowding: 0.184,
+		CTARate: 2.54, CacheRate: 7.3, MemoryRate: 2.11, Polling: 0.0165},
+	Counted: Costs{Launch: 0.0461, Exchange: 0.22, Step: 0.0783, Signal: 0.0501, Crowding: 0.564,
+		CTARate: 12.3, CacheRate: 14.1, MemoryRate: 13.2, Polling: 0.00447},
+	Bulk: Costs{Launch: 0.157, Exchange: 0.684, Step: 0.0689, Signal: 0.0167, Crowding: 0.542,
+		CTARate: 13.1, CacheRate: 11.8, MemoryRate: 14.9, Polling: 0.000661},
+	Hello: 4.43, GeneralStep: 0.0533, General: 4.58, CacheBytes: 1.62e+06, MailCacheBytes: 288000, Counts: true, Host: true,
 	Doubt: [7]float64{0, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05},
 }

@@ -136,7 +136,7 @@ func (p *point) heat(ctx context.Context, choices []Choice) error {
 	if err := p.measure(ctx, choices, 1); err != nil {
 		return err
 	}
-	return p.measure(ctx, p.ranked(hopefulMargin), heatRepeats)
+	return p.measure(ctx, slices.Concat(p.preferred, p.ranked(hopefulMargin)), heatRepeats)
 }
 
 // search times each plan with its defaults, varies the CTAs and the tile of the best, and decides.
@@ -159,11 +159,10 @@ func (p *point) search(ctx context.Context, prune float64) error {
 		return err
 	}
 	// One more step reaches the choices that differ from a leader in both.
-	if best := p.ranked(1); len(best) > 0 {
-		if i := slices.IndexFunc(leaders, best[0].samePlan); i >= 0 && p.time(best[0])*tie < p.time(leaders[i]) {
-			if err := p.heat(ctx, neighbours(candidates, best[0])); err != nil {
-				return err
-			}
+	near := p.ranked(finalistMargin)
+	if i := slices.IndexFunc(near, func(c Choice) bool { return !slices.Contains(leaders, c) && c.samePlan(near[0]) }); i >= 0 {
+		if err := p.heat(ctx, neighbours(candidates, near[i])); err != nil {
+			return err
 		}
 	}
 	return p.decide(ctx, nil)

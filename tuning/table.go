@@ -1,6 +1,7 @@
 package tuning
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -108,7 +109,7 @@ func (t *Table) String() string {
 	if t == nil {
 		return "none"
 	}
-	hash := sha256.Sum256(fmt.Append(nil, t.Fingerprint, t.GroupSize, t.Entries))
+	hash := sha256.Sum256(bytes.ToLower(fmt.Appendf(nil, "%#v", *t)))
 	return fmt.Sprintf("%x", hash[:6])
 }
 

@@ -160,6 +160,9 @@ func (e *Estimator) ByRule(d Descriptor) tuning.Choice {
 // rule, which the model replaces only where it is in no doubt. It allocates nothing.
 func (e *Estimator) best(d Descriptor) (r tuning.Range) {
 	m := &e.team.machine
+	if m.Ranks == 1 {
+		return r
+	}
 	score := func(c tuning.Candidate) float64 {
 		if d.Collective.Reduces() && !c.RoundsOnce() {
 			return c.Predicted * roundingHandicap

@@ -50,7 +50,11 @@ func newMachine(endpoints device.Endpoints, devices []*device.Device, config *Co
 		m.Sharing = max(m.Sharing, sharing[ids[rank]])
 	}
 	if m.Profile = config.Profile; m.Profile.Name == "" {
-		m.Profile = tuning.ProfileFor(devices[0].Info().Arch, len(sharing))
+		arch := devices[0].Info().Arch
+		if config.Model != nil { // What is worth checking is what a GPU would run.
+			arch = 90
+		}
+		m.Profile = tuning.ProfileFor(arch, len(sharing))
 	}
 	m.Switches = endpoints.Mode.Multicast && m.Profile.SwitchRate > 0
 	seen := MachineOf(ids)

@@ -1,6 +1,10 @@
 package engine
 
 import (
+	"math/bits"
+	"sync"
+	"sync/atomic"
+
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -11,32 +15,34 @@ const smallestModelled, largestModelled = 64, 1 << 30
 // byCase has ranges for each collective, group of elements and kind of buffer.
 type byCase [plan.Barrier][tuning.General64 + 1][tuning.Plain + 1][]tuning.Range
 
-// steering makes the automatic choices. It is made once for all ranks, and never changed.
+// steering makes the automatic choices. It is made once for all ranks.
 type steering struct {
 	estimator *Estimator
 	// channels is the cap that the model's ranges are for.
 	channels     int
 	table, model byCase
+	capped       [256]atomic.Uint64
 }
 
 // newSteering takes a table that suits the team, or nil.
 func newSteering(e *Estimator, channels int, table *tuning.Table) *steering {
 	s, ranks := &steering{estimator: e, channels: channels}, e.team.machine.Ranks
+	var workers sync.WaitGroup
 	for _, c := range tuning.Cases() {
-		model := &s.model[c.Collective]
-		switch {
-		case len(e.routes[c.Collective]) == 0:
-		case ranks == 1:
-			model[c.Elements][c.Buffers] = []tuning.Range{{}}
-		case c.Elements == tuning.Sum16: // The model does not tell the two apart.
-			model[c.Elements][c.Buffers] = model[tuning.Sum32][c.Buffers]
-		default:
-			d := Typical(c, 0, ranks, channels)
+		if len(e.routes[c.Collective]) == 0 || c.Elements == tuning.Sum16 {
+			continue
+		}
+		workers.Go(func() {
+			d, model := Typical(c, 0, ranks, channels), &s.model[c.Collective]
 			model[c.Elements][c.Buffers] = tuning.Divide(smallestModelled, largestModelled, func(bytes int64) tuning.Range {
 				return e.best(d.Resized(bytes, ranks))
 			})
-		}
+			if c.Elements == tuning.Sum32 { // The model does not tell the two apart.
+				model[tuning.Sum16][c.Buffers] = model[c.Elements][c.Buffers]
+			}
+		})
 	}
+	workers.Wait()
 	if table != nil {
 		s.adopt(table)
 	}
@@ -68,10 +74,35 @@ func (s *steering) steer(d *Descriptor, m *Machine, table bool) {
 	}
 	if d.Channels == s.channels {
 		d.take(tuning.RangeOf(s.model[d.Collective][elements][buffers], bytes))
-	} else if m.Ranks > 1 {
-		best := s.estimator.best(d.Resized(bytes, m.Ranks))
-		d.take(&best)
+	} else {
+		s.steerCapped(d, tuning.Case{Collective: d.Collective, Elements: elements, Buffers: buffers}, bytes)
 	}
+}
+
+// steerCapped asks the model about a call that lowers the cap. That takes microseconds, so the answer is kept.
+// It depends only on its key, so ranks agree whether or not they find it.
+func (s *steering) steerCapped(d *Descriptor, c tuning.Case, bytes int64) {
+	const sizeBits = 6
+	bytes = min(max(bytes, smallestModelled), largestModelled)
+	shift := bits.Len64(uint64(bytes)) - sizeBits
+	key := uint32(c.Collective) | uint32(c.Elements)<<3 | uint32(c.Buffers)<<6 | uint32(d.Channels)<<8 |
+		uint32(shift)<<17 | uint32(bytes>>shift)<<22
+	if d.mustRoundOnce() {
+		key |= 1 << 28
+	}
+	place := &s.capped[key*0x9e3779b1>>24]
+	kept := place.Load()
+	if uint32(kept) != key {
+		asked := *d
+		asked.Tile = 0
+		best := s.estimator.best(Typical(c, bytes>>shift<<shift, s.estimator.team.machine.Ranks, d.Channels))
+		asked.take(&best)
+		kept = uint64(key) | uint64(asked.Algorithm)<<32 | uint64(asked.Protocol)<<36 | uint64(asked.Tile)<<40 | uint64(asked.Channels)<<48
+		place.Store(kept)
+	}
+	d.Force(Choice{
+		Algorithm: plan.Algorithm(kept >> 32 & 15), Protocol: Protocol(kept >> 36 & 15), Tile: uint8(kept >> 40), Channels: int(kept >> 48),
+	}.Public())
 }
 
 func (d *Descriptor) take(r *tuning.Range) bool {

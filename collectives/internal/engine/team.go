@@ -83,6 +83,9 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 	if t.Fingerprint, err = fingerprintOf(devices, heap.Endpoints().Mode, config.Channels); err != nil {
 		return nil, err
 	}
+	if config.Model != nil {
+		t.Fingerprint.Transport += ", checked"
+	}
 	if t.Found, err = findTable(&config, t.Fingerprint); err != nil {
 		return nil, err
 	}
