@@ -26,6 +26,9 @@ const (
 // device also waits for the device's running kernels to end. Each rank takes under 64 MiB of device
 // memory, and needs a stream of its own.
 //
+// It looks for a tuning table in [github.com/weft-gpu/weft/tuning.Dir], and a damaged one is an
+// error: see [Comm.TuningInfo].
+//
 // Between separate GPUs it first tries each link. On GPUs that may have the [Fabric] transport it also
 // starts this program again as a child process, to try that safely: package initialisers may run there,
 // but main does not. That can take a minute once per boot, and WithTransport([Mapped]) avoids it.

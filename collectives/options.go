@@ -18,7 +18,7 @@ type Algorithm plan.Algorithm
 
 // The algorithms.
 const (
-	// AutoAlgorithm picks by size.
+	// AutoAlgorithm follows a tuning table, or else the cost model: see [Comm.TuningInfo].
 	AutoAlgorithm Algorithm = 0
 	// OneShot sends every rank all that it needs in one exchange. It has the lowest latency.
 	OneShot = Algorithm(plan.OneShot)
@@ -52,7 +52,7 @@ type Protocol engine.Protocol
 
 // The protocols.
 const (
-	// AutoProtocol picks by size and kind of buffer.
+	// AutoProtocol is chosen with the algorithm, or for a forced one by size and kind of buffer.
 	AutoProtocol Protocol = 0
 	// Packet puts a flag in every 16 bytes, so that it needs no fence. It has the lowest latency.
 	Packet = Protocol(engine.Packet)

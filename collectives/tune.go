@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,8 @@ import (
 const (
 	smallestTunedBytes                       = 1 << 10
 	largestTunedBytes, largestHostTunedBytes = 256 << 20, 4 << 20
+	// mostTunedMemory is per device. Well before that, calls run at the memory's rate and only take longer to time.
+	mostTunedMemory = 4 << 30
 )
 
 // Tune measures the ways in which a communicator can carry out its calls, and returns a table of the fastest.
@@ -48,7 +51,7 @@ func VerifyTuning(ctx context.Context, comms []*Comm, table *tuning.Table, optio
 }
 
 // TuningSizes returns the sizes that [Tune] measures by default: from 1 KiB to 256 MiB, or to 4 MiB on cpu, or
-// as far as a quarter of a device's memory allows. It never blocks.
+// as far as 4 GiB or a quarter of a device's memory allows. It never blocks.
 func (c *Comm) TuningSizes() []int64 {
 	largest := int64(largestTunedBytes)
 	comms := c.orZero().group.comms
@@ -62,7 +65,7 @@ func (c *Comm) TuningSizes() []int64 {
 		if !info.GPU {
 			largest = min(largest, largestHostTunedBytes)
 		}
-		for info.MemoryBytes > 0 && largest > smallestTunedBytes && 4*largest*sharing > info.MemoryBytes/4 {
+		for largest > smallestTunedBytes && 4*largest*sharing > min(mostTunedMemory, cmp.Or(info.MemoryBytes/4, mostTunedMemory)) {
 			largest /= 2
 		}
 	}

@@ -21,7 +21,9 @@ const (
 
 	// Each candidate is timed once, the hopeful ones heatRepeats times, and the finalists finalRepeats times.
 	heatRepeats, finalRepeats = 2, 5
-	hopefulMargin             = 2
+	// Calls that take this many microseconds vary little, so their finalists are timed only longRepeats times.
+	longCall, longRepeats = 500, 3
+	hopefulMargin         = 2
 )
 
 // point is the search at one size.
@@ -221,10 +223,14 @@ func (p *point) decide(ctx context.Context, more []Choice) error {
 				finalists = append(finalists, c)
 			}
 		}
-		if !slices.ContainsFunc(finalists, func(c Choice) bool { return len(p.timings[c]) < finalRepeats }) {
+		repeats := finalRepeats
+		if p.time(p.pick) > longCall {
+			repeats = longRepeats
+		}
+		if !slices.ContainsFunc(finalists, func(c Choice) bool { return len(p.timings[c]) < repeats }) {
 			break
 		}
-		if err := p.measure(ctx, finalists, finalRepeats); err != nil {
+		if err := p.measure(ctx, finalists, repeats); err != nil {
 			return err
 		}
 	}

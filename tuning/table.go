@@ -35,7 +35,7 @@ func (f Fingerprint) Mismatch(other Fingerprint) string {
 		{"max_ctas", fmt.Sprint(f.MaxCTAs), fmt.Sprint(other.MaxCTAs)},
 		{"kernels", f.Kernels, other.Kernels},
 	} {
-		if !strings.EqualFold(strings.TrimSpace(field[1]), strings.TrimSpace(field[2])) {
+		if !slices.EqualFunc(strings.Fields(field[1]), strings.Fields(field[2]), strings.EqualFold) {
 			differences = append(differences, fmt.Sprintf("%s %.256q, not %.256q", field[0], field[1], field[2]))
 		}
 	}

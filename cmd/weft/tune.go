@@ -67,7 +67,7 @@ func newTuneCommand() *cobra.Command {
 	flags.StringSliceVar(&f.elements, "elements", nil, "`list` of copy, sum32, sum16, general32, general64 (default all)")
 	flags.StringSliceVar(&f.buffers, "buffers", nil, "`list` of symmetric, plain (default both)")
 	flags.VarP(&f.first, "minbytes", "b", "first size; K, M and G are binary")
-	flags.VarP(&f.last, "maxbytes", "e", "last size (default 256M, or 4M on cpu)")
+	flags.VarP(&f.last, "maxbytes", "e", "last size (default up to 256M, or 4M on cpu)")
 	flags.IntVarP(&f.factor, "stepfactor", "f", 0, "multiply by this between sizes (default 2 from 16K to 16M, else 4)")
 	flags.Float64Var(&f.prune, "prune", tuning.DefaultPrune, "skip plans predicted to take this many `times` as long as the best; inf for none")
 	flags.DurationVar(&f.budget, "budget", 0, "stop measuring after this `time`, such as 30s, and keep the cases that were finished")

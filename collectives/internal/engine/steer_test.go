@@ -26,8 +26,9 @@ func TestALowerCapGetsTheModelsChoiceForItWhateverCameBefore(t *testing.T) {
 			for bytes := int64(1 << 10); bytes <= largestModelled; bytes *= 4 {
 				for _, deterministic := range []bool{false, true} {
 					d := Typical(c, bytes, m.Ranks, 8)
+					best := e.best(d)
 					d.Deterministic = deterministic
-					want, best := d, e.best(d)
+					want := d
 					if want.take(&best) {
 						changed++
 					}
