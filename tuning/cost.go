@@ -29,6 +29,8 @@ type Costs struct {
 	Launch, Exchange, Step float64
 	// Signal is paid for each signal and wait, and Crowding for each step and each CTA on the device.
 	Signal, Crowding float64
+	// Round holds up one CTA in each step of a later round, while the others can use the link.
+	Round float64
 	// CTARate is how fast one CTA reads and writes, and CacheRate how fast a whole device does so in its cache.
 	CTARate, CacheRate float64
 	// MemoryRate is that for what misses the cache.
@@ -65,7 +67,7 @@ func (p *Profile) Check() error {
 	figures := []float64{p.Hello, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.LinkRate, p.SwitchRate}
 	figures = append(figures, p.Doubt[:]...)
 	for _, c := range []Costs{p.WrittenOut, p.Packet, p.Counted, p.Bulk} {
-		figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
+		figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.Round, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
 	}
 	for _, figure := range figures {
 		if !(figure >= 0 && figure <= 1e15) {
@@ -97,7 +99,7 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	piece := min(slice, float64(l.PieceBytes))
 	path := piece * passes
 	polled := flagged * (1 + c.Polling*float64(w.Ranks))
-	ctas := over(path*(float64(w.Busiest.Buffers)+polled*float64(w.Busiest.Mailboxes)), c.CTARate)
+	ctas := over(path*(float64(w.Busiest.Buffers)+polled*float64(w.Busiest.Mailboxes)), c.CTARate) + (rounds-1)*steps*c.Round
 
 	share := slice * sharing / float64(w.Ranks)
 	buffers, mail := share*float64(w.All.Buffers), share*polled*float64(w.All.Mailboxes)

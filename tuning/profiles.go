@@ -29,6 +29,7 @@ func (m published) profile() Profile {
 	launch := m.packetCall - packetHop
 	packet := Costs{Launch: launch, Exchange: packetHop, CTARate: ctaRate}
 	bulk := Costs{Launch: launch, Exchange: (m.bulkCall - launch) / 2, CTARate: ctaRate}
+	packet.Round, bulk.Round = packet.Exchange, bulk.Exchange
 	p := Profile{
 		Name: m.name, Basis: "derived from figures published for other libraries, and never measured with Weft", Ranks: m.ranks,
 		WrittenOut: packet, Packet: packet, Counted: bulk, Bulk: bulk,

@@ -104,15 +104,15 @@ func (o Options) withDefaults() (Options, error) {
 func (o Options) Check() error {
 	for i, c := range o.Cases {
 		if err := c.Check(); err != nil {
-			return fmt.Errorf("Cases[%d]: %w", i, err)
+			return fmt.Errorf("option Cases[%d]: %w", i, err)
 		}
 		if slices.Contains(o.Cases[:i], c) {
-			return fmt.Errorf("Cases[%d]: %v is listed twice", i, c)
+			return fmt.Errorf("option Cases[%d]: %v is listed twice", i, c)
 		}
 	}
 	for i, size := range o.Sizes {
 		if size < 1 || size > MaxBytes || i > 0 && size <= o.Sizes[i-1] {
-			return fmt.Errorf("Sizes[%d] is %d: want rising sizes from 1 to %d", i, size, int64(MaxBytes))
+			return fmt.Errorf("option Sizes[%d] is %d: want rising sizes from 1 to %d", i, size, int64(MaxBytes))
 		}
 	}
 	switch {
