@@ -20,15 +20,23 @@ struct RepeatsArguments {
   uint64_t bytes, period;
 };
 
+template <int kUnits>
+void prefetchAfter(const Unit* run) {
+  constexpr int kAhead = 128, kUnitsPerLine = 4;
+  for (int unit = 0; unit < kUnits; unit += kUnitsPerLine) __builtin_prefetch(run + kAhead + unit);
+}
+
 // Keeps a run of every source and destination streaming at once.
 template <int kUnits>
 void sumAt(const FloorArguments& args, uint64_t first) {
   Unit sum[kUnits] = {};
   for (uint32_t rank = 0; rank < args.sourceCount; ++rank) {
+    prefetchAfter<kUnits>(args.sources[rank] + first);
 #pragma GCC unroll 8
     for (int unit = 0; unit < kUnits; ++unit) sum[unit] += args.sources[rank][first + unit];
   }
   for (uint32_t rank = 0; rank < args.destinationCount; ++rank) {
+    prefetchAfter<kUnits>(args.destinations[rank] + first);
 #pragma GCC unroll 8
     for (int unit = 0; unit < kUnits; ++unit) args.destinations[rank][first + unit] = sum[unit];
   }
