@@ -54,18 +54,14 @@ inline void deliver(const Operation& operation, u8* to, const u8* from, u32 byte
       if (operation.mask >> at % kUnitBytes & 1) to[at] = from[at];
     }
   } else {
-    for (u32 at = 0; at < bytes; at += kUnitBytes) {
-      Unit unit;
-      std::memcpy(&unit, from + at, sizeof unit);
-      storeUnit(to + at, unit);
-    }
+    putUnits(to, from, bytes);
   }
 }
 
 // Carries out a get, or one rank's part of a pullRed. Rounding after every rank is as narrow as the
 // hardware may be.
 inline void fetch(const Operation& operation, u8* to, const u8* from, u32 bytes, bool firstRank) {
-  if (firstRank) return void(std::memcpy(to, from, bytes));
+  if (firstRank) return copyUnits(to, from, bytes, from);
   for (u32 at = 0; at < bytes; at += sizeof(u64)) {
     const u64 word = operation.combine(wordAt(to + at), wordAt(from + at));
     std::memcpy(to + at, &word, sizeof word);
