@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "copy.h"
 #include "cpurt.h"
 #include "fiber.h"
 #include "rules.h"
@@ -34,6 +35,9 @@ class Scheduler : public Machine {
   bool sync(Scope, bool vote, Site) override;
   void pause(bool fruitless) override;
   u64 nanoseconds() override;
+  void copy(u8* to, const u8* from, u32 bytes, const u8* stream) override {
+    copyUnits(to, from, bytes, stream);
+  }
   void reject(const char* text, Site site) override { fault(rule::kOutOfRange, site, "%s", text); }
 
  protected:

@@ -17,7 +17,11 @@ struct Block {
   static constexpr u32 kBytes = kUnits * kUnitBytes;
   static constexpr u32 kSlots = WEFT_CPU ? kUnits : kDepth;
 
+#if WEFT_CPU
+  alignas(64) Unit slots[kSlots];
+#else
   Unit slots[kSlots];
+#endif
 
   // Calls visit(slot, unit) for each of this lane's units among the block's first `units`.
   template <class Visit>
@@ -55,12 +59,22 @@ struct Block {
   // Span is Local or Shared, aligned to 16 bytes.
   template <class Span>
   WEFT_FN void load(Span from, u32 units, Site site = {}) {
+#if WEFT_CPU
+    if (movesAtOnce())
+      return cpu::machine->copy(reinterpret_cast<u8*>(slots), bytesAt(from), units * kUnitBytes,
+                                stream(from));
+#endif
     eachUnit(units,
              [&](u32 slot, u32 unit) { slots[slot] = (from + unit * kUnitBytes).template load<Unit>(site); });
   }
 
   template <class Span>
   WEFT_FN void store(Span to, u32 units, Site site = {}) const {
+#if WEFT_CPU
+    if (movesAtOnce())
+      return cpu::machine->copy(bytesAt(to), reinterpret_cast<const u8*>(slots), units * kUnitBytes,
+                                stream(to));
+#endif
     eachUnit(units, [&](u32 slot, u32 unit) { (to + unit * kUnitBytes).store(slots[slot], site); });
   }
 
@@ -88,6 +102,16 @@ struct Block {
       storeRagged(to + at, slots[slot], lesser(bytes - at, kUnitBytes), site);
     });
   }
+
+#if WEFT_CPU
+ private:
+  // A warp of one lane holds the units in order, and with no model nothing needs to see each access.
+  static bool movesAtOnce() { return Warp::size() == 1 && !cpu::machine->checking; }
+  static u8* bytesAt(Shared place) { return place.operand(); }
+  static u8* bytesAt(Local place) { return reinterpret_cast<u8*>(place.address()); }
+  static const u8* stream(Shared) { return nullptr; }
+  static const u8* stream(Local place) { return bytesAt(place); }
+#endif
 };
 
 }  // namespace weft

@@ -61,6 +61,10 @@ class Machine {
   virtual void pause(bool fruitless) = 0;
   virtual u64 nanoseconds() = 0;
 
+  // Moves whole units between a thread's registers and memory, unobserved. stream, unless null, is the
+  // end that is being walked through.
+  virtual void copy(u8* to, const u8* from, u32 bytes, const u8* stream) = 0;
+
   // Comes just before the access.
   virtual void observe(Access, const u8*, u32, Site) {}
   virtual void fence(Proxy earlier, Proxy later, Order, Site) = 0;
