@@ -42,6 +42,8 @@ type Config struct {
 	Outer string `json:"outer"`
 	// Deterministic turns on [collectives.WithDeterministic].
 	Deterministic bool `json:"deterministic,omitempty"`
+	// NoTable turns on [collectives.WithoutTuningTable].
+	NoTable bool `json:"no_table,omitempty"`
 	// MaxCTAs is each rank's CTA budget. The default is the communicator's.
 	MaxCTAs int `json:"max_ctas"`
 	// Calls is the length of a timed loop. The default depends on the size.

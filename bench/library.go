@@ -49,6 +49,9 @@ func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error
 	if s.CheckModel {
 		options = append(options, collectives.WithModel(collectives.Model{Seed: s.Seed}))
 	}
+	if s.NoTable {
+		options = append(options, collectives.WithoutTuningTable())
+	}
 	if s.MaxCTAs > 0 {
 		options = append(options, collectives.WithMaxCTAs(s.MaxCTAs))
 	}

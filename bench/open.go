@@ -143,6 +143,8 @@ func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
 	s.MaxCTAs = s.weft.comms[0].MaxCTAs()
 	used := s.weft.comms[0].TransportInfo()
 	s.results.Transport = Transport{used.Transport.String(), used.HardwareMulticast, used.HardwareCounting, used.Skipped}
+	steering := s.weft.comms[0].TuningInfo()
+	s.results.Tuning = Tuning{steering.Table, steering.Profile, steering.Skipped}
 	if s.team, err = newTeam(s.machine.ranks, s.weft.abort); err != nil {
 		return err
 	}

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/weft-gpu/weft/collectives"
 )
 
 // report prints nccl-tests' table. Every line that is not one of its rows starts
@@ -70,6 +72,10 @@ func (r *report) header(results *Results, reason string) {
 		}
 	}
 	r.field("Choice", describeChoice(c))
+	r.field("Tuning", collectives.TuningInfo{Table: results.Tuning.Table, Profile: results.Tuning.Profile}.String())
+	for _, skipped := range results.Tuning.Skipped {
+		r.field("Not using", skipped)
+	}
 	if !results.Transport.Multicast && slices.Contains([]string{c.Algorithm, c.Inner, c.Outer}, "multimem") {
 		r.field("Multimem", "multicast is emulated, with a transfer per peer: these times say nothing about a switch")
 	}

@@ -46,7 +46,7 @@ func TestHeaderStatesTheConditions(t *testing.T) {
 	assert.Empty(t, tableRows(t, output), "a line break in a path stays a comment")
 	for _, want := range []string{
 		"Test GPU, sm_90", "a GPU is present", "Transport mapped; emulated multicast", "fabric: too old", "4 ranks sharing one GPU", "device events",
-		"graph replay (-G 1) of 100 calls (10 from 32 MiB)", "32 per rank", "symmetric (-R 2)", "nccl 2.32.3",
+		"graph replay (-G 1) of 100 calls (10 from 32 MiB)", "32 per rank", "symmetric (-R 2)", "nccl 2.32.3", "Tuning no table",
 	} {
 		assert.Contains(t, output, want)
 	}

@@ -32,6 +32,7 @@ type Results struct {
 	// Devices lists each device once.
 	Devices   []Device  `json:"devices"`
 	Transport Transport `json:"transport"`
+	Tuning    Tuning    `json:"tuning"`
 	// Versions has the keys "weft" and "go", and on a GPU "driver", "nvrtc" and "nccl".
 	Versions map[string]string `json:"versions"`
 	// NCCLVariables holds the NCCL environment variables of each set-up.
@@ -51,6 +52,13 @@ type Transport struct {
 	Multicast bool     `json:"multicast"`
 	Counted   bool     `json:"counted"`
 	Skipped   []string `json:"skipped,omitempty"`
+}
+
+// Tuning is what made Weft's automatic choices: see collectives.TuningInfo.
+type Tuning struct {
+	Table   string   `json:"table,omitempty"`
+	Profile string   `json:"profile"`
+	Skipped []string `json:"skipped,omitempty"`
 }
 
 // Device is hardware that ranks ran on.

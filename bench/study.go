@@ -152,6 +152,7 @@ func (r *Results) conditionParts() []string {
 	add(c.PlainBuffers, "plain buffers")
 	add(c.Unalign > 0, fmt.Sprint("starting at element ", c.Unalign))
 	add(describeChoice(c) != "algorithm auto, protocol auto", describeChoice(c))
+	add(r.Tuning.Table != "", "tuned")
 	add(c.BesideCompute, "beside a compute kernel")
 	add(c.CheckModel, "under the checking model")
 	add(!r.checked(), "results not checked")

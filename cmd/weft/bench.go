@@ -132,6 +132,7 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.StringVar(&c.Outer, "outer", "auto", "its `algorithm` across the groups")
 	flags.BoolVar(&c.Deterministic, "deterministic", false, "make an element's bits independent of its position and the size")
 	flags.StringVar(&c.Protocol, "protocol", "auto", "auto, packet, counted or bulk")
+	flags.BoolVar(&c.NoTable, "no-table", false, "choose by the cost model even if there is a tuning table")
 	flags.IntVar(&c.MaxCTAs, "max-ctas", 0, "CTA budget of each rank (default the communicator's)")
 	flags.BoolVar(&c.CheckModel, "check-model", false, "run on cpu under the checking model, which stops at a broken rule of CFT")
 	flags.Uint64Var(&c.Seed, "seed", 0, "the checking model's seed")

@@ -32,8 +32,10 @@ const (
 	MaxRanks = 16
 	// UnitBytes is what the floor moves at a time.
 	UnitBytes = 16
+)
 
-	// The width of each kernel on a GPU. On cpu a launch is one thread.
+// The width of each kernel on a GPU. On cpu a launch is one thread.
+const (
 	FloorThreads   = 512
 	RepeatsThreads = 256
 	ComputeThreads = 1024
