@@ -67,7 +67,12 @@ class Direct {
     WEFT_NO_UNROLL
     while (at < piece.bytes) {
       Lanes out;
-      Lanes::eachSlot(unitsAt(at), [&](u32 slot) { out.slots[slot] = reduce(in, slot); });
+      // g++ vectorises the sum only if it knows the count.
+      if (WEFT_CPU && args_.ranks == kSources) {
+        Lanes::eachSlot(unitsAt(at), [&](u32 slot) { out.slots[slot] = reduce(in, slot, kSources); });
+      } else {
+        Lanes::eachSlot(unitsAt(at), [&](u32 slot) { out.slots[slot] = reduce(in, slot, args_.ranks); });
+      }
       const u32 next = at + Warp::count() * Lanes::kBytes;
       if (next < piece.bytes && !read(port, in, piece.inInput + next, unitsAt(next))) return false;
       write<kRanks>(port, out, piece.inOutput + at, unitsAt(at));
@@ -95,13 +100,13 @@ class Direct {
   }
 
   template <u32 kDepth, u32 kSources>
-  WEFT_FN Unit reduce(const Block<kDepth> (&in)[kSources], u32 slot) const {
+  WEFT_FN Unit reduce(const Block<kDepth> (&in)[kSources], u32 slot, u32 ranks) const {
     Unit units[kSources];
     WEFT_UNROLL
     for (u32 rank = 0; rank < kSources; ++rank) units[rank] = in[rank].slots[slot];
     const Reducer reducer(args_);
     auto state = reducer.start();
-    reducer.fold(state, units, args_.ranks, 0);
+    reducer.fold(state, units, ranks, 0);
     return kSources == 1 ? units[0] : reducer.result(state);
   }
 
