@@ -166,6 +166,9 @@ func (c Config) resolve() (settings, error) {
 	s.algorithm, algorithmErr = collectives.ParseAlgorithm(c.Algorithm)
 	s.inner, innerErr = collectives.ParseAlgorithm(c.Inner)
 	s.outer, outerErr = collectives.ParseAlgorithm(c.Outer)
+	if (s.inner != 0 || s.outer != 0) && s.algorithm != collectives.Hierarchical && algorithmErr == nil {
+		algorithmErr = errors.New("want hierarchical, since --inner or --outer is given")
+	}
 	s.protocol, protocolErr = collectives.ParseProtocol(c.Protocol)
 	return s, errors.Join(pairingErr, inFlag("--algo", algorithmErr), inFlag("--inner", innerErr), inFlag("--outer", outerErr),
 		inFlag("--protocol", protocolErr), c.checkLimits())

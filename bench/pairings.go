@@ -47,7 +47,7 @@ func (c *Config) sweepsAll() bool {
 // It returns why each was left out.
 func (s *settings) dropUnserved() (reasons []string, err error) {
 	refusal := func(dtype cftdev.DType, op collectives.Op) error {
-		_, _, err := collectives.Preview(collectives.Scenario{
+		_, err := collectives.Preview(collectives.Scenario{
 			Collective: collective(s.Collective).planned(), Ranks: s.Ranks, DType: dtype, Op: op, Count: 1,
 		}, s.choices()...)
 		return err

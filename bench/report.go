@@ -76,7 +76,7 @@ func (r *report) header(results *Results, reason string) {
 	for _, skipped := range results.Tuning.Skipped {
 		r.field("Not using", skipped)
 	}
-	if !results.Transport.Multicast && slices.Contains([]string{c.Algorithm, c.Inner, c.Outer}, "multimem") {
+	if c.Inner == "multimem" || c.Algorithm == "multimem" && !results.Transport.Multicast {
 		r.field("Multimem", "multicast is emulated, with a transfer per peer: these times say nothing about a switch")
 	}
 	for _, reason := range results.LeftOut {

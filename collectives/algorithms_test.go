@@ -13,6 +13,7 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/testdev"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 func TestEveryPairOfLevels(t *testing.T) {
@@ -46,9 +47,9 @@ func TestARingFollowsTheLinks(t *testing.T) {
 		machine.Links[rank][(rank+2)%ranks], machine.Links[rank][(rank+3)%ranks] = 100, 100
 	}
 	scenario := collectives.Scenario{Collective: plan.AllGather, Ranks: ranks, DType: cftdev.Int32, Count: 1}
-	p, _, err := collectives.Preview(scenario, collectives.WithMachine(machine), collectives.WithAlgorithm(collectives.Ring))
+	route, err := collectives.Preview(scenario, collectives.WithMachine(machine), collectives.WithAlgorithm(collectives.Ring))
 	require.NoError(t, err)
-	for rank, schedule := range p.Schedules {
+	for rank, schedule := range route.Plan.Schedules {
 		require.EqualValues(t, 100, machine.Links[rank][schedule.Steps[0].Moves[0].Destinations[1].Rank])
 	}
 	b := newBench(newTeam(t, ranks, collectives.WithMachine(machine)), 16<<10)
@@ -126,9 +127,11 @@ func TestAForcedAlgorithmThatCannotServeSaysWhy(t *testing.T) {
 	}
 	b.run(sum)
 
-	ungrouped := newSums(newTeam(t, 2, collectives.WithMachine(plan.Machine{})), true, 8)
-	require.ErrorContains(t, ungrouped.call(0, collectives.WithAlgorithm(collectives.Hierarchical)), "give a group size")
-	ungrouped.run()
+	ungrouped := made(collectives.NewLocal(t.Context(), []*cftdev.Device{testdev.Shared(t)}))(t)[0]
+	defer func() { require.NoError(t, ungrouped.Close()) }()
+	x := b.arenas[false][0][0]
+	err := ungrouped.AllReduce(b.streams[0], x, x, collectives.Sum, collectives.WithAlgorithm(collectives.Hierarchical))
+	require.ErrorContains(t, err, "give a group size")
 }
 
 func TestABadMachineIsRefused(t *testing.T) {
@@ -138,6 +141,7 @@ func TestABadMachineIsRefused(t *testing.T) {
 		"3, which does not divide the 4":  collectives.WithGroupSize(3),
 		"outer algorithm is multimem":     collectives.WithLevels(collectives.Ring, collectives.Multimem),
 		"inner algorithm is hierarchical": collectives.WithLevels(collectives.Hierarchical, collectives.Ring),
+		"give a group size":               collectives.WithAlgorithm(collectives.Hierarchical),
 		"links have 1 rows":               collectives.WithMachine(plan.Machine{Links: [][]float64{{1}}}),
 		"multicast per group":             collectives.WithMachine(plan.Machine{GroupSize: 2, GroupMulticast: true}),
 	} {
@@ -239,4 +243,17 @@ func TestOnlyAlgorithmsThatRoundOnTheWayOverflowOnTheWay(t *testing.T) {
 		}
 	})
 	require.True(t, overflowed[collectives.Ring], "the case no longer tells the algorithms apart")
+}
+
+func TestAnEightBitSumIsNotRoundedOnTheWayUnlessForced(t *testing.T) {
+	for _, collective := range []plan.Collective{plan.AllReduce, plan.Reduce} {
+		algorithmFor := func(dtype cftdev.DType) collectives.Algorithm {
+			scenario := collectives.Scenario{Collective: collective, Ranks: 8, DType: dtype, Op: collectives.Sum, Count: 1 << 28}
+			return made(collectives.Preview(scenario, collectives.WithProfile(tuning.ProfileFor(90, 8))))(t).Plan.Algorithm
+		}
+		require.LessOrEqual(t, algorithmFor(cftdev.Float8E4M3), collectives.TwoShot, collective)
+		if collective == plan.Reduce {
+			require.Greater(t, algorithmFor(cftdev.Float32), collectives.TwoShot)
+		}
+	}
 }

@@ -57,7 +57,7 @@ func eachSchedule(visit func(trial)) {
 	for _, collective := range allCollectives {
 		visit(trial{collective: collective})
 		for _, r := range routes {
-			if plan.Serves(plan.Algorithm(r.algorithm), collective) {
+			if plan.Serves(r.algorithm, collective) {
 				visit(trial{collective: collective, algorithm: r.algorithm, protocol: r.protocol})
 			}
 		}

@@ -68,7 +68,7 @@ func (s *settings) newComms(ctx context.Context, devices []*device.Device, heap 
 	if err != nil {
 		return nil, errors.Join(err, heap.Close())
 	}
-	team, err := engine.NewTeam(heap, devices, loaded, s.Config)
+	team, err := engine.NewTeam(heap, devices, loaded, s.Config, s.defaults)
 	if err != nil {
 		callAll(releases)
 		return nil, err

@@ -3,7 +3,6 @@ package collectives
 import (
 	"cmp"
 	"fmt"
-	"slices"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
@@ -24,22 +23,21 @@ func WithGroupSize(n int) Option {
 }
 
 // WithLevels sets the algorithms that [Hierarchical] uses inside a group and across groups. [AutoAlgorithm]
-// is [TwoShot] inside and [Ring] across. Only the inner one may be [Multimem].
+// is [TwoShot] inside and [Ring] across. Only the inner one may be [Multimem], and a communicator emulates
+// that with gets and puts, since its multicast is not one group's.
 func WithLevels(inner, outer Algorithm) Option {
 	return optionFunc(func(s *settings) error {
-		s.Inner, s.Outer = plan.Algorithm(inner), plan.Algorithm(outer)
+		s.Inner, s.Outer = inner, outer
 		return plan.CheckLevels(s.Inner, s.Outer)
 	})
 }
 
-// WithMachine tells the planner how the ranks are grouped and linked. It replaces an earlier [WithGroupSize].
+// WithMachine tells the planner how the ranks are grouped and linked. A GroupSize of 0 changes no groups.
+// GroupMulticast is for [Preview] and [Predict] only: a communicator has one multicast, for all of its ranks.
 func WithMachine(m plan.Machine) Option {
-	m.Links = slices.Clone(m.Links)
-	for i, row := range m.Links {
-		m.Links[i] = slices.Clone(row)
-	}
+	m = m.Clone()
 	return optionFunc(func(s *settings) error {
-		s.Machine = m
+		s.Machine.GroupSize, s.Machine.GroupMulticast, s.Machine.Links = cmp.Or(m.GroupSize, s.Machine.GroupSize), m.GroupMulticast, m.Links
 		return nil
 	})
 }
@@ -61,24 +59,26 @@ type Scenario struct {
 	Symmetric, InPlace bool
 }
 
-// Preview returns the plan and protocol that a call would have, or the error that it would get, on hardware
-// with all of CFT's operations. It takes a communicator's options, with 64 CTAs unless they say otherwise. It
-// needs no device, and never blocks. Automatic choices follow the size rule, or with [WithProfile] the cost model.
-func Preview(s Scenario, options ...Option) (*plan.Plan, Protocol, error) {
-	p, protocol, err := s.preview(options)
-	if err != nil {
-		return nil, 0, fmt.Errorf("%v: %w", s.Collective, err)
-	}
-	return p, Protocol(protocol), nil
+// Route is how a call would be carried out.
+type Route struct {
+	Plan     *plan.Plan
+	Protocol Protocol
 }
 
-func (s Scenario) preview(options []Option) (*plan.Plan, engine.Protocol, error) {
+// Preview returns the route that a call would take, or the error that it would get, on hardware with all of
+// CFT's operations, whatever transport the options name. It takes a communicator's options, with 64 CTAs unless
+// they say otherwise. It needs no device, and never blocks. Automatic choices follow the size rule, or with
+// [WithProfile] the cost model.
+func Preview(s Scenario, options ...Option) (route Route, err error) {
 	f, err := s.forecast(options)
-	if err != nil {
-		return nil, 0, err
+	if err == nil {
+		route.Plan, err = f.machine.Preview(&f.call)
 	}
-	p, err := f.machine.Preview(&f.call)
-	return p, f.call.Protocol, err
+	if err != nil {
+		return Route{}, fmt.Errorf("%v: %w", s.Collective, err)
+	}
+	route.Protocol = Protocol(f.call.Protocol)
+	return route, nil
 }
 
 func (s Scenario) describe(choice engine.Choice) (d engine.Descriptor, err error) {

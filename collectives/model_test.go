@@ -70,7 +70,7 @@ func seededTrial(random *rand.Rand, ranks int) trial {
 
 func seededRoute(random *rand.Rand, collective plan.Collective) route {
 	for {
-		if r := pick(random, routes); plan.Serves(plan.Algorithm(r.algorithm), collective) {
+		if r := pick(random, routes); plan.Serves(r.algorithm, collective) {
 			return r
 		}
 	}

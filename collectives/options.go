@@ -14,37 +14,29 @@ import (
 const defaultTimeout = time.Minute
 
 // Algorithm is the schedule that a call follows.
-type Algorithm plan.Algorithm
+type Algorithm = plan.Algorithm
 
 // The algorithms.
 const (
 	// AutoAlgorithm follows a tuning table, or else the cost model: see [Comm.TuningInfo].
 	AutoAlgorithm Algorithm = 0
 	// OneShot sends every rank all that it needs in one exchange. It has the lowest latency.
-	OneShot = Algorithm(plan.OneShot)
+	OneShot = plan.OneShot
 	// TwoShot makes an AllReduce from two exchanges, with the least traffic. AllGather and
 	// ReduceScatter are one of those each, so for them it is the same as OneShot.
-	TwoShot = Algorithm(plan.TwoShot)
+	TwoShot = plan.TwoShot
 	// Ring sends data only to the next rank, in the order that avoids the weakest links known.
-	Ring = Algorithm(plan.Ring)
+	Ring = plan.Ring
 	// Tree takes a number of exchanges that grows with the logarithm of the ranks.
-	Tree = Algorithm(plan.Tree)
+	Tree = plan.Tree
 	// Multimem multicasts results, and reduces in the switch where that has the reduction. It also runs
 	// where multicast is emulated: see [Comm.TransportInfo].
-	Multimem = Algorithm(plan.Multimem)
+	Multimem = plan.Multimem
 	// Hierarchical works inside groups, across them, and inside again. See [WithGroupSize].
-	Hierarchical = Algorithm(plan.Hierarchical)
+	Hierarchical = plan.Hierarchical
 )
 
-// String returns "auto", "one-shot", "two-shot", "ring", "tree", "multimem" or "hierarchical".
-func (a Algorithm) String() string {
-	if a == AutoAlgorithm {
-		return "auto"
-	}
-	return plan.Algorithm(a).String()
-}
-
-// ParseAlgorithm is the inverse of [Algorithm.String]. It ignores case.
+// ParseAlgorithm is the inverse of [plan.Algorithm.String]. It ignores case.
 func ParseAlgorithm(name string) (Algorithm, error) { return parse("algorithm", name, Hierarchical) }
 
 // Protocol is how a call's bytes move between ranks.

@@ -20,7 +20,8 @@ import (
 // up the communicator for all, but Split waits neither for peers nor for kernels, and compiles nothing.
 //
 // The child has the options that this communicator was made with, and then the given ones, except that
-// [WithMaxCTAs] defaults to half of this one's and the transport cannot change. It has scratch space of its
+// [WithMaxCTAs] defaults to half of this one's the transport cannot change, and the parent's groups do
+// not carry over. It has scratch space of its
 // own, and fails and closes independently.
 func (c *Comm) Split(ctx context.Context, ranks []int, options ...Option) (*Comm, error) {
 	child, err := c.split(ctx, ranks, options)

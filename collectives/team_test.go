@@ -11,6 +11,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/testdev"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 var (
@@ -67,7 +68,10 @@ func newTeam(t *testing.T, ranks int, options ...collectives.Option) *team {
 
 func newTeamOn(t *testing.T, devices []*cftdev.Device, options ...collectives.Option) *team {
 	t.Helper()
-	options = append([]collectives.Option{collectives.WithTimeout(20 * time.Second), collectives.WithGroupSize(smallestGroup(len(devices)))}, options...)
+	// A GPU's profile makes automatic calls choose on cpu as they would there.
+	options = append([]collectives.Option{
+		collectives.WithTimeout(20 * time.Second), collectives.WithGroupSize(smallestGroup(len(devices))), collectives.WithProfile(tuning.ProfileFor(90, 1)),
+	}, options...)
 	comms, err := collectives.NewLocal(t.Context(), devices, options...)
 	require.NoError(t, err)
 	tm := &team{t: t, comms: comms}

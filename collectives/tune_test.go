@@ -147,7 +147,7 @@ func TestRanksCannotTuneDifferently(t *testing.T) {
 		var ranges []tuning.Range
 		for j, from := range crossovers {
 			r := routes[(4*j+7*i)%len(routes)]
-			ranges = append(ranges, tuning.Range{FromBytes: from, Choice: choice(plan.Algorithm(r.algorithm), tuning.Protocol(r.protocol), 1+j%2, j<<12)})
+			ranges = append(ranges, tuning.Range{FromBytes: from, Choice: choice(r.algorithm, tuning.Protocol(r.protocol), 1+j%2, j<<12)})
 		}
 		tables[i] = tableFor(t, 4, ranges...)
 	}

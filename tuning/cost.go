@@ -45,8 +45,9 @@ type Profile struct {
 	Name, Basis string
 	// Ranks is the size of the machine that the figures are for.
 	Ranks int
-	// WrittenOut is for the packet kernels that do not read their plan, and the others for the interpreters.
-	WrittenOut, Packet, Counted, Bulk Costs
+	// WrittenOut and Direct are for the packet and bulk kernels that do not read their plan, and the others for
+	// the interpreters.
+	WrittenOut, Direct, Packet, Counted, Bulk Costs
 	// Hello is what each rank adds to every call.
 	Hello float64
 	// A general kernel's steps each take GeneralStep longer, and its CTAs are General times as slow.
@@ -66,7 +67,7 @@ type Profile struct {
 func (p *Profile) Check() error {
 	figures := []float64{p.Hello, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.LinkRate, p.SwitchRate}
 	figures = append(figures, p.Doubt[:]...)
-	for _, c := range []Costs{p.WrittenOut, p.Packet, p.Counted, p.Bulk} {
+	for _, c := range []Costs{p.WrittenOut, p.Direct, p.Packet, p.Counted, p.Bulk} {
 		figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.Round, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
 	}
 	for _, figure := range figures {
@@ -82,6 +83,8 @@ func (p *Profile) Check() error {
 func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	c := &p.Bulk
 	switch {
+	case l.WrittenOut && l.Protocol == Bulk:
+		c = &p.Direct
 	case l.WrittenOut:
 		c = &p.WrittenOut
 	case l.Protocol == Packet:

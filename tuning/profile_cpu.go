@@ -3,15 +3,17 @@
 package tuning
 
 var cpuProfile = Profile{
-	Name: "cpu", Basis: "fitted to Weft's timings with 2 and 4 ranks on two busy cores of an AMD EPYC", Ranks: 4,
-	WrittenOut: Costs{Launch: 1.25, Exchange: 1.1, Step: 0.533, Signal: 0.811, Crowding: 0.345,
-		CTARate: 2.88, CacheRate: 10.9, MemoryRate: 3.57, Polling: 0.0184},
-	Packet: Costs{Launch: 1.94, Exchange: 2.59, Step: 0.608, Signal: 0.568, Crowding: 0.184,
-		CTARate: 2.54, CacheRate: 7.3, MemoryRate: 2.11, Polling: 0.0165},
-	Counted: Costs{Launch: 0.0461, Exchange: 0.22, Step: 0.0783, Signal: 0.0501, Crowding: 0.564,
-		CTARate: 12.3, CacheRate: 14.1, MemoryRate: 13.2, Polling: 0.00447},
-	Bulk: Costs{Launch: 0.157, Exchange: 0.684, Step: 0.0689, Signal: 0.0167, Crowding: 0.542,
-		CTARate: 13.1, CacheRate: 11.8, MemoryRate: 14.9, Polling: 0.000661},
-	Hello: 4.43, GeneralStep: 0.0533, General: 4.58, CacheBytes: 1.62e+06, MailCacheBytes: 288000, Counts: true, Host: true,
+	Name: "cpu", Basis: "fitted to Weft's timings with 2 and 4 ranks on two cores of an AMD EPYC", Ranks: 4,
+	WrittenOut: Costs{Launch: 2.39, Exchange: 6.48, Step: 1.36, Signal: 0.219, Crowding: 0.324,
+		CTARate: 3.65, CacheRate: 25.6, MemoryRate: 10.1, Polling: 0.0154},
+	Direct: Costs{Launch: 0.172, Exchange: 0.0979, Step: 0.0761, Signal: 0.779, Crowding: 0.0627,
+		CTARate: 73, CacheRate: 140, MemoryRate: 24.9, Polling: 0.02},
+	Packet: Costs{Launch: 1.6, Exchange: 2.28, Step: 2.06, Signal: 0.23, Crowding: 0.319,
+		CTARate: 3.55, CacheRate: 20.9, MemoryRate: 3.63, Polling: 0.00921},
+	Counted: Costs{Launch: 0.0597, Exchange: 0.0821, Step: 0.0227, Signal: 0.0315, Crowding: 0.282,
+		CTARate: 44.6, CacheRate: 42, MemoryRate: 28.7, Polling: 0.226},
+	Bulk: Costs{Launch: 0.145, Exchange: 0.551, Step: 0.0216, Signal: 0.0952, Crowding: 0.206,
+		CTARate: 71.9, CacheRate: 50, MemoryRate: 22, Polling: 0.347},
+	Hello: 3.7, GeneralStep: 0.5, General: 1.5, CacheBytes: 174000, MailCacheBytes: 5.91e+07, Counts: true, Host: true,
 	Doubt: [7]float64{0, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05},
 }

@@ -103,12 +103,12 @@ func (f *planFlags) run(collective string, stdout io.Writer) error {
 		return err
 	}
 	start := time.Now()
-	p, protocol, err := collectives.Preview(scenario, options...)
+	route, err := collectives.Preview(scenario, options...)
 	if err != nil {
 		return err
 	}
-	call.Protocol = protocol.String()
-	report, err := planview.New(p, call, time.Since(start))
+	call.Protocol = route.Protocol.String()
+	report, err := planview.New(route.Plan, call, time.Since(start))
 	if err != nil {
 		return err
 	}
@@ -166,7 +166,10 @@ func (f *planFlags) scenario(collective string) (s collectives.Scenario, call pl
 	parts := 1
 	switch s.Collective {
 	case plan.Barrier:
-		return s, call, nil
+		if f.given("algo") || f.given("protocol") {
+			err = errors.New("--algo and --protocol have no effect on a barrier, which has one plan")
+		}
+		return s, call, err
 	case plan.AllGather, plan.ReduceScatter, plan.AllToAll:
 		parts = f.ranks
 	default:
@@ -174,6 +177,9 @@ func (f *planFlags) scenario(collective string) (s collectives.Scenario, call pl
 	s.Count = f.size.bytes / s.DType.Size() / parts
 	if parts > 1 { // As in weft bench, each rank's share is whole units of 16 bytes.
 		s.Count -= s.Count % (16 / s.DType.Size())
+		if s.Count == 0 && f.size.bytes > 0 {
+			return s, call, fmt.Errorf("--minbytes: %d leaves nothing for each rank; use at least %d", f.size.bytes, 16*parts)
+		}
 	}
 	return s, planview.Call{Bytes: s.Count * parts * s.DType.Size(), DType: s.DType.String(), Op: strings.ToLower(f.op)}, nil
 }

@@ -35,7 +35,7 @@ func (c Collective) Rooted() bool { return c == Broadcast || c == Reduce }
 // Algorithm is a family of schedules.
 type Algorithm uint8
 
-// The algorithms. The zero Algorithm is invalid.
+// The algorithms. The zero Algorithm stands for a choice yet to be made, and has no plan.
 const (
 	// OneShot sends every rank what it needs in one exchange.
 	OneShot Algorithm = iota + 1
@@ -52,8 +52,9 @@ const (
 	Hierarchical
 )
 
+// String returns "one-shot", "two-shot", "ring", "tree", "multimem" or "hierarchical", or "auto" for zero.
 func (a Algorithm) String() string {
-	return nameOf(a, OneShot, "Algorithm", "one-shot", "two-shot", "ring", "tree", "multimem", "hierarchical")
+	return nameOf(a, 0, "Algorithm", "auto", "one-shot", "two-shot", "ring", "tree", "multimem", "hierarchical")
 }
 
 // Reduction is where a plan's arithmetic is done.

@@ -6,13 +6,16 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 // The size rule, in bytes that one CTA sends. Packets save a fence and a signal, and cost a third more
 // traffic, so they win while latency dominates. The limits are the crossovers measured with 2, 4 and 8
 // ranks sharing a Hopper GPU.
 const (
-	oneShotLimit      = 32 << 10
+	oneShotLimit = 32 << 10
+	// The direct kernel for the common sums and for copies starts sooner than the others.
+	packetLimitLean   = 30 << 10
 	packetLimitDirect = 56 << 10
 	packetLimitMail   = 80 << 10
 	// Past this many bytes from all CTAs together, packets take more than one round.
@@ -105,6 +108,14 @@ func (d *Descriptor) checkForced(m *Machine) error {
 	return nil
 }
 
+// checkDefaults says why a communicator's own choice could serve no AllReduce.
+func (m *Machine) checkDefaults(c Choice) error {
+	if d := (Descriptor{Collective: plan.AllReduce, Choice: c}); c.Algorithm != 0 {
+		return d.checkForced(m)
+	}
+	return nil
+}
+
 // checkRounding refuses a mean that a plan with partial results could lose.
 func (d *Descriptor) checkRounding(partials bool) error {
 	if partials && !d.survivesHops() {
@@ -130,7 +141,7 @@ func (d *Descriptor) inUnits() bool { return d.countBytes()%unitBytes == 0 }
 
 // redsAtOnce reports whether the call is a multimem one-shot.
 func (d *Descriptor) redsAtOnce(m *Machine, a plan.Algorithm) bool {
-	return a == plan.Multimem && d.Collective == plan.AllReduce && m.Ranks > 1 && !d.DType.IsFloat() && d.offload().red &&
+	return a == plan.Multimem && d.Collective == plan.AllReduce && m.Ranks > 1 && m.Atomic && !d.DType.IsFloat() && d.offload().red &&
 		d.countBytes()*int64(m.Ranks) <= multimemRedLimit
 }
 
@@ -180,6 +191,8 @@ func (d *Descriptor) sent(m *Machine, a plan.Algorithm) int64 {
 
 func (d *Descriptor) packetLimit(direct bool) int64 {
 	switch {
+	case direct && d.elements() < tuning.General32 && d.Collective <= plan.ReduceScatter && !d.Grouped:
+		return min(int64(d.Channels)*packetLimitLean, packetLimitRank)
 	case direct:
 		return min(int64(d.Channels)*packetLimitDirect, packetLimitRank)
 	case hops(d.Algorithm):
@@ -200,7 +213,7 @@ func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
 		}
 	case d.Collective.Rooted():
 		// In one shot the root's link carries the message once for every peer.
-		if m.Ranks > 2 && sent > packetLimitRank && d.survivesHops() && (!d.Deterministic || !d.orderShows()) {
+		if m.Ranks > 2 && sent > packetLimitRank && !d.mustRoundOnce() {
 			return plan.Ring
 		}
 	}

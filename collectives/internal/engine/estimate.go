@@ -1,10 +1,5 @@
 package engine
 
-/*
-#include "src/args.h"
-*/
-import "C"
-
 import (
 	"fmt"
 	"math"
@@ -119,9 +114,7 @@ func (e *Estimator) launch(call *Call, g *geometry) tuning.Launch {
 	if call.Collective == plan.AllGather || call.Collective == plan.ReduceScatter {
 		l.BufferBytes = g.messageBytes + call.countBytes()
 	}
-	// As Kernels.exchange decides.
-	l.WrittenOut = call.Protocol == Packet && call.Algorithm <= plan.TwoShot && call.Collective <= plan.ReduceScatter &&
-		m.Ranks <= C.WEFT_EXCHANGE_RANKS && g.rounds == 1
+	l.WrittenOut = call.mayBeWrittenOut(m.Ranks, g)
 	return l
 }
 

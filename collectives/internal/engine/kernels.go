@@ -124,13 +124,17 @@ func (k *Kernels) interpreter(call *Call) *device.Kernel {
 	}
 }
 
+// mayBeWrittenOut reports whether a call's plan has a kernel of its own, given a common sum and aligned buffers.
+func (c *Call) mayBeWrittenOut(ranks int, g *geometry) bool {
+	return (c.Protocol == Packet || c.form.direct) && c.Algorithm <= plan.TwoShot && c.Collective <= plan.ReduceScatter &&
+		ranks >= 2 && ranks <= C.WEFT_EXCHANGE_RANKS && g.rounds == 1
+}
+
 // writtenOut returns the kernel that is written out for a call's plan, or nil if there is none.
 func (k *Kernels) writtenOut(call *Call, ranks int, g *geometry) *device.Kernel {
 	alignment := int64(call.Input|call.Output) | call.countBytes()
 	switch {
-	case call.Algorithm > plan.TwoShot || call.Collective > plan.ReduceScatter:
-		return nil
-	case ranks < 2 || ranks > C.WEFT_EXCHANGE_RANKS || g.rounds > 1:
+	case !call.mayBeWrittenOut(ranks, g):
 		return nil
 	case call.form.direct && alignment%unitBytes == 0:
 		return k.direct.kernel(call)

@@ -16,6 +16,8 @@ type Machine struct {
 	Inner, Outer plan.Algorithm
 	// Counts is set if the hardware counts bytes, and Multicasts if it multicasts or can emulate that.
 	Counts, Multicasts bool
+	// Atomic is set if reds from several ranks are sure to be atomic. Over PCIe they need not be.
+	Atomic bool
 
 	// Profile is the cost model's. Sharing is the most ranks on one device, and Switches is set if a switch multicasts.
 	Profile  tuning.Profile
@@ -28,6 +30,7 @@ type Machine struct {
 // Assume makes the machine a profile's.
 func (m *Machine) Assume(p tuning.Profile) {
 	m.Profile, m.Counts, m.Switches, m.Sharing = p, p.Counts, p.SwitchRate > 0, 1
+	m.Atomic = true
 	if p.LinkRate == 0 {
 		m.Sharing = m.Ranks
 	}
@@ -56,6 +59,7 @@ func newMachine(endpoints device.Endpoints, devices []*device.Device, config *Co
 		}
 		m.Profile = tuning.ProfileFor(arch, len(sharing))
 	}
+	m.Atomic = endpoints.Mode.Transport != device.Mapped || endpoints.Mode.Multicast || len(sharing) == 1
 	m.Switches = endpoints.Mode.Multicast && m.Profile.SwitchRate > 0
 	seen := MachineOf(ids)
 	if m.GroupSize == 0 {

@@ -116,9 +116,10 @@ func (d *Descriptor) take(r *tuning.Range) bool {
 }
 
 // mustRoundOnce keeps an automatic choice to one-shot and two-shot. A mean could mostly have the others, but only
-// in slower kernels than the sums that were timed. A root's link is worth sparing even so.
+// in slower kernels than the sums that were timed. A root's link is worth sparing even so. An 8-bit float's
+// partial results would saturate.
 func (d *Descriptor) mustRoundOnce() bool {
-	return d.Deterministic && d.orderShows() || !d.survivesHops() || d.Op == Avg && !d.Collective.Rooted()
+	return d.orderShows() && (d.Deterministic || d.DType.Size() == 1) || d.Op == Avg && !d.Collective.Rooted()
 }
 
 // Steered returns the estimator's machine, with automatic choices that follow the cost model.

@@ -64,7 +64,7 @@ type Team struct {
 
 // NewTeam sets up a rank on each device, with the kernels loaded there. It takes over the heap, which is
 // fresh, even if it fails.
-func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, config Config) (_ *Team, err error) {
+func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, config Config, defaults Choice) (_ *Team, err error) {
 	t := &Team{Heap: heap, config: config, layout: newLayout(len(devices), &config, devices[0].Info().GPU)}
 	if config.Model != nil {
 		t.Model = cpurt.NewModel(len(devices), uint32(heap.Endpoints().Base), *config.Model)
@@ -78,6 +78,9 @@ func NewTeam(heap *device.Heap, devices []*device.Device, loaded []*Kernels, con
 		}
 	}()
 	if t.machine, err = newMachine(heap.Endpoints(), devices, &config); err != nil {
+		return nil, err
+	}
+	if err := t.machine.checkDefaults(defaults); err != nil {
 		return nil, err
 	}
 	if t.Fingerprint, err = fingerprintOf(devices, heap.Endpoints().Mode, config.Channels); err != nil {

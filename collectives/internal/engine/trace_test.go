@@ -46,7 +46,7 @@ func newTracedTeam(t *testing.T, ranks int) *tracedTeam {
 	tt.Team, err = NewTeam(heap, devices, slices.Repeat([]*Kernels{kernels}, ranks), Config{
 		Channels: 2, Timeout: time.Minute, HostThreads: 4, FirstCall: 1, MailBytes: 24 << 10,
 		Model: &cpurt.ModelOptions{Traces: true}, Machine: plan.Machine{GroupSize: 2},
-	})
+	}, Choice{})
 	require.NoError(t, err)
 	for _, buffers := range []*[]device.Buffer{&tt.src, &tt.dst} {
 		*buffers, err = heap.Alloc(device.Uint8, tracedBytes)

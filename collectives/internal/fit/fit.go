@@ -10,7 +10,7 @@ import (
 
 func parameters(p *tuning.Profile) []*float64 {
 	all := []*float64{&p.Hello, &p.GeneralStep, &p.General, &p.CacheBytes, &p.MailCacheBytes}
-	for _, c := range []*tuning.Costs{&p.WrittenOut, &p.Packet, &p.Counted, &p.Bulk} {
+	for _, c := range []*tuning.Costs{&p.WrittenOut, &p.Direct, &p.Packet, &p.Counted, &p.Bulk} {
 		all = append(all, &c.Launch, &c.Exchange, &c.Step, &c.Signal, &c.Crowding, &c.CTARate, &c.CacheRate, &c.MemoryRate, &c.Polling)
 	}
 	return all
