@@ -219,7 +219,7 @@ func (m *meter) enqueue(r *meteredRank) error {
 		op = Max
 	}
 	return r.call(r.stream, arguments{collective: m.trial.Collective, dst: r.typed.dst, src: r.typed.src, op: op}, []CallOption{
-		WithAlgorithm(Algorithm(c.Algorithm)), WithProtocol(Protocol(c.Protocol)), WithMaxCTAs(c.CTAs), WithTileBytes(c.TileBytes),
+		WithAlgorithm(c.Algorithm), WithProtocol(Protocol(c.Protocol)), WithMaxCTAs(c.CTAs), WithTileBytes(c.TileBytes),
 		WithDeterministic(false),
 	})
 }

@@ -46,7 +46,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "weft",
-		Short: "Measure Weft's GPU collectives",
+		Short: "Measure, plan and tune Weft's GPU collectives",
 		Example: `  weft bench allreduce
   weft bench allreduce -g 4 --vs nccl
   weft tune -g 8
