@@ -64,6 +64,8 @@ func TestHeaderSaysWhenMultimemIsEmulated(t *testing.T) {
 	assert.Contains(t, header(), "algorithm hierarchical, protocol bulk, groups of 2, inner multimem, outer ring, deterministic\n")
 	assert.Contains(t, header(), "multicast is emulated")
 	results.Transport.Multicast = true
+	assert.Contains(t, header(), "multicast is emulated", "a group has no multicast of its own")
+	c.Algorithm, c.Inner, c.Outer = "multimem", "auto", "auto"
 	assert.NotContains(t, header(), "multicast is emulated")
 }
 

@@ -131,7 +131,7 @@ func TestACallTakesOnlyAChoiceThatItMayHave(t *testing.T) {
 	} {
 		assert.Equal(t, untuned.choiceOf(cftdev.Float32, 1000, sum, option), tm.choiceOf(cftdev.Float32, 1000, sum, option))
 	}
-	for _, size := range []int{0, 4} {
+	for _, size := range []int{1, 4} {
 		regrouped := newTeam(t, 4, twoCTAs, collectives.WithTuningTable(table), collectives.WithMachine(plan.Machine{GroupSize: size}))
 		assert.Equal(t, steady, regrouped.choiceOf(cftdev.Float32, 2000, sum))
 	}
