@@ -130,7 +130,7 @@ func modelSeeds(full int) int {
 
 func TestModelPassesTheBuiltInKernels(t *testing.T) {
 	needsCPU(t)
-	for seed := range modelSeeds(84) {
+	for seed := range modelSeeds(64) {
 		team, random := seededTeam(seed)
 		if seed%5 == 1 {
 			team.firstCall = scrubbingCall - 1

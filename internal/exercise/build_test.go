@@ -89,7 +89,7 @@ func TestMappedBuilds(t *testing.T) {
 			"cp.async.bulk.global.shared::cta", "cp.async.bulk.shared::cluster.global", "fence.proxy.async.global",
 			"multimem.st.relaxed.sys", "multimem.red.relaxed.sys", "multimem.ld_reduce.relaxed.sys", "fence.proxy.alias",
 		},
-		"reductions_bf16": {"red.relaxed.sys.global.add.noftz.bf16x2", "multimem.ld_reduce.relaxed.sys.global.min.bf16x2"},
+		"reductions_bf16": {"red.relaxed.sys.global.add.noftz.v4.bf16x2", "multimem.ld_reduce.relaxed.sys.global.min.bf16x2"},
 	}
 	for target, sources := range map[string][]device.KernelSource{"sm_80": sample(t), "sm_90": exercise.Sources()} {
 		buildtest.Each(t, buildtest.Compilers(t)[0], buildtest.Mapped(target), sources, func(t *testing.T, built buildtest.Output) {
