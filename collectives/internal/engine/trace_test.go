@@ -32,7 +32,7 @@ type tracedTeam struct {
 
 const tracedBytes = 16 << 10
 
-func newTracedTeam(t *testing.T, ranks int) *tracedTeam {
+func newTracedTeam(t *testing.T, ranks int, firstCall uint64) *tracedTeam {
 	t.Helper()
 	d, err := device.Open("cpu")
 	require.NoError(t, err)
@@ -44,7 +44,7 @@ func newTracedTeam(t *testing.T, ranks int) *tracedTeam {
 	require.NoError(t, err)
 	tt := &tracedTeam{t: t}
 	tt.Team, err = NewTeam(heap, devices, slices.Repeat([]*Kernels{kernels}, ranks), Config{
-		Channels: 2, Timeout: time.Minute, HostThreads: 4, FirstCall: 1, MailBytes: 24 << 10,
+		Channels: 2, Timeout: time.Minute, HostThreads: 4, FirstCall: firstCall, MailBytes: 24 << 10,
 		Model: &cpurt.ModelOptions{Traces: true}, Machine: plan.Machine{GroupSize: 2},
 	}, Choice{})
 	require.NoError(t, err)
@@ -212,7 +212,7 @@ func tracedCalls(ranks int) (calls []Descriptor) {
 func TestEachKernelsTransfersAreItsPlans(t *testing.T) {
 	for _, ranks := range []int{2, 6} {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
-			tt, kinds, number := newTracedTeam(t, ranks), map[string]int{}, int64(0)
+			tt, kinds, number := newTracedTeam(t, ranks, 1), map[string]int{}, int64(0)
 			for _, d := range tracedCalls(ranks) {
 				check := func(symmetric, inPlace bool) {
 					call := tt.run(d, symmetric, inPlace)
