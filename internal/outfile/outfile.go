@@ -1,4 +1,4 @@
-// Package outfile writes reports so that a file never holds part of one.
+// Package outfile writes reports and tables so that a file never holds part of one.
 package outfile
 
 import (
@@ -44,7 +44,7 @@ func createBeside(path string) (*os.File, error) {
 	return file, nil
 }
 
-// Replace puts what write makes at a path from [Target], by rename.
+// Replace puts what write makes at a path, by rename. A link there is replaced: see [Target].
 func Replace(path string, write func(io.Writer) error) error {
 	file, err := createBeside(path)
 	if err != nil {
