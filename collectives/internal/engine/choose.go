@@ -85,7 +85,7 @@ func (d *Descriptor) form(m *Machine) form {
 		f.reduction = plan.ByRed
 	case d.Algorithm == plan.Ring && f.direct && d.Collective == plan.AllReduce && d.Src == d.Dst && d.inUnits() && d.offload().red:
 		f.reduction = plan.ByRed
-	case d.offload().pull && (d.Algorithm == plan.Multimem || d.Algorithm == plan.Hierarchical && m.pullsInGroups()):
+	case (d.Algorithm == plan.Multimem || d.Algorithm == plan.Hierarchical && m.pullsInGroups()) && d.offload().pull:
 		f.reduction = plan.ByPullRed
 	}
 	return f

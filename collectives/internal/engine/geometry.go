@@ -54,19 +54,27 @@ func newGeometry(messageBytes, sliceBytes int64, s shape, p packing, maxChannels
 		limit = min(limit, p.capacity/(s.slots*g.channels)/unitBytes*p.payload)
 	}
 	if g.pieceBytes > limit {
-		if slots := s.sets * s.slots; slots > 0 {
-			g.channels = min(g.channels, max(1, p.capacity/(slots*blockBytes)))
-			limit = min(p.longest, p.capacity/(slots*g.channels)/unitBytes*p.payload)
-		}
-		if limit < granule {
-			granule = minPiece
-		}
+		g.channels, limit, granule = p.overRounds(s, g.channels)
 		g.rounds = ceilDiv(sliceBytes, g.channels*(limit/granule*granule))
 		g.pieceBytes = roundUp(ceilDiv(sliceBytes, g.channels*g.rounds), granule)
 	}
 	g.channels = min(g.channels, max(1, ceilDiv(sliceBytes, g.pieceBytes)))
 	g.setSlots(p)
 	return g
+}
+
+// overRounds returns how many of some channels have room for every set of slots, the longest piece that they
+// can then take, and what a piece must be a multiple of.
+func (p packing) overRounds(s shape, wanted int64) (channels, limit, granule int64) {
+	channels, limit, granule = wanted, p.longest, warpThreads*p.payload
+	if slots := s.sets * s.slots; slots > 0 {
+		channels = min(channels, max(1, p.capacity/(slots*blockBytes)))
+		limit = min(limit, p.capacity/(slots*channels)/unitBytes*p.payload)
+	}
+	if limit < granule {
+		granule = minPiece
+	}
+	return channels, limit, granule
 }
 
 func (g *geometry) setSlots(p packing) {
@@ -77,6 +85,15 @@ func (g *geometry) setSlots(p packing) {
 func (t *Team) geometry(call *Call, mail area) geometry {
 	messageBytes, sliceBytes := call.cut(call.Count)
 	return newGeometry(messageBytes, sliceBytes, call.program.shape, t.packing(call, mail), t.channels(call))
+}
+
+// cut returns the length of the whole message, and of its slices, for a shorter buffer of count elements.
+func (c *Call) cut(count int64) (messageBytes, sliceBytes int64) {
+	bytes := count * int64(c.DType.Size())
+	if c.Collective == plan.AllReduce || c.Collective.Rooted() {
+		return bytes, roundUp(ceilDiv(bytes, c.program.slices), sliceAlignment)
+	}
+	return bytes * c.program.slices, bytes
 }
 
 func (t *Team) packing(call *Call, mail area) packing {

@@ -12,6 +12,9 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
+// greetingWarps keep a collective's gate and exchange its hellos, beside those that move data.
+const greetingWarps = 1
+
 // Route settles how a call is carried out, or says why what it forces cannot serve it.
 func (r *Rank) Route(call *Call) (err error) {
 	if call.form, err = call.choose(&r.team.machine); err != nil {
@@ -34,7 +37,7 @@ func (r *Rank) prepare(call *Call) {
 	g := r.team.geometry(call, mail)
 	r.setArgs(call, &g, mail)
 	if kernel := r.kernels.writtenOut(call, len(r.team.Ranks), &g); kernel != nil && !r.interprets {
-		r.setLaunch(kernel, &g, g.blocks)
+		r.setLaunch(kernel, g.channels, g.blocks+greetingWarps)
 	} else {
 		r.setInterpreter(call, &g)
 	}
@@ -42,19 +45,19 @@ func (r *Rank) prepare(call *Call) {
 
 func (r *Rank) setInterpreter(call *Call, g *geometry) {
 	// Enough warps for a step's blocks, and for a thread per program word.
-	r.setLaunch(r.kernels.interpreter(call), g, max(g.blocks*call.program.moves, ceilDiv(int64(r.args.program_words), warpThreads)))
+	warps := max(g.blocks*call.program.moves, ceilDiv(int64(r.args.program_words), warpThreads))
+	r.setLaunch(r.kernels.interpreter(call), g.channels, warps+greetingWarps)
 	r.launch.Short = true
 }
 
-func (r *Rank) setLaunch(kernel *device.Kernel, g *geometry, warps int64) {
+func (r *Rank) setLaunch(kernel *device.Kernel, ctas, warps int64) {
 	threads := r.team.config.HostThreads
 	if r.gpu {
-		// One more warp keeps the gate and exchanges hellos.
-		threads = int(min((warps+1)*warpThreads, int64(r.kernels.threads)))
+		threads = int(min(warps*warpThreads, int64(r.kernels.threads)))
 	}
 	r.launch = device.Launch{
 		Kernel:      kernel,
-		CTAs:        int(g.channels),
+		CTAs:        int(ctas),
 		Threads:     threads,
 		SharedBytes: r.kernels.sharedBytes,
 		Args:        bytesOf(&r.args),

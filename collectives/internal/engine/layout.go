@@ -1,12 +1,9 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "src/pair_args.h"
 */
 import "C"
-
-// pairDeskBytes is the room for what one channel and one peer say to each other.
-const pairDeskBytes = 256
 
 // area is a part of the scratch space with two halves, which calls use in turn.
 type area struct {
@@ -45,7 +42,7 @@ func newLayout(ranks int, config *Config, gpu bool) layout {
 	l.desks = area{roundUp(l.counters+pairs*C.WEFT_COUNTER_BYTES, blockBytes), deskBytes + packetBytes, deskBytes}
 	l.packets = area{l.desks.offset + deskBytes, l.desks.half, packetBytes}
 	l.sums = area{l.desks.offset + 2*l.desks.half, sumBytes, sumBytes}
-	l.pairDesks = area{offset: l.sums.offset + 2*sumBytes, bytes: roundUp(pairs*pairDeskBytes, blockBytes)}
+	l.pairDesks = area{offset: l.sums.offset + 2*sumBytes, bytes: roundUp(pairs*C.WEFT_PAIR_DESK_BYTES, blockBytes)}
 	l.pairMail = area{offset: l.pairDesks.offset + l.pairDesks.bytes, bytes: pairBytes}
 	l.tiles = area{l.pairMail.offset + pairBytes, tileBytes, tileBytes}
 	l.bytes = l.tiles.offset + 2*tileBytes

@@ -23,9 +23,6 @@ const (
 	pairBytesPerChannel = 16 << 10
 )
 
-// The layout must leave room for the kernel's desks.
-const _ = uint(pairDeskBytes - C.WEFT_PAIR_DESK_BYTES)
-
 // Leg is one rank's end of a transfer.
 type Leg struct {
 	Buffer device.Buffer
@@ -90,21 +87,10 @@ func (r *Rank) EnqueuePair(s *device.Stream, send, receive Leg) error {
 	out, in := &a.legs[C.WEFT_SENDING], &a.legs[C.WEFT_RECEIVING]
 	*out, *in = r.leg(g, C.WEFT_SENDING, send), r.leg(g, C.WEFT_RECEIVING, receive)
 
-	threads := r.team.config.HostThreads
-	if r.gpu {
-		// With three warps or more, each leg has one to speak through and another does the waiting.
-		warps := max(3, ceilDiv(int64(max(out.tile_bytes, in.tile_bytes)), blockBytes))
-		threads = int(min(warps*warpThreads, int64(r.kernels.threads)))
-	}
-	r.launch = device.Launch{
-		Kernel:      r.kernels.pair,
-		CTAs:        int(max(out.channels, in.channels)),
-		Threads:     threads,
-		SharedBytes: r.kernels.sharedBytes,
-		Args:        unsafe.Slice((*byte)(unsafe.Pointer(a)), unsafe.Sizeof(*a)),
-		Overlap:     true,
-		Check:       r.check,
-	}
+	// With three warps or more, each leg has one to speak through and another does the waiting.
+	warps := max(3, ceilDiv(int64(max(out.tile_bytes, in.tile_bytes)), blockBytes))
+	r.setLaunch(r.kernels.pair, int64(max(out.channels, in.channels)), warps)
+	r.launch.Args = unsafe.Slice((*byte)(unsafe.Pointer(a)), unsafe.Sizeof(*a))
 	return r.submit(s, &a.common, receive.Buffer, send.Buffer)
 }
 

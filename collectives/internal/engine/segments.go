@@ -10,7 +10,6 @@ import (
 	"math"
 	"unsafe"
 
-	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
@@ -109,19 +108,11 @@ func (r *Rank) EnqueueGroup(s *device.Stream, call *Call, segments []Segment) er
 // outlast the flag's two values. Packets therefore take fresh slots in every round, and may not fit.
 func (t *Team) groupGeometry(call *Call, segments []Segment) (g geometry, fits bool) {
 	p, pack := call.program, t.packing(call, t.layout.mailOf(call))
-	granule, channels := warpThreads*pack.payload, t.channels(call)
+	channels, limit, granule := pack.overRounds(p.shape, t.channels(call))
 	var total, longest int64
 	for _, s := range segments {
 		_, sliceBytes := call.cut(s.Count)
 		total, longest = total+sliceBytes, max(longest, sliceBytes)
-	}
-	limit := pack.longest
-	if slots := p.sets * p.slots; slots > 0 {
-		channels = min(channels, max(1, pack.capacity/(slots*blockBytes)))
-		limit = min(limit, pack.capacity/(slots*channels)/unitBytes*pack.payload)
-	}
-	if limit < granule {
-		granule = minPiece
 	}
 	// A CTA is worth having for a few blocks, and a piece need be no longer than the longest slice.
 	wanted := min(longest, max(ceilDiv(total, channels), granule*pack.blocksPerChannel/p.moves))
@@ -135,13 +126,4 @@ func (t *Team) groupGeometry(call *Call, segments []Segment) (g geometry, fits b
 	g.channels = max(1, ceilDiv(pieces, g.rounds))
 	g.setSlots(pack)
 	return g, call.Protocol != Packet || g.rounds*g.channels*p.slots*g.slotBytes <= pack.capacity
-}
-
-// cut returns the length of the whole message, and of its slices, for a shorter buffer of count elements.
-func (c *Call) cut(count int64) (messageBytes, sliceBytes int64) {
-	bytes := count * int64(c.DType.Size())
-	if c.Collective == plan.AllReduce || c.Collective.Rooted() {
-		return bytes, roundUp(ceilDiv(bytes, c.program.slices), sliceAlignment)
-	}
-	return bytes * c.program.slices, bytes
 }
