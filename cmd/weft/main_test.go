@@ -72,10 +72,7 @@ func TestBadCommandLines(t *testing.T) {
 		base + "--nccl-lib libnccl.so.2":        "without --vs nccl",
 		base + "--vs nccl --nccl-lib libm.so.6": "no symbol ncclGetVersion",
 	} {
-		status, stdout, stderr := execute(t.Context(), line)
-		assert.Equal(t, exitFailure, status, line)
-		assert.Empty(t, stdout, line)
-		assert.Contains(t, stderr, want, line)
+		assertRefused(t, line, want)
 	}
 }
 
@@ -110,4 +107,12 @@ func TestVersion(t *testing.T) {
 	status, stdout, _ := execute(t.Context(), "version")
 	assert.Zero(t, status)
 	assert.Regexp(t, `^weft \S+ go`, stdout)
+}
+
+func assertRefused(t *testing.T, line, want string) {
+	t.Helper()
+	status, stdout, stderr := execute(t.Context(), line)
+	assert.Equal(t, exitFailure, status, line)
+	assert.Empty(t, stdout, line)
+	assert.Contains(t, stderr, want, line)
 }

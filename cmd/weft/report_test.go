@@ -61,9 +61,6 @@ func TestBadReports(t *testing.T) {
 		"bench allreduce --device cpu --host-time -G 1":   "--cudagraph 0",
 		"bench allreduce,reduce --device cpu --fast -b 8": "unknown flag: --fast",
 	} {
-		status, stdout, stderr := execute(t.Context(), line)
-		assert.Equal(t, exitFailure, status, line)
-		assert.Empty(t, stdout, line)
-		assert.Contains(t, stderr, want, line)
+		assertRefused(t, line, want)
 	}
 }

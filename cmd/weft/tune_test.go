@@ -69,10 +69,7 @@ func TestTuneAndPredictionsRefuseBadFlagsByName(t *testing.T) {
 		"plan --machine h100 --format svg":         "--format",
 		"plan --machine nvl72 -g 73":               "takes up to 72",
 	} {
-		status, stdout, stderr := execute(t.Context(), line)
-		assert.Equal(t, exitFailure, status, line)
-		assert.Empty(t, stdout, line)
-		assert.Contains(t, stderr, want, line)
+		assertRefused(t, line, want)
 	}
 }
 
