@@ -13,7 +13,6 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/testdev"
-	"github.com/weft-gpu/weft/tuning"
 )
 
 func TestEveryPairOfLevels(t *testing.T) {
@@ -249,7 +248,7 @@ func TestAnEightBitSumIsNotRoundedOnTheWayUnlessForced(t *testing.T) {
 	for _, collective := range []plan.Collective{plan.AllReduce, plan.Reduce} {
 		algorithmFor := func(dtype cftdev.DType) collectives.Algorithm {
 			scenario := collectives.Scenario{Collective: collective, Ranks: 8, DType: dtype, Op: collectives.Sum, Count: 1 << 28}
-			return made(collectives.Preview(scenario, collectives.WithProfile(tuning.ProfileFor(90, 8))))(t).Plan.Algorithm
+			return made(collectives.Preview(scenario, collectives.WithProfile("h100")))(t).Plan.Algorithm
 		}
 		require.LessOrEqual(t, algorithmFor(cftdev.Float8E4M3), collectives.TwoShot, collective)
 		if collective == plan.Reduce {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -62,7 +63,7 @@ func (s Scenario) forecast(options []Option) (*Forecast, error) {
 }
 
 // assumedCTAs is what defaultCTAs gives on a profile's machine.
-func assumedCTAs(p *tuning.Profile, ranks int) int {
+func assumedCTAs(p *costmodel.Profile, ranks int) int {
 	switch {
 	case p.Host:
 		return defaultHostCTAs

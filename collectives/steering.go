@@ -1,10 +1,10 @@
 package collectives
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -32,14 +32,14 @@ func WithoutTuningTable() Option {
 	})
 }
 
-// WithProfile gives the cost model a machine, in place of the one that is nearest to the devices.
-func WithProfile(p tuning.Profile) Option {
-	return optionFunc(func(s *settings) error {
-		if p.Name == "" {
-			return errors.New("WithProfile: the profile has no name")
+// WithProfile names the cost model's machine, in place of the one that is nearest to the devices: "a100", "h100",
+// "b200", "nvl72", "shared" for ranks that share a GPU, or "cpu".
+func WithProfile(name string) Option {
+	return optionFunc(func(s *settings) (err error) {
+		if s.Profile, err = costmodel.ProfileNamed(name); err != nil {
+			return fmt.Errorf("WithProfile: %w", err)
 		}
-		s.Profile = p
-		return p.Check()
+		return nil
 	})
 }
 

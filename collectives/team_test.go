@@ -12,7 +12,6 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/testdev"
-	"github.com/weft-gpu/weft/tuning"
 )
 
 var (
@@ -93,7 +92,7 @@ func newTeamOn(t *testing.T, devices []*cftdev.Device, options ...collectives.Op
 func teamOptions(ranks int, more ...collectives.Option) []collectives.Option {
 	// A GPU's profile makes automatic calls choose on cpu as they would there.
 	return append([]collectives.Option{
-		collectives.WithTimeout(20 * time.Second), collectives.WithGroupSize(smallestGroup(ranks)), collectives.WithProfile(tuning.ProfileFor(90, 1)),
+		collectives.WithTimeout(20 * time.Second), collectives.WithGroupSize(smallestGroup(ranks)), collectives.WithProfile("shared"),
 	}, more...)
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/tuner"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -20,8 +21,8 @@ const (
 
 // Tune measures the ways in which a communicator can carry out its calls, and returns a table of the fastest.
 // comms is its ranks in this process, in order. The table steers communicators that are made later: pass it to
-// [WithTuningTable], or save it in [tuning.Dir] under its fingerprint's file name. [tuning.Run] says what
-// a wrong result does.
+// [WithTuningTable], or save it in [tuning.Dir] under its fingerprint's file name. If a candidate's result
+// was wrong, Tune returns both a table that does without it and an error that matches [tuning.ErrWrongResult].
 //
 // Tune blocks for seconds, or until ctx ends. Meanwhile the communicator must have no other calls, and its
 // devices should be idle. Each rank takes a stream and four buffers of the largest size, of which the
@@ -31,8 +32,8 @@ const (
 // [ErrMismatch]. They all get the same table, or all an error. All stop when one's budget or ctx ends, which
 // is noticed between timings, and leaves the communicator usable.
 func Tune(ctx context.Context, comms []*Comm, options tuning.Options) (table *tuning.Table, err error) {
-	err = withSubject(ctx, comms, &options, "no table", nil, func(s tuning.Subject) (err error) {
-		table, err = tuning.Run(ctx, s, options)
+	err = withSubject(ctx, comms, &options, "no table", nil, func(s tuner.Subject) (err error) {
+		table, err = tuner.Run(ctx, s, options)
 		return err
 	})
 	if err != nil {
@@ -41,15 +42,16 @@ func Tune(ctx context.Context, comms []*Comm, options tuning.Options) (table *tu
 	return table, nil
 }
 
-// VerifyTuning times a table's picks beside the untuned ones and the best forced ones: see [tuning.Verify].
-// It blocks, and needs what [Tune] does. After [Join] every process passes the same table.
+// VerifyTuning times a table's picks beside the untuned ones and the best forced ones, at the options' sizes and
+// half way between them. It skips cases that the table lacks, ignores Prune, and returns what it has compared even
+// with an error. It blocks, and needs what [Tune] does. After [Join] every process passes the same table.
 func VerifyTuning(ctx context.Context, comms []*Comm, table *tuning.Table, options tuning.Options) (all []tuning.Comparison, err error) {
 	name, refusal := "", table.Check()
 	if refusal == nil {
 		name = "table " + table.String()
 	}
-	err = withSubject(ctx, comms, &options, name, refusal, func(s tuning.Subject) (err error) {
-		all, err = tuning.Verify(ctx, s, table, options)
+	err = withSubject(ctx, comms, &options, name, refusal, func(s tuner.Subject) (err error) {
+		all, err = tuner.Verify(ctx, s, table, options)
 		return err
 	})
 	if err != nil {
@@ -77,7 +79,7 @@ func (c *Comm) TuningSizes() []int64 {
 }
 
 // withSubject calls use in every process or in none. table names what is verified, and refusal says what is wrong with it.
-func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, table string, refusal error, use func(tuning.Subject) error) error {
+func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, table string, refusal error, use func(tuner.Subject) error) error {
 	if len(comms) == 0 || !comms[0].valid() || !slices.Equal(comms, comms[0].group.local) {
 		return errors.New("comms must be all the ranks of one communicator that are in this process, in order")
 	}
@@ -99,7 +101,7 @@ func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, ta
 	typical := func(c tuning.Case, bytes int64) engine.Descriptor {
 		return engine.Typical(c, bytes, first.Size(), first.MaxCTAs())
 	}
-	err = use(tuning.Subject{
+	err = use(tuner.Subject{
 		Fingerprint: team.Fingerprint, GroupSize: team.Machine().GroupSize, Measure: m.measure,
 		Candidates: func(c tuning.Case, bytes int64) []tuning.Candidate {
 			return team.Estimator.Candidates(typical(c, bytes))

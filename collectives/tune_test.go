@@ -15,6 +15,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/internal/testdev"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -217,20 +218,19 @@ func TestBadTuningOptionsAreRefusedByName(t *testing.T) {
 		"WithTileBytes(1048576)":            collectives.WithTileBytes(1 << 20),
 		"WithTuningTable: the table is nil": collectives.WithTuningTable(nil),
 		"WithTuningTable: fingerprint":      collectives.WithTuningTable(&tuning.Table{}),
-		"WithProfile: the profile has no":   collectives.WithProfile(tuning.Profile{}),
-		"has a figure of NaN":               collectives.WithProfile(tuning.Profile{Name: "x", LinkRate: math.NaN()}),
+		`WithProfile: unknown machine "x"`:  collectives.WithProfile("x"),
 	} {
 		assert.ErrorContains(t, errorOf(collectives.NewLocal(t.Context(), []*cftdev.Device{testdev.Shared(t)}, option)), want)
 	}
 }
 
 func TestEveryProfileServesEveryCallWithoutMultimem(t *testing.T) {
-	for _, profile := range tuning.Profiles() {
+	for _, profile := range costmodel.Profiles() {
 		for _, ranks := range []int{1, 3, 8} {
 			for c := plan.AllReduce; c < plan.Barrier; c++ {
 				s := collectives.Scenario{Collective: c, Ranks: ranks, Root: ranks - 1, DType: cftdev.BFloat16, Op: collectives.Sum, Symmetric: ranks == 8}
-				free := made(collectives.Predict(s, collectives.WithProfile(profile)))(t)
-				strict := made(collectives.Predict(s, collectives.WithProfile(profile), collectives.WithDeterministic(true)))(t)
+				free := made(collectives.Predict(s, collectives.WithProfile(profile.Name)))(t)
+				strict := made(collectives.Predict(s, collectives.WithProfile(profile.Name), collectives.WithDeterministic(true)))(t)
 				for bytes := int64(1); bytes < 1<<40; bytes *= 3 {
 					pick := free.Untuned(bytes)
 					require.NotEqual(t, plan.Multimem, pick.Algorithm)
@@ -250,11 +250,11 @@ func TestLargeCallsArePredictedAtThePublishedRates(t *testing.T) {
 		"b200":  {plan.Ring: 682.2, plan.Multimem: 838},
 		"nvl72": {plan.Multimem: 834.6},
 	} {
-		profile := made(tuning.ProfileNamed(machine))(t)
+		profile := made(costmodel.ProfileNamed(machine))(t)
 		s := collectives.Scenario{Collective: plan.AllReduce, Ranks: profile.Ranks, DType: cftdev.Float32, Op: collectives.Sum, Symmetric: true}
 		const bytes = 8 << 30
 		got := map[plan.Algorithm]float64{}
-		for _, c := range made(collectives.Predict(s, collectives.WithProfile(profile)))(t).Algorithms(bytes) {
+		for _, c := range made(collectives.Predict(s, collectives.WithProfile(profile.Name)))(t).Algorithms(bytes) {
 			got[c.Algorithm] = bytes / c.Predicted / 1e3 * 2 * float64(s.Ranks-1) / float64(s.Ranks)
 		}
 		for algorithm, want := range rates {

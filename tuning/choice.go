@@ -1,6 +1,5 @@
-// Package tuning decides how a collective is carried out. It has the autotuner, which is handed a function
-// that measures; the tables that the autotuner makes; and the cost model, which chooses where there is no
-// table. It is pure Go and knows no communicator: programs tune one with collectives.Tune.
+// Package tuning holds the tables that say how each collective is carried out, and the options and results of the
+// autotuner that makes them. It is pure Go and knows no communicator: programs tune one with collectives.Tune.
 //
 // Nothing here blocks unless its doc says so.
 package tuning
@@ -124,10 +123,6 @@ func (c Choice) String() string {
 
 // RoundsOnce reports whether the choice reduces in rank order and rounds once, whatever the dtype and op.
 func (c Choice) RoundsOnce() bool { return c.Algorithm == plan.OneShot || c.Algorithm == plan.TwoShot }
-
-func (c Choice) samePlan(other Choice) bool {
-	return c.Algorithm == other.Algorithm && c.Protocol == other.Protocol
-}
 
 // ParseCollective returns the collective with this name, in any case. Barrier has nothing to tune, and is refused.
 func ParseCollective(name string) (plan.Collective, error) {

@@ -8,12 +8,12 @@ import (
 	"github.com/weft-gpu/weft/cmd/weft/internal/tuneview"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
-	"github.com/weft-gpu/weft/tuning"
+	"github.com/weft-gpu/weft/internal/costmodel"
 )
 
 // predict is weft plan --machine.
 func (f *planFlags) predict(collective string, stdout io.Writer) error {
-	profile, err := tuning.ProfileNamed(f.machine)
+	profile, err := costmodel.ProfileNamed(f.machine)
 	if err != nil {
 		return fmt.Errorf("--machine: %w", err)
 	}
@@ -35,7 +35,7 @@ func (f *planFlags) predict(collective string, stdout io.Writer) error {
 	if err != nil {
 		return err
 	}
-	forecast, err := collectives.Predict(scenario, append(options, collectives.WithProfile(profile))...)
+	forecast, err := collectives.Predict(scenario, append(options, collectives.WithProfile(profile.Name))...)
 	if err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -21,7 +22,7 @@ type route struct {
 // costed is a form with root 0, which stands for every root.
 type costed struct {
 	program
-	work tuning.Work
+	work costmodel.Work
 }
 
 // Estimator applies the cost model to a team's plans. It is not changed once it is made.
@@ -34,7 +35,7 @@ type Estimator struct {
 }
 
 func (m *Machine) cost(p *plan.Plan) (*costed, error) {
-	work, err := tuning.WorkOf(p, m.Switches)
+	work, err := costmodel.WorkOf(p, m.Switches)
 	return &costed{program{shape: shapeOf(p)}, work}, err
 }
 
@@ -96,7 +97,7 @@ func (e *Estimator) serves(c plan.Collective, a plan.Algorithm, p Protocol) bool
 }
 
 // route finds the plan of a call whose algorithm and protocol are served.
-func (e *Estimator) route(d Descriptor) (Call, *tuning.Work) {
+func (e *Estimator) route(d Descriptor) (Call, *costmodel.Work) {
 	d.Root = 0
 	call := Call{Descriptor: d, form: d.form(&e.team.machine)}
 	found := e.plans[call.form]
@@ -104,9 +105,9 @@ func (e *Estimator) route(d Descriptor) (Call, *tuning.Work) {
 	return call, &found.work
 }
 
-func (e *Estimator) launch(call *Call, g *geometry) tuning.Launch {
+func (e *Estimator) launch(call *Call, g *geometry) costmodel.Launch {
 	m := &e.team.machine
-	l := tuning.Launch{
+	l := costmodel.Launch{
 		Protocol: tuning.Protocol(call.Protocol), Elements: call.elements(), Sharing: max(1, m.Sharing),
 		CTAs: g.channels, Rounds: g.rounds, SliceBytes: g.sliceBytes, PieceBytes: g.pieceBytes, SlotBytes: g.slotBytes,
 		Sets: call.program.sets, BufferBytes: 2 * g.messageBytes,
@@ -118,15 +119,15 @@ func (e *Estimator) launch(call *Call, g *geometry) tuning.Launch {
 	return l
 }
 
-func (e *Estimator) predict(call *Call, work *tuning.Work, g *geometry) float64 {
+func (e *Estimator) predict(call *Call, work *costmodel.Work, g *geometry) float64 {
 	l := e.launch(call, g)
 	return e.team.machine.Profile.Predict(work, &l)
 }
 
 // Describe returns what the cost model is told of a call that names its algorithm and protocol.
-func (e *Estimator) Describe(d Descriptor) (*tuning.Work, tuning.Launch, error) {
+func (e *Estimator) Describe(d Descriptor) (*costmodel.Work, costmodel.Launch, error) {
 	if !e.serves(d.Collective, d.Algorithm, d.Protocol) {
-		return nil, tuning.Launch{}, fmt.Errorf("the machine has no %v %v by %v", d.Algorithm, d.Collective, d.Protocol)
+		return nil, costmodel.Launch{}, fmt.Errorf("the machine has no %v %v by %v", d.Algorithm, d.Collective, d.Protocol)
 	}
 	call, work := e.route(d)
 	g := e.team.geometry(&call, e.team.layout.mailOf(&call))

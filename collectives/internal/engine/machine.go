@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/tuning"
 )
 
 // Machine is all that a choice depends on besides the call. It is the same on every rank.
@@ -20,7 +20,7 @@ type Machine struct {
 	Atomic bool
 
 	// Profile is the cost model's. Sharing is the most ranks on one device, and Switches is set if a switch multicasts.
-	Profile  tuning.Profile
+	Profile  costmodel.Profile
 	Sharing  int
 	Switches bool
 	// steering is nil where only the size rule chooses.
@@ -28,7 +28,7 @@ type Machine struct {
 }
 
 // Assume makes the machine a profile's.
-func (m *Machine) Assume(p tuning.Profile) {
+func (m *Machine) Assume(p costmodel.Profile) {
 	m.Profile, m.Counts, m.Switches, m.Sharing = p, p.Counts, p.SwitchRate > 0, 1
 	m.Atomic = true
 	if p.LinkRate == 0 {
@@ -57,7 +57,7 @@ func newMachine(endpoints device.Endpoints, members []Member, config *Config) (M
 		if config.Model != nil { // What is worth checking is what a GPU would run.
 			arch = 90
 		}
-		m.Profile = tuning.ProfileFor(arch, len(sharing))
+		m.Profile = costmodel.ProfileFor(arch, len(sharing))
 	}
 	m.Atomic = endpoints.Mode.Transport != device.Mapped || endpoints.Mode.Multicast || len(sharing) == 1
 	m.Switches = endpoints.Mode.Multicast && m.Profile.SwitchRate > 0

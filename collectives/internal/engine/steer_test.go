@@ -6,13 +6,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/tuning"
 )
 
 func sharedEstimator(b testing.TB) *Estimator {
 	b.Helper()
 	m := Machine{Ranks: 8, Multicasts: true}
-	m.Assume(tuning.ProfileFor(90, 1))
+	m.Assume(costmodel.ProfileFor(90, 1))
 	e, err := NewEstimator(m, 16, true, plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast, plan.Reduce, plan.AllToAll)
 	require.NoError(b, err)
 	return e

@@ -13,6 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/tuning"
@@ -30,7 +31,7 @@ type Config struct {
 	Table      *tuning.Table
 	TableGiven bool
 	// Profile, if it has a name, replaces the one that is nearest to the devices.
-	Profile tuning.Profile
+	Profile costmodel.Profile
 	// HostThreads is the width of a CTA on cpu.
 	HostThreads int
 	// FirstCall is the first call's number, and FirstCount is where the byte counters start.

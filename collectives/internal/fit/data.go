@@ -11,13 +11,14 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/tuning"
 )
 
 // team is a communicator that was measured.
 type team struct{ ranks, maxCTAs int }
 
-func (t team) estimator(p tuning.Profile) (*engine.Estimator, error) {
+func (t team) estimator(p costmodel.Profile) (*engine.Estimator, error) {
 	m := engine.Machine{Ranks: t.ranks, Multicasts: true}
 	m.Assume(p)
 	return engine.NewEstimator(m, t.maxCTAs, !p.Host, plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast, plan.Reduce, plan.AllToAll)
@@ -35,8 +36,8 @@ func (c call) String() string { return fmt.Sprintf("%d ranks, %v, %d bytes", c.r
 // launch is the same for choices that come to the same thing.
 type launch struct {
 	algorithm plan.Algorithm
-	work      tuning.Work
-	tuning.Launch
+	work      costmodel.Work
+	costmodel.Launch
 }
 
 func (c call) descriptor() engine.Descriptor {
@@ -103,7 +104,7 @@ func readSamples(path string) ([]tuning.Observation, error) {
 	return tuning.ReadSamples(r)
 }
 
-func load(path string, profile tuning.Profile) (data dataset, err error) {
+func load(path string, profile costmodel.Profile) (data dataset, err error) {
 	samples, err := readSamples(path)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
@@ -146,7 +147,7 @@ func (data dataset) timings() (n int) {
 const nearBest, anyTime = 1.5, math.MaxFloat32
 
 // meanError is the geometric mean of the factor by which predictions are off, less 1.
-func (data dataset) meanError(profile *tuning.Profile, within float64) float64 {
+func (data dataset) meanError(profile *costmodel.Profile, within float64) float64 {
 	var sum, n float64
 	for _, p := range data {
 		for _, t := range p.timings {

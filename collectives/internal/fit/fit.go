@@ -5,12 +5,12 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/weft-gpu/weft/tuning"
+	"github.com/weft-gpu/weft/internal/costmodel"
 )
 
-func parameters(p *tuning.Profile) []*float64 {
+func parameters(p *costmodel.Profile) []*float64 {
 	all := []*float64{&p.Hello, &p.GeneralStep, &p.General, &p.CacheBytes, &p.MailCacheBytes}
-	for _, c := range []*tuning.Costs{&p.WrittenOut, &p.Direct, &p.Packet, &p.Counted, &p.Bulk} {
+	for _, c := range []*costmodel.Costs{&p.WrittenOut, &p.Direct, &p.Packet, &p.Counted, &p.Bulk} {
 		all = append(all, &c.Launch, &c.Exchange, &c.Step, &c.Signal, &c.Crowding, &c.CTARate, &c.CacheRate, &c.MemoryRate, &c.Polling)
 	}
 	return all
@@ -18,7 +18,7 @@ func parameters(p *tuning.Profile) []*float64 {
 
 // residuals returns the errors whose squares are minimised. Timings near a point's best count most, and an
 // error that all of a point's timings share counts less, since it changes no pick.
-func (data dataset) residuals(profile *tuning.Profile) (all []float64) {
+func (data dataset) residuals(profile *costmodel.Profile) (all []float64) {
 	const sharedWeight, outlier = 0.4, 0.1
 	all = make([]float64, 0, data.timings())
 	for _, p := range data {
@@ -39,7 +39,7 @@ func (data dataset) residuals(profile *tuning.Profile) (all []float64) {
 
 // fit is Levenberg and Marquardt's method on the parameters' logarithms, which keeps them positive. A weak pull
 // towards the start holds those that the data says nothing of. It has no randomness, so it can be repeated.
-func fit(profile *tuning.Profile, data dataset) {
+func fit(profile *costmodel.Profile, data dataset) {
 	const iterations, nudge, pull = 25, 1e-5, 0.05
 	values := parameters(profile)
 	start := make([]float64, len(values))

@@ -7,19 +7,20 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/weft-gpu/weft/internal/costmodel"
 	"github.com/weft-gpu/weft/tuning"
 )
 
-func measured(t *testing.T) (tuning.Profile, dataset) {
+func measured(t *testing.T) (costmodel.Profile, dataset) {
 	t.Helper()
-	profile, err := tuning.ProfileNamed("shared")
+	profile, err := costmodel.ProfileNamed("shared")
 	require.NoError(t, err)
 	data, err := load("testdata/shared.csv.gz", profile)
 	require.NoError(t, err)
 	return profile, data
 }
 
-// If this fails after a change to the plans, the geometry or the size rule, run "go generate ./tuning".
+// If this fails after a change to the plans, the geometry or the size rule, run "go generate ./internal/costmodel".
 func TestOnTheH100sTimingsTheModelMatchesTheRuleEverywhere(t *testing.T) {
 	profile, data := measured(t)
 	result, err := judge(profile, data)

@@ -7,7 +7,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/plan"
-	"github.com/weft-gpu/weft/tuning"
+	"github.com/weft-gpu/weft/internal/costmodel"
 )
 
 // gap sums up the ratios of two times.
@@ -41,7 +41,7 @@ func (p picks) String() string {
 		p.overBest, p.ruleOverBest, p.overRule, p.changed, p.untimed)
 }
 
-func judge(profile tuning.Profile, data dataset) (result picks, err error) {
+func judge(profile costmodel.Profile, data dataset) (result picks, err error) {
 	estimators, machines := map[team]*engine.Estimator{}, map[team]*engine.Machine{}
 	for _, p := range data {
 		if estimators[p.team] == nil {
@@ -79,7 +79,7 @@ const tolerated = 1.05
 
 // settleDoubt gives each collective the least doubt with which every pick was timed, and matches the rule's.
 // Timings on cpu are too noisy for that, and the rule was not made for it.
-func settleDoubt(profile *tuning.Profile, data dataset) (picks, error) {
+func settleDoubt(profile *costmodel.Profile, data dataset) (picks, error) {
 	for c := plan.AllReduce; c < plan.Barrier; c++ {
 		own := slices.DeleteFunc(slices.Clone(data), func(p *point) bool { return p.Collective != c })
 		for percent := 5; percent <= 100; percent++ {

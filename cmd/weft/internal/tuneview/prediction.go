@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/costmodel"
+	"github.com/weft-gpu/weft/internal/tuner"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -54,7 +56,7 @@ func estimateOf(c tuning.Candidate) estimate {
 }
 
 // NewPrediction works a forecast out at some sizes, or by default from 1 KiB to 1 GiB.
-func NewPrediction(f *collectives.Forecast, profile *tuning.Profile, s collectives.Scenario, op string, sizes []int64) *Prediction {
+func NewPrediction(f *collectives.Forecast, profile *costmodel.Profile, s collectives.Scenario, op string, sizes []int64) *Prediction {
 	p := &Prediction{
 		Format: "weft-prediction", Version: 1, Predicted: true,
 		Machine: profile.Name, Basis: profile.Basis, Collective: s.Collective.String(), Ranks: s.Ranks,
@@ -92,7 +94,7 @@ func NewPrediction(f *collectives.Forecast, profile *tuning.Profile, s collectiv
 }
 
 func crossovers(at func(bytes int64) tuning.Candidate) (all []crossover) {
-	for _, r := range tuning.Divide(smallestPredicted, largestPredicted, func(bytes int64) tuning.Range {
+	for _, r := range tuner.Divide(smallestPredicted, largestPredicted, func(bytes int64) tuning.Range {
 		c := at(bytes)
 		return tuning.Range{Choice: tuning.Choice{Algorithm: c.Algorithm, Protocol: c.Protocol}}
 	}) {

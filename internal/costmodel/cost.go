@@ -1,16 +1,18 @@
-package tuning
+// Package costmodel predicts how long a plan takes on a machine. It chooses where there is no tuning table, and
+// prunes the tuner's search.
+package costmodel
 
 import (
-	"fmt"
 	"math"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 // Launch is how one call carries out its plan.
 type Launch struct {
-	Protocol Protocol
-	Elements Elements
+	Protocol tuning.Protocol
+	Elements tuning.Elements
 	// WrittenOut is set for a kernel that does not read its plan.
 	WrittenOut bool
 	// Sharing is the most ranks on one device.
@@ -63,33 +65,18 @@ type Profile struct {
 	Doubt [plan.Barrier]float64
 }
 
-// Check says which figure is not valid.
-func (p *Profile) Check() error {
-	figures := []float64{p.Hello, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.LinkRate, p.SwitchRate}
-	figures = append(figures, p.Doubt[:]...)
-	for _, c := range []Costs{p.WrittenOut, p.Direct, p.Packet, p.Counted, p.Bulk} {
-		figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.Round, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
-	}
-	for _, figure := range figures {
-		if !(figure >= 0 && figure <= 1e15) {
-			return fmt.Errorf("profile %.64q has a figure of %v: want 0 to 1e15", p.Name, figure)
-		}
-	}
-	return nil
-}
-
 // Predict returns a call's time in microseconds: its latencies, and then its bytes at the rate of the CTAs, the
 // memory or the link, whichever is slowest. It allocates nothing.
 func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	c := &p.Bulk
 	switch {
-	case l.WrittenOut && l.Protocol == Bulk:
+	case l.WrittenOut && l.Protocol == tuning.Bulk:
 		c = &p.Direct
 	case l.WrittenOut:
 		c = &p.WrittenOut
-	case l.Protocol == Packet:
+	case l.Protocol == tuning.Packet:
 		c = &p.Packet
-	case l.Protocol == Counted:
+	case l.Protocol == tuning.Counted:
 		c = &p.Counted
 	}
 	rounds, steps, sharing := float64(l.Rounds), float64(w.Steps), float64(l.Sharing)
@@ -112,7 +99,7 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	missed := buffers*misses(room, p.CacheBytes) +
 		share*flagged*float64(w.All.Mailboxes)*misses(mailRoom+(room-mailRoom)*float64(l.Sets)/max(rounds, float64(l.Sets)), p.MailCacheBytes)
 	cache, memory := over(buffers+mail, c.CacheRate), over(missed, c.MemoryRate)
-	if l.Elements >= General32 {
+	if l.Elements >= tuning.General32 {
 		latency, ctas = latency+rounds*steps*p.GeneralStep, ctas*max(1, p.General)
 		if p.Host { // Its cores do the arithmetic and the copying alike.
 			cache *= max(1, p.General)

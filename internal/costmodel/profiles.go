@@ -1,12 +1,12 @@
-package tuning
+package costmodel
 
 import (
 	"fmt"
 	"strings"
 )
 
-//go:generate go run ../collectives/internal/fit shared ../collectives/internal/fit/testdata/shared.csv.gz profile_shared.go
-//go:generate go run ../collectives/internal/fit cpu ../collectives/internal/fit/testdata/cpu.csv.gz profile_cpu.go
+//go:generate go run ../../collectives/internal/fit shared ../../collectives/internal/fit/testdata/shared.csv.gz profile_shared.go
+//go:generate go run ../../collectives/internal/fit cpu ../../collectives/internal/fit/testdata/cpu.csv.gz profile_cpu.go
 
 // published is a machine as others have measured it. Weft has not run on any of these.
 type published struct {

@@ -1,4 +1,4 @@
-package tuning
+package costmodel
 
 import "github.com/weft-gpu/weft/collectives/plan"
 

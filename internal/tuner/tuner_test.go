@@ -1,4 +1,4 @@
-package tuning_test
+package tuner_test
 
 import (
 	"context"
@@ -12,7 +12,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/tuner"
 	"github.com/weft-gpu/weft/tuning"
+)
+
+var (
+	fingerprint = tuning.Fingerprint{Device: "Some GPU", Transport: "mapped", Layout: "0,0", MaxCTAs: 16, Kernels: "abc.1"}
+	allReduce   = tuning.Case{Collective: plan.AllReduce, Elements: tuning.Sum32, Buffers: tuning.Plain}
+	oneShot     = tuning.Choice{Algorithm: plan.OneShot, Protocol: tuning.Packet, CTAs: 16}
+	twoShot     = tuning.Choice{Algorithm: plan.TwoShot, Protocol: tuning.Bulk, CTAs: 16}
+	tiled       = tuning.Choice{Algorithm: plan.TwoShot, Protocol: tuning.Bulk, CTAs: 8, TileBytes: 16 << 10}
+	ring        = tuning.Choice{Algorithm: plan.Ring, Protocol: tuning.Counted, CTAs: 16}
 )
 
 // curve is a choice's true time at each size.
@@ -43,9 +53,9 @@ func (s *simulation) time(c tuning.Choice, bytes int64) float64 {
 	return math.NaN()
 }
 
-func (s *simulation) subject() tuning.Subject {
+func (s *simulation) subject() tuner.Subject {
 	s.timings = map[tuning.Choice]int{}
-	return tuning.Subject{
+	return tuner.Subject{
 		Fingerprint: fingerprint,
 		Untuned:     func(tuning.Case, int64) tuning.Choice { return s.curves[0].choice },
 		Candidates: func(_ tuning.Case, bytes int64) (all []tuning.Candidate) {
@@ -69,7 +79,7 @@ var oneCase = tuning.Options{Cases: []tuning.Case{allReduce}}
 
 func (s *simulation) ranges(t *testing.T, o tuning.Options) []tuning.Range {
 	t.Helper()
-	table, err := tuning.Run(t.Context(), s.subject(), o)
+	table, err := tuner.Run(t.Context(), s.subject(), o)
 	require.NoError(t, err)
 	require.NoError(t, table.Check())
 	return table.Entries[0].Ranges
@@ -143,7 +153,7 @@ func TestAWrongCandidateIsReportedAndNeverPicked(t *testing.T) {
 		}
 		return measure(ctx, t)
 	}
-	table, err := tuning.Run(t.Context(), subject, oneCase)
+	table, err := tuner.Run(t.Context(), subject, oneCase)
 	require.ErrorIs(t, err, tuning.ErrWrongResult)
 	assert.ErrorContains(t, err, "1024 bytes, one-shot/packet/16")
 	assert.Equal(t, []tuning.Range{{Choice: twoShot}}, table.Entries[0].Ranges)
@@ -159,7 +169,7 @@ func TestARunEndsEarly(t *testing.T) {
 			}
 			return 1, nil
 		}
-		return tuning.Run(ctx, subject, tuning.Options{Cases: []tuning.Case{allReduce, gather}, Budget: budget})
+		return tuner.Run(ctx, subject, tuning.Options{Cases: []tuning.Case{allReduce, gather}, Budget: budget})
 	}
 	const budget = 200 * time.Millisecond
 	table, err := run(t.Context(), budget, func() (float64, error) { time.Sleep(budget); return 1, nil })
@@ -185,15 +195,15 @@ func TestBadOptionsAreRefusedByName(t *testing.T) {
 		"Prune is 0.5":         {Prune: 0.5},
 		"Budget is -1ns":       {Budget: -1},
 	} {
-		_, err := tuning.Run(t.Context(), subject, o)
+		_, err := tuner.Run(t.Context(), subject, o)
 		assert.ErrorContains(t, err, want)
 	}
 }
 
 func TestVerifyShowsAPoorTable(t *testing.T) {
 	s := &simulation{curves: []curve{{twoShot, line(6, 1e9)}, {oneShot, line(8, 1e9)}, {ring, line(4, 1e9)}}}
-	table := sampleTable()
-	all, err := tuning.Verify(t.Context(), s.subject(), table, tuning.Options{Sizes: []int64{100, 300}})
+	table := &tuning.Table{Fingerprint: fingerprint, Entries: []tuning.Entry{{Case: allReduce, Ranges: []tuning.Range{{Choice: oneShot}}}}}
+	all, err := tuner.Verify(t.Context(), s.subject(), table, tuning.Options{Sizes: []int64{100, 300}})
 	require.NoError(t, err)
 	require.Len(t, all, 3)
 	middle := all[1]
@@ -202,12 +212,12 @@ func TestVerifyShowsAPoorTable(t *testing.T) {
 	assert.InDelta(t, 2, middle.Tuned.Microseconds/middle.Best.Microseconds, 0.001)
 
 	table.Fingerprint.Layout = "0,1"
-	_, err = tuning.Verify(t.Context(), s.subject(), table, oneCase)
+	_, err = tuner.Verify(t.Context(), s.subject(), table, oneCase)
 	assert.ErrorContains(t, err, "it is for layout")
 }
 
 func TestDividePlacesEachChange(t *testing.T) {
-	ranges := tuning.Divide(64, 1<<30, func(bytes int64) tuning.Range {
+	ranges := tuner.Divide(64, 1<<30, func(bytes int64) tuning.Range {
 		switch {
 		case bytes < 70_000:
 			return tuning.Range{Choice: oneShot}
@@ -219,14 +229,4 @@ func TestDividePlacesEachChange(t *testing.T) {
 	require.Len(t, ranges, 3)
 	assert.InEpsilon(t, 70_000, ranges[1].FromBytes, 0.03)
 	assert.InEpsilon(t, 100_000, ranges[2].FromBytes, 0.03)
-}
-
-func TestEachMachineTakesTheNearestProfile(t *testing.T) {
-	for machine, want := range map[[2]int]string{
-		{0, 1}: "cpu", {90, 1}: "shared", {80, 8}: "a100", {120, 2}: "a100", {90, 2}: "h100", {100, 8}: "b200", {103, 72}: "nvl72",
-	} {
-		p := tuning.ProfileFor(machine[0], machine[1])
-		assert.Equal(t, want, p.Name)
-		assert.NoError(t, p.Check())
-	}
 }

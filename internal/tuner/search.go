@@ -1,4 +1,4 @@
-package tuning
+package tuner
 
 import (
 	"cmp"
@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/weft-gpu/weft/tuning"
 )
 
 const (
@@ -28,31 +30,31 @@ const (
 // point is the search at one size.
 type point struct {
 	tuner *tuner
-	of    Case
+	of    tuning.Case
 	bytes int64
 	// tried is in the order of first timing, so defaults come before their variations.
-	tried   []Choice
-	timings map[Choice][]float64 // empty for a wrong result
+	tried   []tuning.Choice
+	timings map[tuning.Choice][]float64 // empty for a wrong result
 	// preferred are the choices that win a tie, in order.
-	preferred []Choice
+	preferred []tuning.Choice
 	// steady is the best choice that rounds once, if the collective reduces.
-	pick, steady Choice
+	pick, steady tuning.Choice
 }
 
-func (t *tuner) newPoint(c Case, bytes int64) *point {
-	return &point{tuner: t, of: c, bytes: bytes, timings: map[Choice][]float64{}, preferred: []Choice{t.Untuned(c, bytes)}}
+func (t *tuner) newPoint(c tuning.Case, bytes int64) *point {
+	return &point{tuner: t, of: c, bytes: bytes, timings: map[tuning.Choice][]float64{}, preferred: []tuning.Choice{t.Untuned(c, bytes)}}
 }
 
-func (p *point) prefer(choices ...Choice) {
+func (p *point) prefer(choices ...tuning.Choice) {
 	for _, c := range choices {
-		if c != (Choice{}) && !slices.Contains(p.preferred, c) {
+		if c != (tuning.Choice{}) && !slices.Contains(p.preferred, c) {
 			p.preferred = append(p.preferred, c)
 		}
 	}
 }
 
 // time returns the median, or infinity if there is none. Of two timings it takes the lower, since noise adds.
-func (p *point) time(c Choice) float64 {
+func (p *point) time(c tuning.Choice) float64 {
 	timings := p.timings[c]
 	if len(timings) == 0 {
 		return math.Inf(1)
@@ -62,19 +64,19 @@ func (p *point) time(c Choice) float64 {
 
 // hopefulTime is the lower quartile of a preferred choice, so the noisier the timings, the more it takes to
 // unseat one. Of the others it is the median.
-func (p *point) hopefulTime(c Choice) float64 {
+func (p *point) hopefulTime(c tuning.Choice) float64 {
 	if timings := p.timings[c]; len(timings) > 0 && slices.Contains(p.preferred, c) {
 		return slices.Sorted(slices.Values(timings))[(len(timings)-1)/4]
 	}
 	return p.time(c)
 }
 
-func (p *point) ties(c Choice) bool { return p.hopefulTime(c) <= p.time(p.pick)*tie }
+func (p *point) ties(c tuning.Choice) bool { return p.hopefulTime(c) <= p.time(p.pick)*tie }
 
 // ranked returns the choices within a margin of the fastest, the fastest first.
-func (p *point) ranked(margin float64) []Choice {
+func (p *point) ranked(margin float64) []tuning.Choice {
 	ranked := slices.Clone(p.tried)
-	slices.SortStableFunc(ranked, func(a, b Choice) int { return cmp.Compare(p.time(a), p.time(b)) })
+	slices.SortStableFunc(ranked, func(a, b tuning.Choice) int { return cmp.Compare(p.time(a), p.time(b)) })
 	for i, c := range ranked {
 		if t := p.time(c); math.IsInf(t, 1) || t > margin*p.time(ranked[0]) {
 			return ranked[:i]
@@ -84,17 +86,17 @@ func (p *point) ranked(margin float64) []Choice {
 }
 
 // contenders returns the choices that may win at a size nearby.
-func (p *point) contenders() []Choice {
+func (p *point) contenders() []tuning.Choice {
 	near := p.ranked(finalistMargin)
 	return append(near[:min(len(near), 2)], p.pick, p.steady)
 }
 
 // measure takes turns among the choices until each has so many timings, so that drift falls on all alike.
-func (p *point) measure(ctx context.Context, choices []Choice, repeats int) error {
+func (p *point) measure(ctx context.Context, choices []tuning.Choice, repeats int) error {
 	for repeat := range repeats {
 		for _, c := range choices {
 			timings, tried := p.timings[c]
-			if c == (Choice{}) || len(timings) > repeat || tried && len(timings) == 0 {
+			if c == (tuning.Choice{}) || len(timings) > repeat || tried && len(timings) == 0 {
 				continue
 			}
 			if !tried {
@@ -108,12 +110,12 @@ func (p *point) measure(ctx context.Context, choices []Choice, repeats int) erro
 	return nil
 }
 
-func (p *point) measureOnce(ctx context.Context, c Choice) error {
+func (p *point) measureOnce(ctx context.Context, c tuning.Choice) error {
 	t := p.tuner
 	if err := t.reasonToStop(ctx); err != nil {
 		return err
 	}
-	us, err := t.Measure(ctx, Trial{p.of, p.bytes, c})
+	us, err := t.Measure(ctx, tuning.Trial{Case: p.of, Bytes: p.bytes, Choice: c})
 	if err == nil && (!(us > 0) || math.IsInf(us, 1)) {
 		err = fmt.Errorf("it took %v us: want a finite time above 0", us)
 	}
@@ -122,7 +124,7 @@ func (p *point) measureOnce(ctx context.Context, c Choice) error {
 		return nil
 	}
 	err = fmt.Errorf("%v, %d bytes, %v: %w", p.of, p.bytes, c, err)
-	if !errors.Is(err, ErrWrongResult) {
+	if !errors.Is(err, tuning.ErrWrongResult) {
 		return err
 	}
 	p.timings[c], t.wrong = nil, cmp.Or(t.wrong, err)
@@ -130,7 +132,7 @@ func (p *point) measureOnce(ctx context.Context, c Choice) error {
 }
 
 // heat times new choices, and times again those that one bad timing may have hidden.
-func (p *point) heat(ctx context.Context, choices []Choice) error {
+func (p *point) heat(ctx context.Context, choices []tuning.Choice) error {
 	if err := p.measure(ctx, choices, 1); err != nil {
 		return err
 	}
@@ -144,12 +146,12 @@ func (p *point) search(ctx context.Context, prune float64) error {
 		return err
 	}
 	margin, plans := 1.3, 2
-	if prune > DefaultPrune {
+	if prune > tuning.DefaultPrune {
 		margin, plans = 2, 4
 	}
-	var leaders, variations []Choice
+	var leaders, variations []tuning.Choice
 	for _, c := range p.ranked(margin) {
-		if len(leaders) < plans && !slices.ContainsFunc(leaders, c.samePlan) {
+		if len(leaders) < plans && !slices.ContainsFunc(leaders, func(leader tuning.Choice) bool { return samePlan(c, leader) }) {
 			leaders, variations = append(leaders, c), append(variations, neighbours(candidates, c)...)
 		}
 	}
@@ -158,7 +160,7 @@ func (p *point) search(ctx context.Context, prune float64) error {
 	}
 	// One more step reaches the choices that differ from a leader in both.
 	near := p.ranked(finalistMargin)
-	if i := slices.IndexFunc(near, func(c Choice) bool { return !slices.Contains(leaders, c) && c.samePlan(near[0]) }); i >= 0 {
+	if i := slices.IndexFunc(near, func(c tuning.Choice) bool { return !slices.Contains(leaders, c) && samePlan(c, near[0]) }); i >= 0 {
 		if err := p.heat(ctx, neighbours(candidates, near[i])); err != nil {
 			return err
 		}
@@ -167,10 +169,10 @@ func (p *point) search(ctx context.Context, prune float64) error {
 }
 
 // promising returns each plan's defaults and its best predicted variation, unless the model rules the plan out.
-func promising(candidates []Candidate, prune float64) (choices []Choice) {
-	var defaults, best []Candidate
+func promising(candidates []tuning.Candidate, prune float64) (choices []tuning.Choice) {
+	var defaults, best []tuning.Candidate
 	for _, c := range candidates {
-		switch i := slices.IndexFunc(defaults, func(d Candidate) bool { return d.samePlan(c.Choice) }); {
+		switch i := slices.IndexFunc(defaults, func(d tuning.Candidate) bool { return samePlan(d.Choice, c.Choice) }); {
 		case i < 0:
 			defaults, best = append(defaults, c), append(best, c)
 		case c.Predicted*tie < best[i].Predicted:
@@ -192,9 +194,9 @@ func promising(candidates []Candidate, prune float64) (choices []Choice) {
 }
 
 // neighbours returns the candidates that differ from a choice in its CTAs or its tile, but not both.
-func neighbours(candidates []Candidate, of Choice) (choices []Choice) {
+func neighbours(candidates []tuning.Candidate, of tuning.Choice) (choices []tuning.Choice) {
 	for _, c := range candidates {
-		if c.samePlan(of) && (c.CTAs == of.CTAs || c.TileBytes == of.TileBytes) {
+		if samePlan(c.Choice, of) && (c.CTAs == of.CTAs || c.TileBytes == of.TileBytes) {
 			choices = append(choices, c.Choice)
 		}
 	}
@@ -202,7 +204,7 @@ func neighbours(candidates []Candidate, of Choice) (choices []Choice) {
 }
 
 // decide times the finalists side by side, picks, and records what was measured.
-func (p *point) decide(ctx context.Context, more []Choice) error {
+func (p *point) decide(ctx context.Context, more []tuning.Choice) error {
 	if err := p.heat(ctx, slices.Concat(p.preferred, more)); err != nil {
 		return err
 	}
@@ -212,7 +214,7 @@ func (p *point) decide(ctx context.Context, more []Choice) error {
 		if len(finalists) == 0 {
 			return fmt.Errorf("no candidate is right: %w", p.tuner.wrong)
 		}
-		p.pick = p.first(func(Choice) bool { return true })
+		p.pick = p.first(func(tuning.Choice) bool { return true })
 		finalists = append(finalists[:min(len(finalists), maxFinalists)], p.pick)
 		for _, c := range p.ranked(finalistMargin) {
 			if slices.Contains(p.preferred, c) {
@@ -223,7 +225,7 @@ func (p *point) decide(ctx context.Context, more []Choice) error {
 		if p.time(p.pick) > longCall {
 			repeats = longRepeats
 		}
-		if !slices.ContainsFunc(finalists, func(c Choice) bool { return len(p.timings[c]) < repeats }) {
+		if !slices.ContainsFunc(finalists, func(c tuning.Choice) bool { return len(p.timings[c]) < repeats }) {
 			break
 		}
 		if err := p.measure(ctx, finalists, repeats); err != nil {
@@ -231,31 +233,31 @@ func (p *point) decide(ctx context.Context, more []Choice) error {
 		}
 	}
 	if p.steady = p.pick; p.of.Collective.Reduces() && !p.pick.RoundsOnce() {
-		p.steady = p.first(Choice.RoundsOnce)
+		p.steady = p.first(tuning.Choice.RoundsOnce)
 	}
 	p.record()
 	return nil
 }
 
 // first returns the most preferred of the allowed choices that tie with the fastest of them.
-func (p *point) first(allowed func(Choice) bool) Choice {
-	handicap := func(c Choice) float64 {
+func (p *point) first(allowed func(tuning.Choice) bool) tuning.Choice {
+	handicap := func(c tuning.Choice) float64 {
 		if p.of.Collective.Reduces() && !c.RoundsOnce() {
 			return roundingHandicap
 		}
 		return 1
 	}
-	choices := slices.DeleteFunc(slices.Concat(p.preferred, p.tried), func(c Choice) bool {
+	choices := slices.DeleteFunc(slices.Concat(p.preferred, p.tried), func(c tuning.Choice) bool {
 		return !allowed(c) || len(p.timings[c]) == 0
 	})
 	best := math.Inf(1)
 	for _, c := range choices {
 		best = min(best, p.time(c)*handicap(c))
 	}
-	if i := slices.IndexFunc(choices, func(c Choice) bool { return p.hopefulTime(c)*handicap(c) <= best*tie }); i >= 0 {
+	if i := slices.IndexFunc(choices, func(c tuning.Choice) bool { return p.hopefulTime(c)*handicap(c) <= best*tie }); i >= 0 {
 		return choices[i]
 	}
-	return Choice{}
+	return tuning.Choice{}
 }
 
 func (p *point) record() {
@@ -263,10 +265,12 @@ func (p *point) record() {
 		return
 	}
 	for _, c := range p.tried {
-		s := Sample{Trial: Trial{p.of, p.bytes, c}, Repeats: len(p.timings[c])}
+		s := tuning.Sample{Trial: tuning.Trial{Case: p.of, Bytes: p.bytes, Choice: c}, Repeats: len(p.timings[c])}
 		if s.Repeats > 0 {
 			s.Microseconds = p.time(c)
 		}
 		p.tuner.Record(s)
 	}
 }
+
+func samePlan(a, b tuning.Choice) bool { return a.Algorithm == b.Algorithm && a.Protocol == b.Protocol }

@@ -1,34 +1,20 @@
-package tuning
+package tuner
 
 import (
 	"context"
 	"errors"
 	"math"
 	"slices"
+
+	"github.com/weft-gpu/weft/tuning"
 )
 
 const verifyRepeats = 7
 
-// Timed is a choice with its median time in microseconds.
-type Timed struct {
-	Choice
-	Microseconds float64
-}
-
-// Comparison is three choices for one call, timed side by side.
-type Comparison struct {
-	Case
-	Bytes int64
-	// Between is set for a size between two of the options' sizes.
-	Between bool
-	// Best is the fastest that an unpruned search found, or one of the other two.
-	Tuned, Untuned, Best Timed
-}
-
 // Verify compares a table's picks with the untuned ones and the best forced ones, at the options' sizes and
 // half way between them. It skips cases that the table lacks, and ignores Options.Prune. It blocks until it has
 // finished, the budget is spent or ctx ends, and returns what it has compared even with an error.
-func Verify(ctx context.Context, s Subject, table *Table, o Options) (all []Comparison, err error) {
+func Verify(ctx context.Context, s Subject, table *tuning.Table, o tuning.Options) (all []tuning.Comparison, err error) {
 	t, err := newTuner(s, o)
 	if err != nil {
 		return nil, err
@@ -67,21 +53,21 @@ func Verify(ctx context.Context, s Subject, table *Table, o Options) (all []Comp
 	return all, t.wrong
 }
 
-func (t *tuner) compare(ctx context.Context, c Case, bytes int64, tuned Choice) (Comparison, error) {
+func (t *tuner) compare(ctx context.Context, c tuning.Case, bytes int64, tuned tuning.Choice) (tuning.Comparison, error) {
 	search := t.newPoint(c, bytes)
 	untuned := search.preferred[0]
 	search.prefer(tuned)
 	if err := search.search(ctx, math.Inf(1)); err != nil {
-		return Comparison{}, err
+		return tuning.Comparison{}, err
 	}
 	// The least of many noisy timings is too low, so the winner is timed afresh.
 	p := t.newPoint(c, bytes)
-	if err := p.measure(ctx, []Choice{tuned, untuned, search.ranked(1)[0]}, verifyRepeats); err != nil {
-		return Comparison{}, err
+	if err := p.measure(ctx, []tuning.Choice{tuned, untuned, search.ranked(1)[0]}, verifyRepeats); err != nil {
+		return tuning.Comparison{}, err
 	}
 	if len(p.ranked(1)) == 0 {
-		return Comparison{}, t.wrong
+		return tuning.Comparison{}, t.wrong
 	}
-	timed := func(c Choice) Timed { return Timed{c, p.time(c)} }
-	return Comparison{Case: c, Bytes: bytes, Tuned: timed(tuned), Untuned: timed(untuned), Best: timed(p.ranked(1)[0])}, nil
+	timed := func(c tuning.Choice) tuning.Timed { return tuning.Timed{Choice: c, Microseconds: p.time(c)} }
+	return tuning.Comparison{Case: c, Bytes: bytes, Tuned: timed(tuned), Untuned: timed(untuned), Best: timed(p.ranked(1)[0])}, nil
 }
