@@ -17,7 +17,12 @@ func (e *exam) links(context.Context) {
 		return
 	}
 	gpus := e.inSnapshot()
-	e.addFindings(name, e.before.Findings(gpus...), fmt.Sprintf("nothing is amiss on %s, with %s up", words.Count(len(gpus), "GPU"), words.Count(e.linksUp(), "NVLink")))
+	// NVML does not tell a GPU without NVLinks from one whose links a hypervisor hides, so this is no count of 0.
+	links := "NVML lists no NVLink that is up"
+	if up := e.linksUp(); up > 0 {
+		links = words.Count(up, "NVLink") + " up"
+	}
+	e.addFindings(name, e.before.Findings(gpus...), fmt.Sprintf("nothing is amiss on %s; %s", words.Count(len(gpus), "GPU"), links))
 }
 
 func (e *exam) counters(ctx context.Context) {

@@ -110,7 +110,7 @@ func describeRanges(results *bench.P2PResults) (lines []string) {
 		}
 	}
 	if len(results.Devices) == 1 && lines != nil {
-		lines = append(lines, "the ranks share "+strings.TrimPrefix(results.Devices[0].ID, "cuda:")+", so these are figures of its memory and not of a link")
+		lines = append(lines, "the ranks share "+strings.TrimPrefix(results.Devices[0].ID, "cuda:")+", so these are figures of its memory and cache, not of a link")
 	}
 	return lines
 }

@@ -101,6 +101,7 @@ func loneHopper(t *testing.T) {
 	v.all(Pass, Identity, Capabilities, Transport)
 	v.has(Identity, "devices", Pass, "^4 ranks share cuda:0")
 	v.has(Capabilities, "mapped multicast", Pass, "attribute 132 is off", "there is one GPU")
+	v.has(Links, "link health", Pass, "lists no NVLink that is up")
 	v.has(Counters, "NVLink errors", Pass, "nothing to count")
 	assert.Zero(t, v.Count(Fail))
 
