@@ -219,9 +219,9 @@ func TestP2PGoesOnPastAPairThatStopsAnswering(t *testing.T) {
 		case s.index == 1 && everyone:
 			// Rank 0's flag is raised for it, so that only the wait for rank 2 can meet the short timeout.
 			assert.NoError(t, flipBit(s, args.Lanes[0].Local+4))
-			s.board.orders.Store(uint64(100*time.Millisecond) >> tickShift)
+			s.board.orders.Store(uint64(device.Ticks(100 * time.Millisecond)))
 		case s.index == 1:
-			s.board.orders.Store(uint64(config.Timeout) >> tickShift)
+			s.board.orders.Store(uint64(device.Ticks(config.Timeout)))
 		}
 		return true
 	}
@@ -330,7 +330,7 @@ func TestP2PReturnsThoughAKernelNeverEnds(t *testing.T) {
 	config := P2PConfig{Ranks: 2, Devices: []string{"cpu"}, Bytes: minP2PBytes}
 	// The kernel reads these orders instead of its own, so it neither times out nor hears the abort.
 	deaf := new(atomic.Uint64)
-	deaf.Store(abortOrder - 1)
+	deaf.Store(device.AbortOrder - 1)
 	var pin runtime.Pinner
 	pin.Pin(deaf)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -351,7 +351,7 @@ func TestP2PReturnsThoughAKernelNeverEnds(t *testing.T) {
 	assert.NotNil(t, results)
 	assert.Contains(t, steps, "latency from rank 0 to rank 1")
 
-	deaf.Store(abortOrder)
+	deaf.Store(device.AbortOrder)
 	require.NoError(t, waiting.device.Close())
 	pin.Unpin()
 }

@@ -11,14 +11,10 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// These are the device header's: see Watch and Fault in wait.cuh.
+// The layout of station.watched.
 const (
-	tickShift    = 16
-	abortOrder   = 1 << 32
-	faultTimeout = 1
-	faultFabric  = 6
-	alarmOffset  = 16 // behind the verdict
-	watchBytes   = 32
+	alarmOffset = 16 // behind the verdict
+	watchBytes  = 32
 )
 
 const (
@@ -66,7 +62,7 @@ func (s *station) open(ctx context.Context, t device.Transport) (err error) {
 		return err
 	}
 	s.board = (*board)(unsafe.Pointer(&pinned.Bytes()[0]))
-	s.board.orders.Store(max(1, uint64(s.config.Timeout)>>tickShift))
+	s.board.orders.Store(uint64(device.Ticks(s.config.Timeout)))
 	s.records = pinned.Ptr() + device.Ptr(unsafe.Offsetof(s.board.records))
 	s.watch = device.Watch{
 		Orders: pinned.Ptr(), Notice: pinned.Ptr() + device.Ptr(unsafe.Offsetof(s.board.notice)),
@@ -76,7 +72,7 @@ func (s *station) open(ctx context.Context, t device.Transport) (err error) {
 }
 
 // abort ends the rank's waits, now and later.
-func (s *station) abort() { s.board.orders.Or(abortOrder) }
+func (s *station) abort() { s.board.orders.Or(device.AbortOrder) }
 
 // launch queues an action on some lanes, with a share of the device's CTAs. It returns how many it took.
 func (s *station) launch(action p2p.Action, count int, lanes []p2p.Lane, sharers int) (ctas int, err error) {
@@ -122,20 +118,20 @@ func (s *station) collect(ctx context.Context, ctas, lanes int) ([]laneReport, e
 			report.elapsed = max(report.elapsed, time.Duration(record.Stop-start))
 		}
 	}
-	verdict := s.board.notice.Swap(0)
+	verdict := device.Verdict(s.board.notice.Swap(0))
 	if verdict == 0 {
 		return reports, nil
 	}
-	reports[int(uint32(verdict)>>8)%lanes].fault = faultOf(verdict)
+	reports[verdict.CTA()%lanes].fault = faultOf(verdict)
 	return reports, (*device.Device)(s.device).Zero(s.watched)
 }
 
-func faultOf(verdict uint64) string {
-	switch uint8(verdict) {
-	case faultTimeout:
+func faultOf(verdict device.Verdict) string {
+	switch verdict.Fault() {
+	case device.FaultTimeout:
 		return "timed out waiting for"
-	case faultFabric:
-		return fmt.Sprintf("had a fabric error (report %#x) with", verdict>>32)
+	case device.FaultFabric:
+		return fmt.Sprintf("had a fabric error (report %#x) with", verdict.Detail())
 	default:
 		return fmt.Sprintf("gave up (verdict %#x) on", verdict)
 	}

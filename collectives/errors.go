@@ -9,6 +9,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
 )
 
 // Errors to match with errors.Is.
@@ -91,27 +92,27 @@ func abortedBy(rank int, why string, cause error) *Error {
 func diagnose(rank int, report engine.Report) *Error {
 	var e *Error
 	switch report.Fault {
-	case engine.Mismatch, engine.Timeout:
+	case device.FaultMismatch, device.FaultTimeout:
 		// Ranks that disagree may wait for different things, and a third may be absent too.
 		if len(report.Legs) > 0 {
 			e = diagnoseLegs(rank, report)
 		} else if e = disagreement(report.Hellos, "called"); e == nil {
 			e = stall(rank, report)
 		}
-	case engine.Overlap:
+	case device.FaultOverlap:
 		e = abortedBy(rank, "ran two calls at once; order each graph replay against the rank's other calls", nil)
-	case engine.PeerFailed:
+	case device.FaultPeerFailed:
 		e = abortedBy(report.Detail, "gave up", nil)
 		e.hearsay = true
-	case engine.Fabric:
+	case device.FaultFabric:
 		detail := fmt.Sprintf("a transfer of rank %d failed with report %#x", rank, report.Detail)
 		e = &Error{Ranks: []int{rank}, FabricReport: uint8(report.Detail), kind: ErrFabric, detail: detail}
-	case engine.Misuse:
+	case device.FaultMisuse:
 		why := fmt.Sprintf("used barrier or counter %d, which is not reserved or belongs to another team", report.Detail)
 		e = abortedBy(rank, why, nil)
-	case engine.NoChannel:
+	case device.FaultNoChannel:
 		e = abortedBy(rank, fmt.Sprintf("called a collective in CTA %d, and Needs.Channels reserved %d", report.CTA, report.Detail), nil)
-	case engine.ChannelMismatch:
+	case device.FaultChannelMismatch:
 		if e = disagreement(report.CTACalls, fmt.Sprintf("in CTA %d called", report.CTA)); e == nil {
 			e = &Error{kind: ErrMismatch, detail: fmt.Sprintf("their calls in CTA %d differ", report.CTA)}
 		}

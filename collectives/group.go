@@ -115,12 +115,12 @@ func (g *group) readReports() *Error {
 	if c := g.local[0]; c.span != nil && g.attached[c.rank] {
 		return c.span.report()
 	}
-	found := g.findReport(func(fault engine.Fault) bool { return fault != 0 })
+	found := g.findReport(func(fault device.Fault) bool { return fault != 0 })
 	if found < 0 {
 		return nil
 	}
 	// A kernel reports to the host before it alarms its peers, so by now the first cause can be read.
-	if cause := g.findReport(func(fault engine.Fault) bool { return fault != 0 && fault != engine.PeerFailed }); cause >= 0 {
+	if cause := g.findReport(func(fault device.Fault) bool { return fault != 0 && fault != device.FaultPeerFailed }); cause >= 0 {
 		found = cause
 	}
 	failure := diagnose(found, g.comms[found].engine.Report())
@@ -137,7 +137,7 @@ func (g *group) readReports() *Error {
 	return failure
 }
 
-func (g *group) findReport(matches func(engine.Fault) bool) int {
+func (g *group) findReport(matches func(device.Fault) bool) int {
 	for _, c := range g.local {
 		if g.attached[c.rank] && matches(c.engine.Fault()) {
 			return c.rank

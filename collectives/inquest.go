@@ -10,6 +10,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/internal/cross"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
 )
 
 const (
@@ -205,7 +206,7 @@ func (sp *span) explainFinding(f *cross.Finding) *Error {
 	rank := sp.comm.rank
 	switch {
 	case f.Overlap:
-		return diagnose(rank, engine.Report{Fault: engine.Overlap})
+		return diagnose(rank, engine.Report{Fault: device.FaultOverlap})
 	case f.Leg == nil:
 		e := abortedBy(f.Peer, fmt.Sprintf("gave up, or its seal reached rank %d damaged", rank), nil)
 		e.hearsay = true
@@ -224,14 +225,14 @@ func (sp *span) explainFinding(f *cross.Finding) *Error {
 // explainStage speaks of the communicator's ranks and of no stage's arguments, which are not the caller's.
 func (sp *span) explainStage(report engine.Report) *Error {
 	members := sp.link.domain.ranks
-	if report.Fault == engine.Mismatch {
+	if report.Fault == device.FaultMismatch {
 		return &Error{kind: ErrMismatch, hearsay: true, detail: rankList(members) + " did not all make the same call"}
 	}
-	if namesRank := report.Fault == engine.Timeout || report.Fault == engine.PeerFailed; namesRank && report.Detail >= 0 && report.Detail < len(members) {
+	if namesRank := report.Fault == device.FaultTimeout || report.Fault == device.FaultPeerFailed; namesRank && report.Detail >= 0 && report.Detail < len(members) {
 		report.Detail = members[report.Detail]
 	}
 	report.Hellos, report.Legs = make([]*engine.Descriptor, sp.comm.Size()), nil
 	e := diagnose(sp.comm.rank, report)
-	e.hearsay = e.hearsay || report.Fault == engine.Timeout
+	e.hearsay = e.hearsay || report.Fault == device.FaultTimeout
 	return e
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/rendezvous"
 )
 
@@ -94,7 +95,7 @@ func (g *group) localSurvivors() (ranks []int) {
 		g.withPage(c.rank, func(r *engine.Rank) {
 			if waited[c.rank] = r.Fault() != 0; waited[c.rank] && errors.Is(g.failure.Load(), ErrTimeout) {
 				report := r.Report()
-				report.Fault = engine.Timeout
+				report.Fault = device.FaultTimeout
 				for _, rank := range diagnose(c.rank, report).Ranks {
 					awaited[rank] = true
 				}

@@ -31,9 +31,6 @@ func (h *Heap) Window(b Buffer, rank int) (Window, error) {
 // Bytes returns the window's size.
 func (w Window) Bytes() int64 { return int64(w.bytes) }
 
-// Watch has the bytes of the device header's Watch.
-type Watch struct{ Orders, Verdict, Alarm, Notice Ptr }
-
 // Context has the bytes of the device header's Context.
 type Context struct {
 	base, multicast                  uint64

@@ -13,6 +13,7 @@ import (
 	"io/fs"
 	"sync/atomic"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
@@ -25,8 +26,8 @@ import (
 const (
 	threads     = 32
 	sharedBytes = 20 << 10
-	// timeoutTicks is 30 s. It ends a kernel that a failing test leaves waiting.
-	timeoutTicks = 30_000_000_000 >> 16
+	// timeout ends a kernel that a failing test leaves waiting.
+	timeout = 30 * time.Second
 )
 
 //go:embed source
@@ -74,8 +75,8 @@ func Load(t testing.TB, d *device.Device) *Probe {
 	watch, err := d.AllocPinned(32)
 	require.NoError(t, err)
 	orders := word(watch)
-	orders.Store(timeoutTicks)
-	d.OnClose(func() { orders.Or(1 << 32) })
+	orders.Store(uint64(device.Ticks(timeout)))
+	d.OnClose(func() { orders.Or(device.AbortOrder) })
 	return &Probe{device: d, kernel: kernels[0], watch: watch}
 }
 

@@ -16,36 +16,17 @@ import (
 // MaxTimeout is the longest wait that a kernel's clock can measure, with room to spare.
 const MaxTimeout = 24 * time.Hour
 
-// tick is the unit of a kernel's clock: Watch::kTickShift.
-const tick = 1 << 16 * time.Nanosecond
-
-// Fault is why a kernel gave up: the device header's Fault.
-type Fault uint8
-
-// The faults.
-const (
-	Timeout Fault = iota + 1
-	Aborted
-	PeerFailed
-	Mismatch
-	Overlap
-	Fabric
-	Misuse
-	NoChannel
-	ChannelMismatch
-)
-
 // Report is what a failed kernel left for the host.
 type Report struct {
-	Fault Fault
-	// Detail is the rank that was awaited or that failed, or for Fabric the hardware's report, or for Misuse the index. It is -1 if there is none.
+	Fault device.Fault
+	// Detail is the rank that was awaited or that failed, or a fabric error's report, or the index that was misused. It is -1 if there is none.
 	Detail int
 	Call   uint64
 	// Hellos holds each rank's version of the call, or nil for a rank that had not been heard from.
 	Hellos []*Descriptor
 	// Legs holds the sending and receiving that a kernel had begun, if it was not a collective.
 	Legs []LegReport
-	// CTA is the one that failed, and CTACalls holds each rank's version of its call after a ChannelMismatch.
+	// CTA is the one that failed, and CTACalls holds each rank's version of its call if a channel's CTAs disagreed.
 	CTA      int
 	CTACalls []*CTACall
 }
@@ -70,7 +51,7 @@ func (r *Rank) Watch() device.Watch {
 // SetTimeout bounds every wait from now on, in running kernels and captured graphs too.
 func (r *Rank) SetTimeout(d time.Duration) {
 	timeout, _ := r.orders()
-	timeout.Store(uint32(d/tick) + 1)
+	timeout.Store(device.Ticks(d))
 }
 
 // Interrupt makes the rank's kernels give up whenever they have to wait.
@@ -79,22 +60,24 @@ func (r *Rank) Interrupt() {
 	abort.Store(1)
 }
 
-func (r *Rank) verdict() uint64 { return (*atomic.Uint64)(unsafe.Pointer(&r.report.verdict)).Load() }
+func (r *Rank) verdict() device.Verdict {
+	return device.Verdict((*atomic.Uint64)(unsafe.Pointer(&r.report.verdict)).Load())
+}
 
 // Fault returns why a kernel of the rank failed, or 0.
-func (r *Rank) Fault() Fault { return Fault(r.verdict()) }
+func (r *Rank) Fault() device.Fault { return r.verdict().Fault() }
 
 // Report returns the particulars, once Fault is not 0.
 func (r *Rank) Report() Report {
 	verdict := r.verdict()
 	report := Report{
-		Fault:  Fault(verdict),
-		Detail: int(int32(verdict >> 32)),
+		Fault:  verdict.Fault(),
+		Detail: int(int32(verdict.Detail())),
 		Call:   uint64(r.report.call),
 		Hellos: make([]*Descriptor, len(r.team.Ranks)),
-		CTA:    int(uint32(verdict) >> 8),
+		CTA:    verdict.CTA(),
 	}
-	if report.Fault == ChannelMismatch {
+	if report.Fault == device.FaultChannelMismatch {
 		report.CTACalls = r.ctaCalls()
 		return report
 	}

@@ -27,7 +27,6 @@ var ErrBroken = errors.New("broken link")
 const (
 	unitBytes   = 16
 	memoryBytes = C.WEFT_LINK_BYTES
-	tickShift   = 16 // as in weft::Watch
 )
 
 // step is one kind of transfer.
@@ -138,7 +137,7 @@ func (c *checker) equip(ctx context.Context, r *rank) (err error) {
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_OUTBOX:], r.outbox)
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_OUTBOX+8:], ^r.outbox)
 	// The kernel gives up before the host does.
-	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_WATCH:], uint64(c.timeout/2)>>tickShift)
+	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_WATCH:], uint64(device.Ticks(c.timeout/2)))
 	return d.Write(r.memory, image)
 }
 
