@@ -59,7 +59,9 @@ var load = sync.OnceValues(func() (*Driver, error) {
 	if _, err := d.check("cuInit", d.withQueues(func() C.weft_result { return C.weft_init(symbols) })); err != nil {
 		return nil, err
 	}
-	d.resolveFeatures()
+	if err := d.resolveFeatures(); err != nil {
+		return nil, err
+	}
 	return d, nil
 })
 

@@ -27,7 +27,11 @@ func (d *Driver) Require(f Feature) error { return d.lacks[f] }
 
 // resolveFeatures asks for each call as it was in the release that introduced it. Later releases give the
 // same names to calls with other parameters.
-func (d *Driver) resolveFeatures() {
+func (d *Driver) resolveFeatures() error {
+	version, err := d.check("cuDriverGetVersion", C.weft_version(d.symbols))
+	if err != nil {
+		return err
+	}
 	index := len(strings.Fields(C.GoString(C.weft_symbol_names())))
 	for f, group := range [features]struct {
 		names   *C.char
@@ -38,9 +42,13 @@ func (d *Driver) resolveFeatures() {
 		cliqueCalls:    {C.weft_clique_names(), 13040},
 	} {
 		for name := range strings.FieldsSeq(C.GoString(group.names)) {
-			text := C.CString(name)
-			found := C.weft_entry_point(d.symbols, text, group.version)
-			C.free(unsafe.Pointer(text))
+			var found C.weft_result
+			// Asking an older driver is an error, which would fail the user's run under compute-sanitizer.
+			if C.int(version) >= group.version {
+				text := C.CString(name)
+				found = C.weft_entry_point(d.symbols, text, group.version)
+				C.free(unsafe.Pointer(text))
+			}
 			if found.status == 0 && found.value != 0 {
 				C.weft_set_symbol(d.symbols, C.int(index), unsafe.Add(nil, found.value))
 			} else if d.lacks[f] == nil {
@@ -50,6 +58,7 @@ func (d *Driver) resolveFeatures() {
 			index++
 		}
 	}
+	return nil
 }
 
 // Has reads a yes-or-no attribute. One that the driver does not know counts as no.

@@ -116,7 +116,8 @@ API cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
   REQUIRE(flags == 0 && entries.count(name) == 1);
   // From this version on, the name stands for a call with other parameters.
   REQUIRE(strcmp(name, "cuMulticastBindMem") != 0 || version < 13010);
-  if (version > driverVersion()) return kInvalidValue;
+  // The real driver returns an error, which compute-sanitizer counts against the program.
+  REQUIRE(version <= driverVersion());
   const auto [address, since] = entries.at(name);
   *found = version < since || settingIs("FAKE_CUDA_WITHOUT", name);
   *function = *found == 0 ? address : nullptr;
