@@ -59,11 +59,18 @@ func formatRatio(theirs, ours *Series) string {
 }
 
 func (r *report) warnings(rows []Row) {
-	noted := map[string]bool{"": true}
+	noted := map[string]bool{}
+	note := func(text string) {
+		if !noted[text] {
+			noted[text] = true
+			r.comment("NOTE: " + text)
+		}
+	}
 	for _, row := range rows {
-		if !noted[row.NCCLLacks] {
-			noted[row.NCCLLacks] = true
-			r.comment("NOTE: " + row.NCCLLacks + ", so those rows show only Weft and the floor")
+		if row.NCCLLacks != "" {
+			note(row.NCCLLacks + ", so those rows show only Weft and the floor")
+		} else if row.breaksWindows() && row.best(subjectNCCL, outOfPlace) != nil {
+			note("NCCL has no symmetric AllReduce for a mean of floats up to 32 bits, so in those rows its best is plain")
 		}
 		floor, copied := row.best(subjectFloor, outOfPlace), row.best(subjectCopy, outOfPlace)
 		if floor != nil && copied != nil && floor.Median > floorSlack*copied.Median {

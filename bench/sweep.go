@@ -87,6 +87,13 @@ func (s *sweep) ncclLacks(w *workload) string {
 	}
 }
 
+// breaksWindows reports whether NCCL's window set-ups must sit a row out. NCCL 2.32 picks a symmetric kernel for
+// these means, has none, and fails with "invalid device function".
+func (r *Row) breaksWindows() bool {
+	narrowFloat := func(t elementType) bool { return t.name == r.DType && t.dtype.IsFloat() && t.dtype.Size() < 8 }
+	return r.Collective == string(allReduce) && r.Op == mean && slices.ContainsFunc(elementTypes(), narrowFloat)
+}
+
 // tailor returns what a subject runs of w. With no modes it sits the row out.
 func (s *sweep) tailor(name string, w workload) workload {
 	w.Modes = []mode{outOfPlace}
@@ -138,7 +145,8 @@ func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
 	var owners []contender // of each series
 	for _, c := range s.contenders {
 		own := s.tailor(c.name, w)
-		if len(own.Modes) == 0 {
+		onWindows := c.name == subjectNCCLWindows || c.name == subjectNCCLWide
+		if len(own.Modes) == 0 || onWindows && row.breaksWindows() {
 			continue
 		}
 		var wrong map[mode]int

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -125,6 +126,21 @@ func TestNCCLSitsOutWhatItLacks(t *testing.T) {
 	assert.Empty(t, s.ncclLacks(w))
 	s.results.Devices = []Device{{Arch: 90}, {Arch: 89}}
 	assert.Contains(t, s.ncclLacks(w), "only from sm_90")
+}
+
+func TestWindowsSitOutTheMeansThatNCCLFailsOn(t *testing.T) {
+	config := comparisonConfig("works")
+	config.Sizes, config.DTypes, config.Ops = config.Sizes[:1], []string{"float16", "double", "int32"}, []string{"avg", "sum"}
+	results, output, err := runSweep(t, config)
+	require.NoError(t, err)
+	require.Len(t, results.Rows, 6)
+	for _, row := range results.Rows {
+		assert.NotNil(t, row.best(subjectNCCLPlain, outOfPlace))
+		for _, setUp := range []string{subjectNCCLWindows, subjectNCCLWide} {
+			assert.Equal(t, row.DType == "half" && row.Op == "avg", row.best(setUp, outOfPlace) == nil, "%s, %s %s", setUp, row.DType, row.Op)
+		}
+	}
+	assert.Equal(t, 1, strings.Count(output, "# NOTE: NCCL has no symmetric AllReduce"))
 }
 
 func TestAFailedSetUpIsReportedAndTheOthersGoOn(t *testing.T) {
