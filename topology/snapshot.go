@@ -1,7 +1,7 @@
 // Package topology describes how a machine's GPUs and RDMA NICs are connected. It reads NVML and sysfs and
 // changes neither. A nil pointer or an empty string in a result means unknown, never zero or healthy.
 //
-// Discovery is tested on mocks, and has not run on real hardware.
+// Discovery has run on a machine with one GPU. What it finds of NVLinks, switches and NICs is tested only on mocks.
 package topology
 
 import (
