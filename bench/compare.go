@@ -69,8 +69,8 @@ func (r *report) warnings(rows []Row) {
 	for _, row := range rows {
 		if row.NCCLLacks != "" {
 			note(row.NCCLLacks + ", so those rows show only Weft and the floor")
-		} else if row.breaksWindows() && row.best(subjectNCCL, outOfPlace) != nil {
-			note("NCCL has no symmetric AllReduce for a mean of floats up to 32 bits, so in those rows its best is plain")
+		} else if row.lacksWindows() {
+			note("NCCL 2.32 fails on windows at a mean of floats up to 32 bits, so only the plain set-up runs those rows")
 		}
 		floor, copied := row.best(subjectFloor, outOfPlace), row.best(subjectCopy, outOfPlace)
 		if floor != nil && copied != nil && floor.Median > floorSlack*copied.Median {

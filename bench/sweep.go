@@ -94,6 +94,9 @@ func (r *Row) breaksWindows() bool {
 	return r.Collective == string(allReduce) && r.Op == mean && slices.ContainsFunc(elementTypes(), narrowFloat)
 }
 
+// lacksWindows reports whether NCCL ran the row, and only in its plain set-up for that reason.
+func (r *Row) lacksWindows() bool { return r.breaksWindows() && r.best(subjectNCCL, outOfPlace) != nil }
+
 // tailor returns what a subject runs of w. With no modes it sits the row out.
 func (s *sweep) tailor(name string, w workload) workload {
 	w.Modes = []mode{outOfPlace}

@@ -140,7 +140,8 @@ func TestWindowsSitOutTheMeansThatNCCLFailsOn(t *testing.T) {
 			assert.Equal(t, row.DType == "half" && row.Op == "avg", row.best(setUp, outOfPlace) == nil, "%s, %s %s", setUp, row.DType, row.Op)
 		}
 	}
-	assert.Equal(t, 1, strings.Count(output, "# NOTE: NCCL has no symmetric AllReduce"))
+	assert.Equal(t, 1, strings.Count(output, "# NOTE: NCCL 2.32 fails on windows"))
+	assert.Contains(t, summary(t, results), "only NCCL's plain set-up ran")
 }
 
 func TestAFailedSetUpIsReportedAndTheOthersGoOn(t *testing.T) {
