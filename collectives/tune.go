@@ -26,7 +26,7 @@ const (
 //
 // Tune blocks for seconds, or until ctx ends. Meanwhile the communicator must have no other calls, and its
 // devices should be idle. Each rank takes a stream and four buffers of the largest size, of which the
-// communicator's pool keeps two. That size is by default [TuningSizes]' last.
+// communicator's pool keeps two. That size is by default the last of [Comm.TuningSizes].
 //
 // After [Join] comms is one rank, and every process calls Tune with the same Cases, Sizes and Prune, or all get
 // [ErrMismatch]. They all get the same table, or all an error. All stop when one's budget or ctx ends, which

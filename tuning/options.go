@@ -19,7 +19,7 @@ const DefaultPrune = 2
 type Options struct {
 	// Cases are tuned in this order. The default is all of [Cases].
 	Cases []Case
-	// Sizes rise, and are each from 1 to MaxBytes. The default is [DefaultSizes].
+	// Sizes rise, and are each from 1 to MaxBytes. The default is collectives.Comm.TuningSizes.
 	Sizes []int64
 	// Prune leaves out what the cost model predicts to take more than so many times as long as its best.
 	// It is at least 1, and 0 means DefaultPrune. Infinity times everything, and varies more of the plans.
