@@ -89,13 +89,15 @@ func (s *sweep) ncclLacks(w *workload) string {
 
 // breaksWindows reports whether NCCL's window set-ups must sit a row out. NCCL 2.32 picks a symmetric kernel for
 // these means, has none, and fails with "invalid device function".
-func (r *Row) breaksWindows() bool {
-	narrowFloat := func(t elementType) bool { return t.name == r.DType && t.dtype.IsFloat() && t.dtype.Size() < 8 }
-	return r.Collective == string(allReduce) && r.Op == mean && slices.ContainsFunc(elementTypes(), narrowFloat)
+func breaksWindows(c collective, dtype, op string) bool {
+	narrowFloat := func(t elementType) bool { return t.name == dtype && t.dtype.IsFloat() && t.dtype.Size() < 8 }
+	return c == allReduce && op == mean && slices.ContainsFunc(elementTypes(), narrowFloat)
 }
 
 // lacksWindows reports whether NCCL ran the row, and only in its plain set-up for that reason.
-func (r *Row) lacksWindows() bool { return r.breaksWindows() && r.best(subjectNCCL, outOfPlace) != nil }
+func (r *Row) lacksWindows() bool {
+	return breaksWindows(collective(r.Collective), r.DType, r.Op) && r.best(subjectNCCL, outOfPlace) != nil
+}
 
 // tailor returns what a subject runs of w. With no modes it sits the row out.
 func (s *sweep) tailor(name string, w workload) workload {
@@ -105,6 +107,8 @@ func (s *sweep) tailor(name string, w workload) workload {
 	}
 	switch isNCCL := strings.HasPrefix(name, subjectNCCL); {
 	case isNCCL && s.ncclLacks(&w) != "":
+		w.Modes = nil
+	case (name == subjectNCCLWindows || name == subjectNCCLWide) && breaksWindows(w.Collective, w.DType, w.Op):
 		w.Modes = nil
 	case name == subjectWeft || isNCCL:
 		w.PrescalesMeans = isNCCL
@@ -148,8 +152,7 @@ func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
 	var owners []contender // of each series
 	for _, c := range s.contenders {
 		own := s.tailor(c.name, w)
-		onWindows := c.name == subjectNCCLWindows || c.name == subjectNCCLWide
-		if len(own.Modes) == 0 || onWindows && row.breaksWindows() {
+		if len(own.Modes) == 0 {
 			continue
 		}
 		var wrong map[mode]int
