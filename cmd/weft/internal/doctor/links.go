@@ -11,14 +11,16 @@ import (
 
 var severities = map[topology.Severity]Status{topology.Degraded: Fail, topology.Notice: Warn, topology.Unreadable: Unknown}
 
+// noLinksListed is no count of 0: NVML does not tell a GPU without NVLinks from one whose links a hypervisor hides.
+const noLinksListed = "NVML lists no NVLink that is up"
+
 func (e *exam) links(context.Context) {
 	const name = "link health"
 	if e.lacksSnapshot(name) {
 		return
 	}
 	gpus := e.inSnapshot()
-	// NVML does not tell a GPU without NVLinks from one whose links a hypervisor hides, so this is no count of 0.
-	links := "NVML lists no NVLink that is up"
+	links := noLinksListed
 	if up := e.linksUp(); up > 0 {
 		links = words.Count(up, "NVLink") + " up"
 	}
@@ -40,9 +42,9 @@ func (e *exam) counters(ctx context.Context) {
 	// Other GPUs may be busy with someone else's work.
 	examined, gpus := *e.before, e.inSnapshot()
 	examined.Visible = slices.DeleteFunc(slices.Clone(examined.Visible), func(d topology.Device) bool { return !slices.Contains(gpus, d.GPU) })
-	clean := fmt.Sprintf("no counter rose on %s during this run", words.Count(e.linksUp(), "NVLink"))
-	if e.linksUp() == 0 {
-		clean = "NVML lists no NVLink that is up, so there is nothing to count"
+	clean := noLinksListed + ", so there is nothing to count"
+	if up := e.linksUp(); up > 0 {
+		clean = fmt.Sprintf("no counter rose on %s during this run", words.Count(up, "NVLink"))
 	}
 	e.addFindings(name, after.ErrorsSince(&examined), clean)
 }
