@@ -37,12 +37,15 @@ type domain struct {
 	*rendezvous.Group
 	// ranks has each member's number in the communicator.
 	ranks []int
+	// whole is the communicator's group.
+	whole *rendezvous.Group
 }
 
-// Exchange names absent ranks as the communicator does.
+// Exchange names absent ranks as the communicator does, and returns once the link knows why they left.
 func (d *domain) Exchange(ctx context.Context, topic string, own peers.Message) ([]peers.Message, error) {
 	messages, err := d.Group.Exchange(ctx, topic, own)
 	if absent, ok := errors.AsType[*peers.AbsentError](err); ok {
+		d.whole.CatchUp(ctx)
 		err = &peers.AbsentError{Topic: absent.Topic, Ranks: pick(d.ranks, absent.Ranks), Cause: absent.Cause}
 	}
 	return messages, err
@@ -68,20 +71,24 @@ func (f *formation) findDomains(together bool) (err error) {
 	if f.hostsOf != nil {
 		lowest = f.hostsOf(f.parentRanks)
 	}
-	l.domains = divide(lowest, f.domainSize)
-	for _, ranks := range l.domains {
+	domains := divide(lowest, f.domainSize)
+	for _, ranks := range domains {
 		if len(ranks) > engine.MaxRanks {
 			return fmt.Errorf("%d ranks in one domain: want at most %d, or divide them with WithDomainSize", len(ranks), engine.MaxRanks)
 		}
-		if slices.Contains(ranks, l.Rank()) {
-			l.domain = &domain{l.Group, ranks}
-		}
 	}
-	if !l.spans() {
+	if l.enterDomain(domains); !l.spans() {
 		return nil
 	}
-	l.domain.Group = l.Sub(fmt.Sprint("domain ", l.domain.ranks[0]), l.domain.ranks)
 	return cross.CheckChoice(f.defaults)
+}
+
+func (l *link) enterDomain(domains [][]int) {
+	own := domains[slices.IndexFunc(domains, func(ranks []int) bool { return slices.Contains(ranks, l.Rank()) })]
+	l.domains, l.domain = domains, &domain{Group: l.Group, ranks: own, whole: l.Group}
+	if l.spans() {
+		l.domain.Group = l.Sub(fmt.Sprint("domain ", own[0]), own)
+	}
 }
 
 // divide lists the ranks that have the same label and, unless size is 0, lie in the same run of that many.

@@ -281,7 +281,8 @@ func (l *link) close() error {
 	l.mourning.Wait()
 	l.turn <- struct{}{}
 	defer func() { <-l.turn }()
-	return errors.Join(l.leaveDomain(), l.Close())
+	// In this order, a peer that sees the rank leave its domain can tell that it has closed.
+	return errors.Join(l.Close(), l.leaveDomain())
 }
 
 // wireKinds are the kinds of failure that pass between processes, by index.

@@ -14,7 +14,7 @@ import (
 // Group is one rank's view of a job, or of some of its ranks. It must be closed.
 //
 // Messages take effect in order, so an Exchange returns only after the listeners have had what the other
-// ranks posted before it. A listener or watcher must therefore not wait for an Exchange or Survivors.
+// ranks posted before it. A listener or watcher must therefore not wait for an Exchange, CatchUp or Survivors.
 type Group struct {
 	mesh *mesh
 	id   groupID

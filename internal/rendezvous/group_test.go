@@ -179,6 +179,29 @@ func TestSubsAreIndependentOfTheirParent(t *testing.T) {
 	assert.Equal(t, loss{1, errHungUp}, await(t, watch(later)))
 }
 
+func TestCatchUpWaitsForWhatASubOvertook(t *testing.T) {
+	groups := localJob(t, 2)
+	subs := []*Group{groups[0].Sub("team", []int{0, 1}), groups[1].Sub("team", []int{0, 1})}
+	defer closeAll(subs...)
+	resume := make(chan struct{})
+	var heard []string
+	groups[1].Listen("reason", func(_ int, data []byte) {
+		<-resume
+		heard = append(heard, string(data))
+	})
+	groups[0].Post("reason", []byte("first"))
+	groups[0].Post("reason", []byte("second"))
+	closeAll(subs[0])
+	assert.Equal(t, loss{0, nil}, await(t, watch(subs[1])))
+
+	impatient := within(t, 10*time.Millisecond)
+	groups[1].CatchUp(impatient)
+	assert.Error(t, impatient.Err())
+	close(resume)
+	groups[1].CatchUp(within(t, hung))
+	assert.Equal(t, []string{"first", "second"}, heard)
+}
+
 func TestUnheardPostsAreBounded(t *testing.T) {
 	groups := localJob(t, 2)
 	data := make([]byte, 16<<20)

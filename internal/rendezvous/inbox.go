@@ -54,6 +54,16 @@ func (g *Group) Watch(tell func(rank int, lost error)) {
 	g.startDispatch()
 }
 
+// CatchUp returns once the listeners and watchers have had all that has arrived, or ctx ends. Groups keep no order
+// among themselves, so this is how to learn what a rank said on g before it did something on another group.
+func (g *Group) CatchUp(ctx context.Context) {
+	g.mesh.mu.Lock()
+	defer g.mesh.mu.Unlock()
+	for g.dispatching && g.closed == nil && ctx.Err() == nil {
+		g.wait(ctx, nil)
+	}
+}
+
 func (g *Group) enqueue(e event) {
 	if _, member := g.rankOf[e.from]; !member {
 		g.mesh.discard(e)
