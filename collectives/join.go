@@ -107,7 +107,7 @@ func (s *settings) form(ctx context.Context, processes *rendezvous.Group, d *dev
 		g, err = (&formation{settings: s, ctx: ctx, link: l, device: d}).run(inherited)
 	}
 	if err != nil {
-		err = l.abandon(err)
+		err = l.abandon(ctx, err)
 		_ = l.leaveDomain() // It cannot fail.
 		return nil, err
 	}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/internal/cross"
 	"github.com/weft-gpu/weft/internal/testdev"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -244,6 +245,31 @@ func TestClosingTheDeviceDuringJoinEndsIt(t *testing.T) {
 			problems[0] = comms[0].Err()
 		}
 		require.ErrorIs(t, problems[0], collectives.ErrClosed)
+	}
+}
+
+func TestAStepOfJoinThatOnlySeesItsContextEndSaysWhyItDid(t *testing.T) {
+	needsCPU(t)
+	for _, stepError := range []func(context.Context) error{context.Context.Err, context.Cause} {
+		address, devices := "@weft-test-"+rand.Text(), []*cftdev.Device{testdev.Open(t), testdev.Open(t)}
+		var dialling, closing sync.WaitGroup
+		dialling.Add(2)
+		closing.Go(func() {
+			dialling.Wait()
+			assert.NoError(t, devices[0].Close())
+		})
+		wait := collectives.WithCarrier(func(ctx context.Context, _ cross.Seat) (cross.Carrier, error) {
+			dialling.Done()
+			<-ctx.Done()
+			return nil, stepError(ctx)
+		})
+		_, problems := atOnce(2, func(rank int) (*collectives.Comm, error) {
+			return collectives.Join(t.Context(), devices[rank], collectives.AtAddress(rank, 2, address, ""), collectives.WithDomainSize(1), wait)
+		})
+		closing.Wait()
+		assert.ErrorIs(t, problems[0], collectives.ErrClosed)
+		assert.ErrorIs(t, problems[1], collectives.ErrAborted)
+		assert.Regexp(t, "^Join: rank 1: aborted: rank 0 could not set up: .*device is closed", problems[1])
 	}
 }
 

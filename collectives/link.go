@@ -87,6 +87,14 @@ func bind(ctx, other context.Context) (_ context.Context, done func()) {
 	}
 }
 
+// withCause adds why ctx ended to an error that says only that it did.
+func withCause(ctx context.Context, err error) error {
+	if cause := context.Cause(ctx); cause != nil && errors.Is(err, ctx.Err()) && !errors.Is(err, cause) {
+		return fmt.Errorf("%w: %w", cause, err)
+	}
+	return err
+}
+
 // serve hands the link to the communicator that has been made.
 func (l *link) serve(g *group) {
 	g.link = l
@@ -109,15 +117,16 @@ func (l *link) serve(g *group) {
 }
 
 // abandon tells the others that the communicator cannot be made, and returns the best account of why.
-func (l *link) abandon(err error) error {
+func (l *link) abandon(ctx context.Context, err error) error {
 	failure, told := errors.AsType[*Error](err)
 	switch news := l.news(); {
 	case isAbsence(err):
 		failure = l.explain("the set-up", err)
 		err = failure.seenBy(l.Rank())
-	case news != nil && errors.Is(err, context.Canceled):
+	case news != nil && (errors.Is(err, context.Canceled) || errors.Is(err, news)):
 		failure, err = news, news.seenBy(l.Rank())
 	case !told:
+		err = withCause(ctx, err)
 		failure = abortedBy(l.Rank(), "could not set up", err)
 	}
 	l.Post(failureTopic, encodeFailure(failure))

@@ -45,7 +45,7 @@ func TestADomainReportsWhyARankLeftIt(t *testing.T) {
 		want  string
 	}{
 		"failure": {func(l *link) error {
-			_ = l.abandon(errors.New("out of memory"))
+			_ = l.abandon(t.Context(), errors.New("out of memory"))
 			return l.leaveDomain()
 		}, ErrAborted, "rank 1 could not set up: out of memory"},
 		"close": {(*link).close, ErrAborted, "rank 1 never came to the set-up: rank 1 has closed"},
@@ -68,7 +68,7 @@ func TestADomainReportsWhyARankLeftIt(t *testing.T) {
 			_, err := links[0].domain.Exchange(t.Context(), "opening the heap", peers.Message{})
 			require.Error(t, err)
 			var failure *Error
-			require.ErrorAs(t, links[0].abandon(err), &failure)
+			require.ErrorAs(t, links[0].abandon(t.Context(), err), &failure)
 			assert.ErrorContains(t, failure, c.want)
 			assert.ErrorIs(t, failure, c.kind)
 			assert.Equal(t, []int{1}, failure.Ranks)

@@ -70,7 +70,7 @@ func (s *settings) newComms(ctx context.Context, devices []*device.Device, heap 
 	for rank, d := range devices {
 		kernels, err := engine.Load(ctx, d, choice.Mode.Transport)
 		if err != nil {
-			return nil, errors.Join(err, heap.Close())
+			return nil, errors.Join(withCause(ctx, err), heap.Close())
 		}
 		members[rank], resident[rank] = engine.Member{Info: d.Info(), Device: d, Kernels: kernels}, kernels.ResidentCTAs
 	}
