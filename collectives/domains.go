@@ -41,12 +41,11 @@ type domain struct {
 	whole *rendezvous.Group
 }
 
-// Exchange names absent ranks as the communicator does, and returns once the link knows why they left.
+// Exchange reports absent ranks only once the link has heard why they left.
 func (d *domain) Exchange(ctx context.Context, topic string, own peers.Message) ([]peers.Message, error) {
 	messages, err := d.Group.Exchange(ctx, topic, own)
-	if absent, ok := errors.AsType[*peers.AbsentError](err); ok {
+	if isAbsence(err) {
 		d.whole.CatchUp(ctx)
-		err = &peers.AbsentError{Topic: absent.Topic, Ranks: pick(d.ranks, absent.Ranks), Cause: absent.Cause}
 	}
 	return messages, err
 }
@@ -87,7 +86,7 @@ func (l *link) enterDomain(domains [][]int) {
 	own := domains[slices.IndexFunc(domains, func(ranks []int) bool { return slices.Contains(ranks, l.Rank()) })]
 	l.domains, l.domain = domains, &domain{Group: l.Group, ranks: own, whole: l.Group}
 	if l.spans() {
-		l.domain.Group = l.Sub(fmt.Sprint("domain ", own[0]), own)
+		l.domain.Group = l.Section(fmt.Sprint("domain ", own[0]), own)
 	}
 }
 

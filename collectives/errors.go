@@ -80,6 +80,17 @@ func (e *Error) seenBy(rank int) *Error {
 	return &own
 }
 
+// inChild returns a parent's failure as that of a communicator of some of its ranks.
+func (e *Error) inChild(members []int) *Error {
+	child := &Error{kind: e.kind, detail: "the parent failed: " + e.detail}
+	for rank, member := range members {
+		if slices.Contains(e.Ranks, member) {
+			child.Ranks = append(child.Ranks, rank)
+		}
+	}
+	return child
+}
+
 func abortedBy(rank int, why string, cause error) *Error {
 	e := &Error{Ranks: []int{rank}, kind: ErrAborted, cause: cause, detail: fmt.Sprintf("rank %d %s", rank, why)}
 	if cause != nil {

@@ -157,7 +157,7 @@ func (sp *span) conclude(status *cross.Status, standings []*standing, timedOut b
 	for rank, s := range standings {
 		answered := s != nil && s.Sworn
 		switch {
-		case !answered && !sp.link.anyGone([]int{rank}):
+		case !answered && !sp.link.hasGone(rank):
 			silent = append(silent, rank)
 		case s == nil || s.Call < status.Call:
 			behind = append(behind, rank)

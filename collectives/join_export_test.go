@@ -1,4 +1,25 @@
 package collectives
 
+import "context"
+
 // Sever drops the rank's connections, as the death of its process would.
 func (c *Comm) Sever() { c.group.link.Sever() }
+
+// OnCue calls do when a peer has called SplitPastACue.
+func (c *Comm) OnCue(do func()) { c.group.link.Listen("cue", func(int, []byte) { do() }) }
+
+// SplitPastACue is the first Split of a rank that hears from all others, though they hear its cue and then nothing.
+func (c *Comm) SplitPastACue(ctx context.Context, ranks []int) (*Comm, error) {
+	l := c.group.link
+	s, err := c.group.childSettings(ranks, nil)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := l.allGather(ctx, "Split", nil); err != nil {
+		return nil, err
+	}
+	l.Post("cue", nil)
+	processes := l.Sub("split 1", ranks)
+	defer func() { _ = processes.Close() }()
+	return c.formChild(ctx, s, processes)
+}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -252,14 +253,12 @@ func TestAStepOfJoinThatOnlySeesItsContextEndSaysWhyItDid(t *testing.T) {
 	needsCPU(t)
 	for _, stepError := range []func(context.Context) error{context.Context.Err, context.Cause} {
 		address, devices := "@weft-test-"+rand.Text(), []*cftdev.Device{testdev.Open(t), testdev.Open(t)}
-		var dialling, closing sync.WaitGroup
-		dialling.Add(2)
-		closing.Go(func() {
-			dialling.Wait()
-			assert.NoError(t, devices[0].Close())
-		})
+		var dialling atomic.Int32
+		var closing sync.WaitGroup
 		wait := collectives.WithCarrier(func(ctx context.Context, _ cross.Seat) (cross.Carrier, error) {
-			dialling.Done()
+			if dialling.Add(1) == 2 {
+				closing.Go(func() { assert.NoError(t, devices[0].Close()) })
+			}
 			<-ctx.Done()
 			return nil, stepError(ctx)
 		})
@@ -350,4 +349,20 @@ func TestJoinedRanksSplit(t *testing.T) {
 	first.comms[0].Abort(nil)
 	first.requireAllTold(collectives.ErrAborted, 0)
 	joinedSums(second, 1000).run()
+}
+
+func TestASplitDoesNotWaitForARankThatGaveUpHalfway(t *testing.T) {
+	tm := newJoinedTeam(t, 2)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	tm.comms[1].OnCue(cancel)
+	_, problems := atOnce(2, func(rank int) (*collectives.Comm, error) {
+		if rank == 0 {
+			return tm.comms[0].SplitPastACue(t.Context(), []int{1, 0})
+		}
+		return tm.comms[1].Split(ctx, []int{1, 0})
+	})
+	assert.ErrorIs(t, problems[1], context.Canceled)
+	requireBlames(t, problems[0], collectives.ErrAborted, 0)
+	assert.ErrorContains(t, problems[0], "the parent failed: rank 1 stopped waiting in Split")
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/device/agree"
 	"github.com/weft-gpu/weft/internal/rendezvous"
 )
 
@@ -87,14 +88,6 @@ func bind(ctx, other context.Context) (_ context.Context, done func()) {
 	}
 }
 
-// withCause adds why ctx ended to an error that says only that it did.
-func withCause(ctx context.Context, err error) error {
-	if cause := context.Cause(ctx); cause != nil && errors.Is(err, ctx.Err()) && !errors.Is(err, cause) {
-		return fmt.Errorf("%w: %w", cause, err)
-	}
-	return err
-}
-
 // serve hands the link to the communicator that has been made.
 func (l *link) serve(g *group) {
 	g.link = l
@@ -126,8 +119,12 @@ func (l *link) abandon(ctx context.Context, err error) error {
 	case news != nil && (errors.Is(err, context.Canceled) || errors.Is(err, news)):
 		failure, err = news, news.seenBy(l.Rank())
 	case !told:
-		err = withCause(ctx, err)
+		err = agree.WithCause(ctx, err)
 		failure = abortedBy(l.Rank(), "could not set up", err)
+	}
+	// The news may be a peer's echo of why this rank stopped, which its caller must still be able to match.
+	if cause := context.Cause(ctx); failure == l.news() && cause != nil && !errors.Is(cause, failure) {
+		err = fmt.Errorf("%w (%w)", err, cause)
 	}
 	l.Post(failureTopic, encodeFailure(failure))
 	l.cancel(err)
@@ -170,10 +167,10 @@ func (l *link) noteGone(rank int, lost error) {
 	}
 }
 
-func (l *link) anyGone(ranks []int) bool {
+func (l *link) hasGone(rank int) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return slices.ContainsFunc(ranks, func(rank int) bool { return l.gone[rank] })
+	return l.gone[rank]
 }
 
 // fail records the first failure, or the reason for one that was hearsay.
@@ -290,8 +287,7 @@ func (l *link) close() error {
 	l.mourning.Wait()
 	l.turn <- struct{}{}
 	defer func() { <-l.turn }()
-	// In this order, a peer that sees the rank leave its domain can tell that it has closed.
-	return errors.Join(l.Close(), l.leaveDomain())
+	return errors.Join(l.leaveDomain(), l.Close())
 }
 
 // wireKinds are the kinds of failure that pass between processes, by index.

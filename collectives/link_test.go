@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"sync"
@@ -10,11 +11,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/weft-gpu/weft/internal/device/agree"
 	"github.com/weft-gpu/weft/internal/peers"
 	"github.com/weft-gpu/weft/internal/rendezvous"
 )
 
-// linksInDomains returns the links of three ranks that are setting up, with the first two in one domain.
+// linksInDomains returns the links of three ranks that are setting up, with the last two in one domain.
 func linksInDomains(t *testing.T) []*link {
 	t.Helper()
 	groups, problems := make([]*rendezvous.Group, 3), make([]error, 3)
@@ -30,7 +32,7 @@ func linksInDomains(t *testing.T) []*link {
 	var links []*link
 	for _, processes := range groups {
 		l := newLink(processes)
-		l.enterDomain([][]int{{0, 1}, {2}})
+		l.enterDomain([][]int{{0}, {1, 2}})
 		t.Cleanup(func() { assert.NoError(t, l.close()) })
 		links = append(links, l)
 	}
@@ -47,31 +49,46 @@ func TestADomainReportsWhyARankLeftIt(t *testing.T) {
 		"failure": {func(l *link) error {
 			_ = l.abandon(t.Context(), errors.New("out of memory"))
 			return l.leaveDomain()
-		}, ErrAborted, "rank 1 could not set up: out of memory"},
-		"close": {(*link).close, ErrAborted, "rank 1 never came to the set-up: rank 1 has closed"},
+		}, ErrAborted, "rank 2 could not set up: out of memory"},
+		"close": {(*link).leaveDomain, ErrAborted, "rank 2 never came to the set-up: rank 2 has closed"},
 		"death": {func(l *link) error {
 			l.Sever()
 			return nil
-		}, ErrLost, "rank 1 is gone"},
+		}, ErrLost, "rank 2 is gone"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			links := linksInDomains(t)
 			busy := make(chan struct{})
-			links[0].Listen("slow", func(int, []byte) {
+			links[1].Listen("slow", func(int, []byte) {
 				close(busy)
 				time.Sleep(100 * time.Millisecond)
 			})
-			links[1].Post("slow", nil)
+			links[2].Post("slow", nil)
 			<-busy
-			require.NoError(t, c.leave(links[1]))
+			require.NoError(t, c.leave(links[2]))
 
-			_, err := links[0].domain.Exchange(t.Context(), "opening the heap", peers.Message{})
+			_, err := links[1].domain.Exchange(t.Context(), "opening the heap", peers.Message{})
 			require.Error(t, err)
 			var failure *Error
-			require.ErrorAs(t, links[0].abandon(t.Context(), err), &failure)
+			require.ErrorAs(t, links[1].abandon(t.Context(), err), &failure)
 			assert.ErrorContains(t, failure, c.want)
 			assert.ErrorIs(t, failure, c.kind)
-			assert.Equal(t, []int{1}, failure.Ranks)
+			assert.Equal(t, []int{2}, failure.Ranks)
 		})
 	}
+}
+
+func TestAFailedStepOfADomainHasTheCommunicatorsRankAndKeepsItsCause(t *testing.T) {
+	links := linksInDomains(t)
+	var peer sync.WaitGroup
+	peer.Go(func() {
+		err := links[1].abandon(t.Context(), agree.On(t.Context(), links[1].domain, "loading", nil))
+		assert.EqualError(t, err, "rank 2: device is closed: context canceled")
+	})
+	ctx, cancel := context.WithCancelCause(t.Context())
+	cancel(errDeviceClosed)
+	err := agree.On(ctx, links[2].domain, "loading", ctx.Err())
+	peer.Wait()
+	<-links[2].ctx.Done() // Its own failure has come back as the peer's.
+	assert.ErrorIs(t, links[2].abandon(ctx, err), ErrClosed)
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/device/agree"
 	"github.com/weft-gpu/weft/internal/transport"
 )
 
@@ -70,7 +71,7 @@ func (s *settings) newComms(ctx context.Context, devices []*device.Device, heap 
 	for rank, d := range devices {
 		kernels, err := engine.Load(ctx, d, choice.Mode.Transport)
 		if err != nil {
-			return nil, errors.Join(withCause(ctx, err), heap.Close())
+			return nil, errors.Join(agree.WithCause(ctx, err), heap.Close())
 		}
 		members[rank], resident[rank] = engine.Member{Info: d.Info(), Device: d, Kernels: kernels}, kernels.ResidentCTAs
 	}

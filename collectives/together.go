@@ -120,7 +120,7 @@ func (l *link) explain(step string, err error) *Error {
 		return &Error{Ranks: absent.Ranks, kind: ErrTimeout, cause: cause, detail: detail}
 	case errors.Is(cause, rendezvous.ErrLost):
 		return &Error{Ranks: absent.Ranks, kind: ErrLost, detail: detail + ": " + cause.Error()}
-	case l.anyGone(absent.Ranks):
+	case errors.Is(cause, rendezvous.ErrGone):
 		return &Error{Ranks: absent.Ranks, kind: ErrAborted, detail: detail + ": " + cause.Error()}
 	default:
 		return abortedBy(l.Rank(), "stopped waiting in "+step, cause)
@@ -130,13 +130,14 @@ func (l *link) explain(step string, err error) *Error {
 func (c *Comm) splitJoined(ctx context.Context, s settings) (child *Comm, err error) {
 	l, ranks := c.group.link, s.parentRanks
 	var name string
+	var interrupted bool
 	err = c.together(ctx, "Split", func(ctx context.Context) error {
-		asked, err := gather(ctx, l, "the members of a Split", splitTerms{ranks, s.fields()})
-		if err != nil {
-			return err
-		}
 		l.splits++
 		name = fmt.Sprint("split ", l.splits)
+		asked, err := gather(ctx, l, "the members of a Split", splitTerms{ranks, s.fields()})
+		if interrupted = isAbsence(err); err != nil {
+			return err
+		}
 		for rank, terms := range asked {
 			for _, member := range terms.Ranks {
 				if member >= 0 && member < len(asked) && !terms.agrees(asked[member]) {
@@ -146,10 +147,17 @@ func (c *Comm) splitJoined(ctx context.Context, s settings) (child *Comm, err er
 		}
 		return nil
 	})
-	if err != nil || len(ranks) == 0 {
+	if err != nil && !interrupted || len(ranks) == 0 {
 		return nil, err
 	}
 	processes := l.Sub(name, ranks)
+	if interrupted {
+		// Members that heard from every rank are setting the child up, and would wait for this one.
+		if failure := c.group.failure.Load(); failure != nil {
+			processes.Post(failureTopic, encodeFailure(failure.inChild(ranks)))
+		}
+		return nil, errors.Join(err, processes.Close())
+	}
 	if child, err = c.formChild(ctx, s, processes); err != nil {
 		return nil, errors.Join(err, processes.Close())
 	}

@@ -74,9 +74,9 @@ func negotiate(ctx context.Context, d *Device, mode Mode, group peers.Group, top
 	for rank, r := range everyone {
 		switch {
 		case len(r.ID) > maxIDBytes || r.MemoryBytes <= 0 || r.MemoryBytes > maxMemoryBytes:
-			return t, fmt.Errorf("rank %d describes its device as %.80q with %d bytes", rank, r.ID, r.MemoryBytes)
+			return t, fmt.Errorf("rank %d describes its device as %.80q with %d bytes", group.Label(rank), r.ID, r.MemoryBytes)
 		case r.GPU != everyone[0].GPU:
-			return t, fmt.Errorf("the ranks mix cpu with GPUs: rank 0 is on %s and rank %d on %s", everyone[0].ID, rank, r.ID)
+			return t, fmt.Errorf("the ranks mix cpu with GPUs: rank %d is on %s and rank %d on %s", group.Label(0), everyone[0].ID, group.Label(rank), r.ID)
 		}
 		infos[rank] = Info{ID: r.ID, MemoryBytes: r.MemoryBytes}
 		t.team.IDs, t.team.Hosts = append(t.team.IDs, r.ID), append(t.team.Hosts, group.Host(rank))
@@ -92,18 +92,18 @@ func negotiate(ctx context.Context, d *Device, mode Mode, group peers.Group, top
 	if err != nil {
 		return t, err
 	}
-	t.limits, err = commonLimits(limits, t.spec.Shift)
+	t.limits, err = commonLimits(limits, t.spec.Shift, group.Label)
 	return t, err
 }
 
 // commonLimits returns the limits that suit every rank.
-func commonLimits(limits []backend.Limits, shift uint32) (backend.Limits, error) {
+func commonLimits(limits []backend.Limits, shift uint32, label func(rank int) int) (backend.Limits, error) {
 	common := backend.Limits{Shift: shift, OwnAccess: true}
 	var kinds []string
 	for rank, l := range limits {
 		if unit := l.Granularity; unit < alignment || unit > maxGranularity || unit&(unit-1) != 0 {
 			return common, fmt.Errorf("rank %d binds memory in units of %d bytes: want a power of two from %d to %d",
-				rank, unit, alignment, maxGranularity)
+				label(rank), unit, alignment, maxGranularity)
 		}
 		common.Granularity, common.Shift = max(common.Granularity, l.Granularity), min(common.Shift, l.Shift)
 		common.OwnAccess = common.OwnAccess && l.OwnAccess
@@ -124,7 +124,7 @@ func commonLimits(limits []backend.Limits, shift uint32) (backend.Limits, error)
 				first = rank
 			case id != limits[first].Cliques[kind]:
 				return common, fmt.Errorf("%w: the GPU of rank %d is in %.40s clique %d and that of rank %d in clique %d",
-					ErrUnavailable, first, kind, limits[first].Cliques[kind], rank, id)
+					ErrUnavailable, label(first), kind, limits[first].Cliques[kind], label(rank), id)
 			}
 		}
 	}

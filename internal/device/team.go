@@ -175,7 +175,7 @@ func (t *team) retire(reports []report) (emptied bool, err error) {
 	for number, c := range t.claims {
 		by, gone := dropped[c.arena.offset]
 		if gone && c.held[t.rank] {
-			return false, fmt.Errorf("rank %d says that every rank has freed allocation %d, and this one has not", by, number)
+			return false, fmt.Errorf("rank %d says that every rank has freed allocation %d, and this one has not", t.group.Label(by), number)
 		}
 		if gone || !slices.ContainsFunc(reports, func(r report) bool {
 			_, released := slices.BinarySearch(r.Released, number)

@@ -28,6 +28,8 @@ type Group interface {
 	Size() int
 	// Host returns the lowest rank that can pass files to and from a rank. Every rank gives the same answer.
 	Host(rank int) int
+	// Label returns the number that errors give a rank. It differs where users know the group only as part of another.
+	Label(rank int) int
 
 	// Exchange returns every rank's message, by rank; this rank's has no Files. The k-th calls of all ranks
 	// belong together, and if their topics differ all get a *TopicError. If a rank has gone without
@@ -47,6 +49,7 @@ type Group interface {
 // AbsentError is an exchange that some ranks took no part in.
 type AbsentError struct {
 	Topic string
+	// Ranks holds their labels.
 	Ranks []int
 	// Cause is the context's cause, or why the first of the ranks has gone.
 	Cause error

@@ -23,6 +23,8 @@ type Group struct {
 	members []int
 	rankOf  map[int]int
 	hosts   []int
+	// labels is nil unless the group is a Section.
+	labels []int
 
 	// The rest is guarded by mesh.mu.
 	inbox
@@ -42,6 +44,14 @@ func (g *Group) Size() int { return len(g.members) }
 
 // Host returns the lowest rank with the same boot and network namespace as rank.
 func (g *Group) Host(rank int) int { return g.hosts[rank] }
+
+// Label implements peers.Group.
+func (g *Group) Label(rank int) int {
+	if g.labels == nil {
+		return rank
+	}
+	return g.labels[rank]
+}
 
 func (m *mesh) newGroup(id groupID, members []int) *Group {
 	g := &Group{mesh: m, id: id, members: members, rankOf: map[int]int{}, inbox: newInbox(len(members))}
@@ -92,6 +102,15 @@ func (g *Group) Sub(name string, ranks []int) *Group {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.newGroup(g.id.child(fmt.Sprintf("%q %v", name, ranks)), g.membersOf(ranks))
+}
+
+// Section is a Sub whose errors give each rank its number in g.
+func (g *Group) Section(name string, ranks []int) *Group {
+	section := g.Sub(name, ranks)
+	if section.Size() == len(ranks) {
+		section.labels = slices.Clone(ranks)
+	}
+	return section
 }
 
 func (g *Group) membersOf(ranks []int) []int {
@@ -161,7 +180,7 @@ func (g *Group) Exchange(ctx context.Context, topic string, own peers.Message) (
 			return g.takeParts(topic, own.Data)
 		case len(gone) > 0 && !g.dispatching: // Listeners and watchers learn why first.
 			blamed := g.toBlame(gone)
-			g.failExchanges(blamed, whyGone(blamed[0], g.lost[blamed[0]]))
+			g.failExchanges(blamed, whyGone(g.Label(blamed[0]), g.lost[blamed[0]]))
 		case ctx.Err() != nil:
 			g.failExchanges(waiting, context.Cause(ctx))
 		default:
@@ -194,7 +213,10 @@ func (g *Group) toBlame(gone []int) []int {
 }
 
 func (g *Group) failExchanges(ranks []int, cause error) {
-	g.failed = &peers.AbsentError{Ranks: ranks, Cause: cause}
+	g.failed = &peers.AbsentError{Cause: cause}
+	for _, rank := range ranks {
+		g.failed.Ranks = append(g.failed.Ranks, g.Label(rank))
+	}
 	g.discardParts()
 }
 

@@ -135,8 +135,12 @@ func (m *mesh) unlinked() (ranks []int, err error) {
 	return ranks, err
 }
 
-// ErrLost matches the error of a Join or an Exchange that failed because a rank died.
-var ErrLost = errors.New("a rank was lost")
+var (
+	// ErrLost matches the error of a Join or an Exchange that failed because a rank died.
+	ErrLost = errors.New("a rank was lost")
+	// ErrGone matches the error of an Exchange that failed because a rank died or closed the group.
+	ErrGone = errors.New("a rank has gone")
+)
 
 // goneError is the cause of an absence.
 type goneError struct {
@@ -153,8 +157,10 @@ func (e *goneError) Error() string {
 
 func (e *goneError) Unwrap() error { return e.lost }
 
-// Is matches ErrLost, unless the rank closed or said why it left.
-func (e *goneError) Is(target error) bool { return target == ErrLost && died(e.lost) }
+// Is matches ErrGone, and ErrLost unless the rank closed or said why it left.
+func (e *goneError) Is(target error) bool {
+	return target == ErrGone || target == ErrLost && died(e.lost)
+}
 
 func died(lost error) bool { return lost != nil && Told(lost) == nil }
 

@@ -60,7 +60,8 @@ func (v *verdicts) openShared(ctx context.Context, d *device.Device, forced devi
 	}
 	for rank, s := range r.seats {
 		if (s.ID == "cpu") != (r.seats[0].ID == "cpu") {
-			return nil, Choice{}, fmt.Errorf("the ranks mix cpu with GPUs: rank 0 is on %.64s and rank %d on %.64s", r.seats[0].ID, rank, s.ID)
+			return nil, Choice{}, fmt.Errorf("the ranks mix cpu with GPUs: rank %d is on %.64s and rank %d on %.64s",
+				group.Label(0), r.seats[0].ID, group.Label(rank), s.ID)
 		}
 	}
 	return choose(ctx, r, d.Info().GPU, forced)

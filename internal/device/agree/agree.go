@@ -60,6 +60,14 @@ func Interrupted(err error) bool {
 	return is
 }
 
+// WithCause adds why ctx ended to an error that says only that it did.
+func WithCause(ctx context.Context, err error) error {
+	if cause := context.Cause(ctx); cause != nil && errors.Is(err, ctx.Err()) && !errors.Is(err, cause) {
+		return fmt.Errorf("%w: %w", cause, err)
+	}
+	return err
+}
+
 // Check returns an error for the arguments without which a rank cannot even tell the others.
 func Check(ctx context.Context, group peers.Group) error {
 	switch {
@@ -89,7 +97,7 @@ func Gather[T any](ctx context.Context, group peers.Group, topic string, value T
 func Pass[T any](ctx context.Context, group peers.Group, topic string, value T, files []*os.File, own error) ([]T, [][]*os.File, error) {
 	defer Close(files)
 	sent, message := envelope[T]{Value: value}, peers.Message{Files: files}
-	if own != nil {
+	if own = WithCause(ctx, own); own != nil {
 		sent, message.Files = envelope[T]{Failure: &failure{
 			Reason:      fmt.Sprintf("%.*s", maxReasonRunes, own),
 			OutOfMemory: errors.Is(own, backend.ErrOutOfMemory), Unavailable: errors.Is(own, backend.ErrUnavailable),
@@ -110,7 +118,7 @@ func Pass[T any](ctx context.Context, group peers.Group, topic string, value T, 
 			part.Failure = &failure{Reason: fmt.Sprintf("its part in %s is malformed: %v", topic, malformed)}
 		}
 		if part.Failure != nil && err == nil {
-			err = &rankError{rank, *part.Failure, own}
+			err = &rankError{group.Label(rank), *part.Failure, own}
 		}
 		values[rank], received[rank] = part.Value, m.Files
 	}

@@ -100,6 +100,9 @@ func (g *Group) Size() int { return len(g.hosts) }
 // Host implements peers.Group.
 func (g *Group) Host(rank int) int { return slices.Index(g.hosts, g.hosts[rank]) }
 
+// Label implements peers.Group.
+func (g *Group) Label(rank int) int { return rank }
+
 // Exchanges returns how many exchanges this rank has sent its part of.
 func (g *Group) Exchanges() int {
 	g.mu.Lock()

@@ -52,7 +52,7 @@ func (c *sharedChecker) prepare(ctx context.Context, d *device.Device) (err erro
 	c.value = everyone[0].Start>>1 + 1
 	for index, g := range everyone {
 		c.value++
-		c.ranks = append(c.ranks, &rank{index: index, name: fmt.Sprintf("rank %d (%.64s)", index, g.ID), outbox: c.value})
+		c.ranks = append(c.ranks, &rank{index: index, name: fmt.Sprintf("rank %d (%.64s)", c.group.Label(index), g.ID), outbox: c.value})
 	}
 	c.own = c.ranks[c.group.Rank()]
 	if c.own.memory, err = c.heap.AllocShared(ctx, device.Uint8, memoryBytes); err != nil {
