@@ -37,9 +37,6 @@ func (c *Comm) ReduceScatter(s *cftdev.Stream, dst, src cftdev.Buffer, op Op, op
 // and length, and are the same buffer or do not overlap. Other ranks ignore src, which may be the zero Buffer.
 // It only enqueues, as [Comm.AllReduce] does.
 func (c *Comm) Broadcast(s *cftdev.Stream, dst, src cftdev.Buffer, root int, options ...CallOption) error {
-	if root != c.Rank() {
-		src = dst
-	}
 	return c.call(s, arguments{plan.Broadcast, dst, src, Op{}, root}, options)
 }
 
@@ -47,9 +44,6 @@ func (c *Comm) Broadcast(s *cftdev.Stream, dst, src cftdev.Buffer, root int, opt
 // are the same buffer or do not overlap. Other ranks ignore dst, which may be the zero Buffer.
 // It only enqueues, as [Comm.AllReduce] does.
 func (c *Comm) Reduce(s *cftdev.Stream, dst, src cftdev.Buffer, op Op, root int, options ...CallOption) error {
-	if root != c.Rank() {
-		dst = src
-	}
 	return c.call(s, arguments{plan.Reduce, dst, src, op, root}, options)
 }
 
@@ -65,10 +59,22 @@ func (c *Comm) AllToAll(s *cftdev.Stream, dst, src cftdev.Buffer, options ...Cal
 //
 // It has one algorithm and protocol, whatever the communicator forces, and refuses every option so far.
 func (c *Comm) Barrier(s *cftdev.Stream, options ...CallOption) error {
-	if err := refuseOptions(options); err != nil {
-		return c.refuse("Barrier", err)
+	return c.call(s, arguments{collective: plan.Barrier}, options)
+}
+
+// Collective makes the call that kind names, for a program that chooses it at run time. It is the method of
+// that name, and ignores the arguments which that method lacks. It only enqueues, as [Comm.AllReduce] does.
+func (c *Comm) Collective(s *cftdev.Stream, kind plan.Collective, dst, src cftdev.Buffer, op Op, root int, options ...CallOption) error {
+	if !kind.Valid() {
+		return c.refuse("Collective", fmt.Errorf("kind is %v: want one of plan.Collectives()", kind))
 	}
-	return c.call(s, arguments{collective: plan.Barrier}, nil)
+	if !kind.Rooted() {
+		root = 0
+	}
+	if !kind.MovesData() {
+		dst, src = cftdev.Buffer{}, cftdev.Buffer{}
+	}
+	return c.call(s, arguments{kind, dst, src, op, root}, options)
 }
 
 func refuseOptions(options []CallOption) error {
@@ -134,10 +140,14 @@ func (c *Comm) enqueue(s *device.Stream, a *arguments, options []CallOption) err
 	}
 	defer c.mu.Unlock()
 	call := engine.Call{Descriptor: barrier(c.defaults)}
-	if a.collective != plan.Barrier {
-		if err := c.describe(&call, a, options); err != nil {
-			return err
-		}
+	var err error
+	if a.collective.MovesData() {
+		err = c.describe(&call, a, options)
+	} else {
+		err = refuseOptions(options)
+	}
+	if err != nil {
+		return err
 	}
 	if c.span != nil {
 		return c.span.collective(s, call, device.Buffer(a.dst), device.Buffer(a.src))
@@ -181,7 +191,7 @@ func (c *Comm) describe(call *engine.Call, a *arguments, options []CallOption) (
 	if err := c.choose(&call.Choice, options); err != nil {
 		return err
 	}
-	if err := c.describeBuffers(call, device.Buffer(a.dst), device.Buffer(a.src)); err != nil {
+	if err := c.describeBuffers(call, (*device.Buffer)(&a.dst), (*device.Buffer)(&a.src)); err != nil {
 		return err
 	}
 	if a.collective.Reduces() {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
-	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
@@ -21,17 +20,22 @@ func (o operand) check(d *device.Device) error {
 	return nil
 }
 
-func (c *Comm) describeBuffers(call *engine.Call, dst, src device.Buffer) error {
+// describeBuffers checks a call's buffers and fills in what follows from them. Where only the root has
+// one, the other buffer takes its place on the other ranks.
+func (c *Comm) describeBuffers(call *engine.Call, dst, src *device.Buffer) error {
+	in, out := call.Collective.Input(), call.Collective.Output()
 	// whole is parts times as long as part, and in place this rank's part lies at index in it.
-	whole, part, parts, index := operand{dst, "dst"}, operand{src, "src"}, c.Size(), c.rank
-	switch call.Collective {
-	case plan.AllGather:
-	case plan.ReduceScatter:
-		whole, part = part, whole
-	case plan.Reduce: // Off the root, dst stands for src.
-		whole, part, parts, index = part, whole, 1, 0
-	default:
-		parts, index = 1, 0
+	whole, part, parts, index := operand{*dst, "dst"}, operand{*src, "src"}, 1, 0
+	switch {
+	case !in.On(c.rank, call.Root):
+		*src, part = *dst, whole
+	case !out.On(c.rank, call.Root):
+		*dst, whole = *src, part
+	case in.PerRank != out.PerRank:
+		parts, index = c.Size(), c.rank
+		if in.PerRank {
+			whole, part = part, whole
+		}
 	}
 	for _, o := range [...]operand{whole, part} {
 		if err := o.check(c.device); err != nil {
@@ -45,28 +49,28 @@ func (c *Comm) describeBuffers(call *engine.Call, dst, src device.Buffer) error 
 		return lengthError(whole, part, parts)
 	}
 	inPlace := part.Ptr() == whole.Ptr()+device.Ptr(int64(index)*part.Bytes())
-	if !inPlace && overlaps(dst, src) {
+	if !inPlace && overlaps(*dst, *src) {
 		return fmt.Errorf("dst and src overlap: in place, %s must start at element %d of %s", part.name, index*part.Len(), whole.name)
 	}
 
 	call.DType, call.Count = src.DType(), int64(part.Len())
-	call.Input, call.Output = src.Ptr(), dst.Ptr()
-	call.Src, call.Dst = c.window(src), c.window(dst)
-	// In place, each rank's part has an offset of its own, so ranks compare only the whole buffer's.
-	if shared := c.window(whole.Buffer); inPlace && parts > 1 && shared.Allocation != 0 {
-		call.Src, call.Dst, call.InPlace = shared, shared, true
-	}
-	switch call.Collective {
-	case plan.Broadcast:
-		call.Src = engine.Window{}
-	case plan.Reduce:
-		call.Dst = engine.Window{}
-	case plan.AllToAll:
+	if in.PerRank && out.PerRank {
 		if src.Len()%c.Size() != 0 {
 			return fmt.Errorf("src has %d elements: want a multiple of the %d ranks", src.Len(), c.Size())
 		}
 		call.Count /= int64(c.Size())
-	default:
+	}
+	call.Input, call.Output = src.Ptr(), dst.Ptr()
+	// Ranks compare only what all of them have.
+	if !in.RootOnly {
+		call.Src = c.window(*src)
+	}
+	if !out.RootOnly {
+		call.Dst = c.window(*dst)
+	}
+	// In place, each rank's part has an offset of its own, so ranks compare only the whole buffer's.
+	if shared := c.window(whole.Buffer); inPlace && parts > 1 && shared.Allocation != 0 {
+		call.Src, call.Dst, call.InPlace = shared, shared, true
 	}
 	return nil
 }

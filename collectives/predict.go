@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
-	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/tuning"
 	"github.com/weft-gpu/weft/tuning/costmodel"
 )
@@ -45,7 +44,7 @@ func (s Scenario) forecast(options []Option) (*Forecast, error) {
 	f.machine = engine.Machine{
 		Machine: settings.Machine, Ranks: s.Ranks, Inner: settings.Inner, Outer: settings.Outer, Counts: true, Multicasts: true,
 	}
-	if p.Name == "" || s.Collective < plan.AllReduce || s.Collective >= plan.Barrier {
+	if p.Name == "" || !s.Collective.MovesData() {
 		return f, nil
 	}
 	if s.Ranks > engine.MaxRanks {

@@ -103,8 +103,8 @@ type recorder struct {
 	nextCall uint64
 
 	total, sent, received Usage
-	collectives           [plan.Barrier + 1]Usage
-	algorithms            [plan.Hierarchical + 1]uint64
+	collectives           [plan.CollectiveLimit]Usage
+	algorithms            [plan.AlgorithmLimit]uint64
 	protocols             [engine.Bulk + 1]uint64
 	captured, refused     uint64
 }

@@ -75,7 +75,7 @@ func (c Case) String() string { return fmt.Sprintf("%v %v %v", c.Collective, c.E
 // Check says why no call has this case.
 func (c Case) Check() error {
 	switch {
-	case c.Collective < plan.AllReduce || c.Collective > plan.AllToAll:
+	case !c.Collective.MovesData():
 		return fmt.Errorf("collective is %v: want one that moves data", c.Collective)
 	case c.Elements < Copy || c.Elements > General64:
 		return fmt.Errorf("elements is %v: want copy, sum32, sum16, general32 or general64", c.Elements)
@@ -92,7 +92,7 @@ func (c Case) Check() error {
 // Cases lists every case, the most used first.
 func Cases() (cases []Case) {
 	for _, group := range [][]Elements{{Copy, Sum32}, {Sum16}, {General32}, {General64}} {
-		for c := plan.AllReduce; c <= plan.AllToAll; c++ {
+		for _, c := range plan.DataCollectives() {
 			for _, e := range group {
 				if c.Reduces() != (e == Copy) {
 					cases = append(cases, Case{c, e, Symmetric}, Case{c, e, Plain})
@@ -122,11 +122,11 @@ func (c Choice) String() string {
 }
 
 // RoundsOnce reports whether the choice reduces in rank order and rounds once, whatever the dtype and op.
-func (c Choice) RoundsOnce() bool { return c.Algorithm == plan.OneShot || c.Algorithm == plan.TwoShot }
+func (c Choice) RoundsOnce() bool { return c.Algorithm.IsShot() }
 
 // ParseCollective returns the collective with this name, in any case. Barrier has nothing to tune, and is refused.
 func ParseCollective(name string) (plan.Collective, error) {
-	return parse("collective", name, plan.AllToAll)
+	return plan.ParseCollective(name, plan.DataCollectives())
 }
 
 // ParseElements is the inverse of [Elements.String]. It ignores case.

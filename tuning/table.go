@@ -182,7 +182,7 @@ func (e *Entry) checkRange(i, maxCTAs int) error {
 
 func (c Choice) check(collective plan.Collective, maxCTAs int) error {
 	switch {
-	case c.Algorithm < plan.OneShot || c.Algorithm > plan.Hierarchical:
+	case !c.Algorithm.Valid():
 		return errors.New("want an algorithm: one-shot, two-shot, ring, tree, multimem or hierarchical")
 	case c.Protocol < Packet || c.Protocol > Bulk:
 		return errors.New("want a protocol: packet, counted or bulk")

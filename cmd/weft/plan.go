@@ -20,9 +20,9 @@ import (
 // maxRanksListed bounds --steps all, whose output grows with the square of the ranks.
 const maxRanksListed = 256
 
-const planCollectives = "allreduce, allgather, reducescatter, broadcast, reduce, alltoall or barrier"
+var planCollectives = plan.List(plan.Collectives())
 
-const planHelp = `Show and prove the plan that a call would follow. It needs no GPU, and assumes hardware with all
+var planHelp = `Show and prove the plan that a call would follow. It needs no GPU, and assumes hardware with all
 of CFT's operations. COLLECTIVE is ` + planCollectives + `.
 A plan that the verifier rejects makes the exit status non-zero.
 
@@ -175,14 +175,9 @@ func (f *planFlags) deliver(report *planview.Report, write reportWriter, stdout 
 
 func (f *planFlags) scenario(collective string) (s collectives.Scenario, call planview.Call, err error) {
 	s = collectives.Scenario{Ranks: f.ranks, Root: f.root, Symmetric: f.register == 2, InPlace: f.inPlace}
-	for c := plan.AllReduce; c <= plan.Barrier; c++ {
-		if strings.EqualFold(collective, c.String()) {
-			s.Collective = c
-		}
-	}
-	switch {
-	case s.Collective == 0:
-		return s, call, fmt.Errorf("unknown collective %.64q; use %s", collective, planCollectives)
+	switch s.Collective, err = plan.ParseCollective(collective, plan.Collectives()); {
+	case err != nil:
+		return s, call, err
 	case f.ranks < 1 || f.ranks > plan.MaxRanks:
 		return s, call, fmt.Errorf("--ngpus: %d is not from 1 to %d", f.ranks, plan.MaxRanks)
 	case f.root < 0 || f.root >= f.ranks:
@@ -196,17 +191,13 @@ func (f *planFlags) scenario(collective string) (s collectives.Scenario, call pl
 	if s.Op, err = bench.ParseOp(f.op); err != nil {
 		return s, call, fmt.Errorf("--op: %w", err)
 	}
-	parts := 1
-	switch s.Collective {
-	case plan.Barrier:
+	if !s.Collective.MovesData() {
 		if f.given("algo") || f.given("protocol") {
 			err = errors.New("--algo and --protocol have no effect on a barrier, which has one plan")
 		}
 		return s, call, err
-	case plan.AllGather, plan.ReduceScatter, plan.AllToAll:
-		parts = f.ranks
-	default:
 	}
+	parts := s.Collective.Parts(f.ranks)
 	s.Count = f.size.bytes / s.DType.Size() / parts
 	if parts > 1 { // As in weft bench, each rank's share is whole units of 16 bytes.
 		s.Count -= s.Count % (16 / s.DType.Size())

@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/job/launch"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -22,9 +23,9 @@ import (
 // maxTunedRanks is NewLocal's limit.
 const maxTunedRanks = 72
 
-const tuneHelp = `Time the ways to carry out each collective on this machine, and save a table of the fastest.
+var tuneHelp = `Time the ways to carry out each collective on this machine, and save a table of the fastest.
 Communicators with the same GPUs, transport, rank layout and CTA cap then find it by themselves.
-A COLLECTIVE is allreduce, allgather, reducescatter, broadcast, reduce or alltoall; the default is all.
+A COLLECTIVE is ` + plan.List(plan.DataCollectives()) + `; the default is all.
 The devices should be idle. A wrong result makes the exit status non-zero, and no table is saved.
 Under weft run, mpirun, torchrun --no-python or srun each process is one rank, and rank 0 saves the table.`
 

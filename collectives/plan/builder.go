@@ -42,14 +42,14 @@ func (b *builder) input(rank, slice int) Place {
 	switch {
 	case b.plan.InPlaceOnly():
 		return b.output(rank, slice)
-	case b.plan.Collective == AllGather:
+	case b.plan.isShare(Input):
 		slice = 0
 	}
 	return Place{Area: Input, Rank: rank, Index: slice}
 }
 
 func (b *builder) output(rank, slice int) Place {
-	if b.plan.Collective == ReduceScatter {
+	if b.plan.isShare(Output) {
 		slice = 0
 	}
 	return Place{Area: Output, Rank: rank, Index: slice}

@@ -74,10 +74,10 @@ func (h *hazards) reset(p *Plan) {
 
 func (h *hazards) locate(owner int, p Place) (index int, _ *cell) {
 	index = p.Index
-	switch c := h.plan.Collective; {
+	switch {
 	case p.Area >= Mailbox:
 		index += h.buffers
-	case p.Area == Input && c == AllGather, p.Area == Output && c == ReduceScatter:
+	case h.plan.isShare(p.Area):
 		index = owner
 	case p.Area == Output && h.plan.OutOfPlaceOnly():
 		index += h.plan.Slices

@@ -3,35 +3,11 @@ package plan
 import (
 	"errors"
 	"fmt"
-	"strings"
+	"slices"
 )
 
 // MaxRanks is the largest team that New accepts.
 const MaxRanks = 1024
-
-// Collective is an operation that every rank of a team takes part in.
-type Collective uint8
-
-// The collectives. The zero Collective is invalid.
-const (
-	AllReduce Collective = iota + 1
-	AllGather
-	ReduceScatter
-	Broadcast
-	Reduce
-	AllToAll
-	Barrier
-)
-
-func (c Collective) String() string {
-	return nameOf(c, AllReduce, "Collective", "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AllToAll", "Barrier")
-}
-
-// Reduces reports whether the collective takes an op.
-func (c Collective) Reduces() bool { return c == AllReduce || c == ReduceScatter || c == Reduce }
-
-// Rooted reports whether the collective has a root.
-func (c Collective) Rooted() bool { return c == Broadcast || c == Reduce }
 
 // Algorithm is a family of schedules.
 type Algorithm uint8
@@ -51,7 +27,21 @@ const (
 	Multimem
 	// Hierarchical works inside each group, across the groups, and inside again.
 	Hierarchical
+
+	// AlgorithmLimit is the length of an array that any Algorithm can index.
+	AlgorithmLimit = iota + 1
 )
+
+// Algorithms lists the algorithms.
+func Algorithms() []Algorithm {
+	return []Algorithm{OneShot, TwoShot, Ring, Tree, Multimem, Hierarchical}
+}
+
+// Valid reports whether a is one of the algorithms.
+func (a Algorithm) Valid() bool { return slices.Contains(Algorithms(), a) }
+
+// IsShot reports whether a is OneShot or TwoShot, which reduce in rank order and round once.
+func (a Algorithm) IsShot() bool { return a == OneShot || a == TwoShot }
 
 // String returns "one-shot", "two-shot", "ring", "tree", "multimem" or "hierarchical", or "auto" for zero.
 func (a Algorithm) String() string {
@@ -81,7 +71,7 @@ type Request struct {
 	Collective Collective
 	Algorithm  Algorithm
 	Ranks      int
-	// Root is the root of a Broadcast or Reduce.
+	// Root is the root of a collective that has one.
 	Root int
 	// Direct asks for a plan that reaches into the peers' own buffers. A direct AllToAll cannot be in place.
 	Direct    bool
@@ -104,9 +94,9 @@ func (r *Request) OutOfPlaceOnly() bool { return r.Collective == AllToAll && r.D
 // Check says why New would refuse the request. It does not look at a plan's steps: [Verify] does.
 func (r *Request) Check() error {
 	switch {
-	case r.Collective < AllReduce || r.Collective > Barrier:
+	case !r.Collective.Valid():
 		return fmt.Errorf("unknown collective %v", r.Collective)
-	case r.Algorithm < OneShot || r.Algorithm > Hierarchical:
+	case !r.Algorithm.Valid():
 		return fmt.Errorf("unknown algorithm %v", r.Algorithm)
 	case r.Ranks < 1 || r.Ranks > MaxRanks:
 		return fmt.Errorf("%d ranks: want 1 to %d", r.Ranks, MaxRanks)
@@ -115,7 +105,7 @@ func (r *Request) Check() error {
 	case r.Depth < 0 || r.Depth == 1:
 		return fmt.Errorf("depth is %d: want 0, or 2 or more", r.Depth)
 	case !Serves(r.Algorithm, r.Collective):
-		return fmt.Errorf("there is no %v %v: want %s", r.Algorithm, r.Collective, algorithmsOf(r.Collective))
+		return fmt.Errorf("there is no %v %v: want %s", r.Algorithm, r.Collective, either(r.Collective.traits().algorithms))
 	case r.Direct && !CanBeDirect(r.Collective, r.Algorithm):
 		return fmt.Errorf("%v %v has no direct form", r.Algorithm, r.Collective)
 	case !r.canReduce():
@@ -136,9 +126,9 @@ func (r *Request) Check() error {
 // CheckLevels says why two algorithms cannot be the levels of a Hierarchical plan. Zero is the default.
 func CheckLevels(inner, outer Algorithm) error {
 	switch {
-	case inner > Multimem:
+	case inner != 0 && (!inner.Valid() || inner == Hierarchical):
 		return fmt.Errorf("the inner algorithm is %v: want one-shot, two-shot, ring, tree or multimem", inner)
-	case outer > Tree:
+	case outer != 0 && !outer.IsShot() && outer != Ring && outer != Tree:
 		return fmt.Errorf("the outer algorithm is %v: want one-shot, two-shot, ring or tree", outer)
 	}
 	return nil
@@ -173,51 +163,6 @@ func (r *Request) Levels() (inner, outer Algorithm) {
 	return inner, outer
 }
 
-// Serves reports whether the algorithm has a plan for the collective.
-func Serves(a Algorithm, c Collective) bool {
-	switch c {
-	case AllToAll, Barrier:
-		return a == OneShot
-	case Broadcast:
-		return a == OneShot || a >= Ring && a <= Multimem
-	case Reduce:
-		return a >= OneShot && a <= Multimem
-	case AllReduce, AllGather, ReduceScatter:
-		return a >= OneShot && a <= Hierarchical
-	default:
-		return false
-	}
-}
-
-func algorithmsOf(c Collective) string {
-	var names []string
-	for a := OneShot; a <= Hierarchical; a++ {
-		if Serves(a, c) {
-			names = append(names, a.String())
-		}
-	}
-	if last := len(names) - 1; last > 0 {
-		return strings.Join(names[:last], ", ") + " or " + names[last]
-	}
-	return names[0]
-}
-
-// CanBeDirect reports whether the algorithm has a direct plan for the collective.
-func CanBeDirect(c Collective, a Algorithm) bool {
-	switch a {
-	case OneShot:
-		return c != AllReduce && Serves(a, c)
-	case TwoShot:
-		return c != Reduce && Serves(a, c)
-	case Multimem:
-		return Serves(a, c)
-	case Ring:
-		return c == AllReduce || c == AllGather
-	default:
-		return false
-	}
-}
-
 // New makes a plan.
 func New(r Request) (*Plan, error) {
 	if err := r.Check(); err != nil {
@@ -226,7 +171,7 @@ func New(r Request) (*Plan, error) {
 	r.Machine = r.Machine.Clone()
 	b := newBuilder(r)
 	switch {
-	case r.Collective == Barrier:
+	case !r.Collective.MovesData():
 	case r.Ranks == 1:
 		b.step(0, b.copy(0, b.input(0, 0), b.output(0, 0)))
 	case r.Collective == AllToAll:
@@ -243,15 +188,16 @@ func New(r Request) (*Plan, error) {
 
 // slices returns the number of parts that the plan cuts the message into.
 func (r *Request) slices() int {
-	whole := r.Collective == AllReduce || r.Collective.Rooted()
 	switch {
-	case r.Ranks == 1 || r.Collective == Barrier:
+	case r.Ranks == 1 || !r.Collective.MovesData():
 		return 1
-	case whole && r.Algorithm == Tree:
+	case r.Collective.PerRank():
+		return r.Ranks
+	case r.Algorithm == Tree:
 		return 2
-	case r.Collective.Rooted() && r.Algorithm != TwoShot, whole && r.Algorithm == OneShot, r.Algorithm == Multimem && r.Reduction == ByRed:
+	case r.Collective.Rooted() && r.Algorithm != TwoShot, r.Algorithm == OneShot, r.Algorithm == Multimem && r.Reduction == ByRed:
 		return 1
-	case whole && r.Algorithm == Hierarchical:
+	case r.Algorithm == Hierarchical:
 		return r.Machine.GroupSize * r.slicesAcross()
 	default:
 		return r.Ranks

@@ -114,8 +114,21 @@ func (p *Plan) bound(size int, multicasts, pullReds bool) Bound {
 	if size == p.Ranks {
 		return Bound{}
 	}
-	switch p.Collective {
-	case AllReduce:
+	in, out := p.Collective.Input(), p.Collective.Output()
+	switch {
+	case !p.Collective.MovesData():
+		return Bound{}
+	case in.PerRank && out.PerRank:
+		return Bound{others * float64(size), others * float64(size)}
+	case out.PerRank && (multicasts || out.RootOnly):
+		return Bound{share, others}
+	case in.PerRank && (pullReds || in.RootOnly):
+		return Bound{others, share}
+	case p.Collective.PerRank():
+		return Bound{others, others}
+	case p.Collective.Rooted():
+		return Bound{whole, whole}
+	default:
 		// It takes n-1 transfers of an element for the first party to have its sum, and n-1 more for the rest.
 		// With the switch's help, each must still give its contribution and get the sum.
 		b := Bound{2 * others, 2 * others}
@@ -126,22 +139,6 @@ func (p *Plan) bound(size int, multicasts, pullReds bool) Bound {
 			b.Received = whole
 		}
 		return b
-	case AllGather:
-		if multicasts {
-			return Bound{share, others}
-		}
-		return Bound{others, others}
-	case ReduceScatter:
-		if pullReds {
-			return Bound{others, share}
-		}
-		return Bound{others, others}
-	case AllToAll:
-		return Bound{others * float64(size), others * float64(size)}
-	case Broadcast, Reduce:
-		return Bound{whole, whole}
-	default:
-		return Bound{}
 	}
 }
 

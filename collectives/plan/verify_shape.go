@@ -53,7 +53,7 @@ func checkFields(p *Plan) error {
 	switch {
 	case p == nil:
 		return planFault("the plan is nil")
-	case p.Collective < AllReduce || p.Collective > Barrier:
+	case !p.Collective.Valid():
 		return planFault("unknown collective %v", p.Collective)
 	case p.Ranks < 1 || p.Ranks > MaxRanks:
 		return planFault("%d ranks: want 1 to %d", p.Ranks, MaxRanks)
@@ -63,7 +63,7 @@ func checkFields(p *Plan) error {
 		return planFault("root is %d: want 0 to %d", p.Root, p.Ranks-1)
 	case p.Slices < 1 || p.Slices > MaxRanks:
 		return planFault("%d slices: want 1 to %d", p.Slices, MaxRanks)
-	case p.Slices != p.Ranks && (p.Collective == AllGather || p.Collective == ReduceScatter || p.Collective == AllToAll):
+	case p.Slices != p.Ranks && p.Collective.PerRank():
 		return planFault("%d slices: %v has one for each of its %d ranks", p.Slices, p.Collective, p.Ranks)
 	case p.Slots < 0 || p.Slots > maxSlots:
 		return planFault("%d slots: want 0 to %d", p.Slots, maxSlots)
@@ -141,7 +141,7 @@ func (s *shape) checkSignal(signal Signal) error {
 
 func (s *shape) checkMove(rank int, move *Move) error {
 	switch {
-	case s.Collective == Barrier:
+	case !s.Collective.MovesData():
 		return errors.New("is in a Barrier, which has no data")
 	case len(move.Sources) == 0:
 		return errors.New("has no source")
@@ -209,7 +209,7 @@ func (p *Plan) lengthOf(area Area) int {
 	switch {
 	case area >= Mailbox:
 		return p.Slots
-	case p.Collective == Barrier:
+	case !p.Collective.MovesData():
 		return 0
 	case p.isShare(area):
 		return 1
@@ -219,9 +219,10 @@ func (p *Plan) lengthOf(area Area) int {
 
 // isShare reports whether an area holds only the rank's own slice.
 func (p *Plan) isShare(area Area) bool {
-	return area == Input && p.Collective == AllGather || area == Output && p.Collective == ReduceScatter
+	c := p.Collective
+	return c.PerRank() && (area == Input && !c.Input().PerRank || area == Output && !c.Output().PerRank)
 }
 
 func (p *Plan) onlyAtRoot(area Area) bool {
-	return area == Input && p.Collective == Broadcast || area == Output && p.Collective == Reduce
+	return area == Input && p.Collective.Input().RootOnly || area == Output && p.Collective.Output().RootOnly
 }

@@ -146,12 +146,9 @@ func (r *replay) checkOutputs() error {
 
 // promised returns the slice that belongs at an index of a rank's output, and whose it is unless it is reduced.
 func (p *Plan) promised(rank, index int) (origin, slice int) {
-	switch p.Collective {
-	case AllGather:
-		return index, index
-	case AllToAll, ReduceScatter:
-		return index, rank
-	default:
-		return p.Root, index
+	origin, slice = p.Collective.Source(rank, p.Root, index)
+	if !p.Collective.Input().PerRank {
+		slice = index
 	}
+	return origin, slice
 }

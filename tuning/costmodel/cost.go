@@ -61,9 +61,12 @@ type Profile struct {
 	LinkRate, SwitchRate float64
 	// Counts is set if the hardware counts bytes, and Host for the cpu device. With no LinkRate, all ranks share a device.
 	Counts, Host bool
-	// Margin is, by collective, the share of its time by which a choice must be predicted to beat the size rule.
-	Margin [plan.Barrier]float64
+	Margin       Margins
 }
+
+// Margins hold, by collective, the share of its time by which a choice must be predicted to beat the size rule.
+// A collective that was not timed has 0, and is left to the rule.
+type Margins [plan.CollectiveLimit]float64
 
 // Predict returns a call's time in microseconds: its latencies, and then its bytes at the rate of the CTAs, the
 // memory or the link, whichever is slowest. It allocates nothing.

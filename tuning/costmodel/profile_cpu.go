@@ -15,5 +15,5 @@ var cpuProfile = Profile{
 	Bulk: Costs{Launch: 0.145, Exchange: 0.551, Step: 0.0216, Signal: 0.0952, Crowding: 0.206,
 		CTARate: 71.9, CacheRate: 50, MemoryRate: 22, Polling: 0.347},
 	Hello: 3.7, GeneralStep: 0.5, General: 1.5, CacheBytes: 174000, MailCacheBytes: 5.91e+07, Counts: true, Host: true,
-	Margin: [7]float64{0, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05},
+	Margin: Margins{0, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05},
 }

@@ -154,7 +154,7 @@ func (e *Estimator) ByRule(d Descriptor) tuning.Choice {
 // rule, which the model replaces only if it gains the profile's margin. It allocates nothing.
 func (e *Estimator) best(d Descriptor) (r tuning.Range) {
 	m := &e.team.machine
-	if m.Ranks == 1 {
+	if m.Ranks == 1 || m.Profile.Margin[d.Collective] == 0 {
 		return r
 	}
 	score := func(c tuning.Candidate) float64 {

@@ -21,7 +21,7 @@ type team struct{ ranks, maxCTAs int }
 func (t team) estimator(p costmodel.Profile) (*engine.Estimator, error) {
 	m := engine.Machine{Ranks: t.ranks, Multicasts: true}
 	m.Assume(p)
-	return engine.NewEstimator(m, t.maxCTAs, !p.Host, plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast, plan.Reduce, plan.AllToAll)
+	return engine.NewEstimator(m, t.maxCTAs, !p.Host, plan.DataCollectives()...)
 }
 
 // call is all of a trial but its choice.

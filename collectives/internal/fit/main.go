@@ -11,6 +11,7 @@ import (
 	"go/format"
 	"log"
 	"os"
+	"strings"
 
 	"github.com/weft-gpu/weft/tuning/costmodel"
 )
@@ -69,7 +70,8 @@ func source(p *costmodel.Profile) ([]byte, error) {
 			[...]string{"WrittenOut", "Direct", "Packet", "Counted", "Bulk"}[i],
 			c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
 	}
-	fmt.Fprintf(&b, "Hello: %v, GeneralStep: %v, General: %v, CacheBytes: %v, MailCacheBytes: %v, Counts: %v, Host: %v,\nDoubt: %#v,\n}\n",
-		p.Hello, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.Counts, p.Host, p.Margin)
+	margins := strings.ReplaceAll(strings.Trim(fmt.Sprint(p.Margin), "[]"), " ", ", ")
+	fmt.Fprintf(&b, "Hello: %v, GeneralStep: %v, General: %v, CacheBytes: %v, MailCacheBytes: %v, Counts: %v, Host: %v,\nMargin: Margins{%s},\n}\n",
+		p.Hello, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.Counts, p.Host, margins)
 	return format.Source(b.Bytes())
 }

@@ -80,7 +80,7 @@ const tolerated = 1.05
 // settleMargin gives each collective the least margin with which every pick was timed, and matches the rule's.
 // Timings on cpu are too noisy for that, and the rule was not made for it.
 func settleMargin(profile *costmodel.Profile, data dataset) (picks, error) {
-	for c := plan.AllReduce; c < plan.Barrier; c++ {
+	for _, c := range plan.DataCollectives() {
 		own := slices.DeleteFunc(slices.Clone(data), func(p *point) bool { return p.Collective != c })
 		for percent := 5; percent <= 100; percent++ {
 			profile.Margin[c] = float64(percent) / 100
