@@ -330,7 +330,7 @@ func TestP2PReturnsThoughAKernelNeverEnds(t *testing.T) {
 	config := P2PConfig{Ranks: 2, Devices: []string{"cpu"}, Bytes: minP2PBytes}
 	// The kernel reads these orders instead of its own, so it neither times out nor hears the abort.
 	deaf := new(atomic.Uint64)
-	deaf.Store(device.AbortOrder - 1)
+	deaf.Store(device.AbortBit - 1)
 	var pin runtime.Pinner
 	pin.Pin(deaf)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -340,7 +340,7 @@ func TestP2PReturnsThoughAKernelNeverEnds(t *testing.T) {
 		if args.Action != p2p.Ping {
 			return false
 		}
-		waiting, args.Watch.Orders = s, device.Ptr(uintptr(unsafe.Pointer(deaf)))
+		waiting, args.Watch.HostControl = s, device.Ptr(uintptr(unsafe.Pointer(deaf)))
 		cancel()
 		return true
 	}
@@ -351,7 +351,7 @@ func TestP2PReturnsThoughAKernelNeverEnds(t *testing.T) {
 	assert.NotNil(t, results)
 	assert.Contains(t, steps, "latency from rank 0 to rank 1")
 
-	deaf.Store(device.AbortOrder)
+	deaf.Store(device.AbortBit)
 	require.NoError(t, waiting.device.Close())
 	pin.Unpin()
 }

@@ -65,14 +65,14 @@ func (s *station) open(ctx context.Context, t device.Transport) (err error) {
 	s.board.orders.Store(uint64(device.Ticks(s.config.Timeout)))
 	s.records = pinned.Ptr() + device.Ptr(unsafe.Offsetof(s.board.records))
 	s.watch = device.Watch{
-		Orders: pinned.Ptr(), Notice: pinned.Ptr() + device.Ptr(unsafe.Offsetof(s.board.notice)),
-		Verdict: s.watched.Ptr(), Alarm: s.watched.Ptr() + alarmOffset,
+		HostControl: pinned.Ptr(), HostError: pinned.Ptr() + device.Ptr(unsafe.Offsetof(s.board.notice)),
+		Error: s.watched.Ptr(), PeerAbort: s.watched.Ptr() + alarmOffset,
 	}
 	return d.Zero(s.watched)
 }
 
 // abort ends the rank's waits, now and later.
-func (s *station) abort() { s.board.orders.Or(device.AbortOrder) }
+func (s *station) abort() { s.board.orders.Or(device.AbortBit) }
 
 // launch queues an action on some lanes, with a share of the device's CTAs. It returns how many it took.
 func (s *station) launch(action p2p.Action, count int, lanes []p2p.Lane, sharers int) (ctas int, err error) {
@@ -118,7 +118,7 @@ func (s *station) collect(ctx context.Context, ctas, lanes int) ([]laneReport, e
 			report.elapsed = max(report.elapsed, time.Duration(record.Stop-start))
 		}
 	}
-	verdict := device.Verdict(s.board.notice.Swap(0))
+	verdict := device.ErrorWord(s.board.notice.Swap(0))
 	if verdict == 0 {
 		return reports, nil
 	}
@@ -126,7 +126,7 @@ func (s *station) collect(ctx context.Context, ctas, lanes int) ([]laneReport, e
 	return reports, (*device.Device)(s.device).Zero(s.watched)
 }
 
-func faultOf(verdict device.Verdict) string {
+func faultOf(verdict device.ErrorWord) string {
 	switch verdict.Fault() {
 	case device.FaultTimeout:
 		return "timed out waiting for"

@@ -111,9 +111,9 @@ func TestEveryTypeAndOp(t *testing.T) {
 	})
 }
 
-// The kernels that are written out for one plan must send just what the plan says: a rank that follows
+// The kernels that are specialised for one plan must send just what the plan says: a rank that follows
 // the plan itself has to get on with them, and the bits must not change.
-func TestWrittenOutKernelsMatchTheirPlans(t *testing.T) {
+func TestSpecialisedKernelsMatchTheirPlans(t *testing.T) {
 	const maxBytes = 64 << 10
 	for ranks := 2; ranks <= 8; ranks++ {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {

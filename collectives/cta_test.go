@@ -214,7 +214,7 @@ func TestCTATimeoutNamesTheRankThatNeverCame(t *testing.T) {
 			r := newCTARig(newTeam(t, 3, collectives.WithTimeout(200*time.Millisecond)), 64, collectives.Needs{Channels: 2})
 			j := r.job(false, cta.Call{Count: count}, cta.Call{Count: 1})
 			j.start(0, 2)
-			require.ErrorContains(t, r.requireFailure(collectives.ErrTimeout, 1).err, "gave up waiting for rank 1")
+			require.ErrorContains(t, r.requireFailure(collectives.ErrTimeout, 1).err, "rank 1 never began allReduce<kSum, float>")
 			require.Zero(t, j.succeeded(0, 0)+j.succeeded(2, 1))
 		})
 	}

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weft-gpu/weft/collectives/internal/cross"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/multinode"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
@@ -22,8 +22,8 @@ const (
 
 // progress is the latest collective that a rank's stream has begun.
 type progress struct {
-	Call  uint64
-	Terms cross.Terms
+	Call      uint64
+	Arguments engine.Descriptor
 	// Failed says that the rank knows of a failure, and will post every change.
 	Failed bool
 }
@@ -35,7 +35,7 @@ type diagnosis struct {
 	progresses []*progress // by rank
 	anyFailed  bool
 	// closed has the final tally of each rank that has closed.
-	closed map[int]*cross.Tally
+	closed map[int]*multinode.Counts
 
 	// The rest belongs to the watchdog.
 	posted        progress
@@ -54,7 +54,7 @@ func (q *diagnosis) hear(rank int, data []byte) {
 }
 
 func (q *diagnosis) hearTally(rank int, data []byte) {
-	var tally cross.Tally
+	var tally multinode.Counts
 	if json.Unmarshal(data, &tally) != nil {
 		return
 	}
@@ -64,7 +64,7 @@ func (q *diagnosis) hearTally(rank int, data []byte) {
 }
 
 // closedPeer returns the failure of a call that needs a rank which has closed, or nil.
-func (sp *span) closedPeer(status *cross.Status) *Error {
+func (sp *span) closedPeer(status *multinode.Status) *Error {
 	q := &sp.diagnosis
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -72,7 +72,7 @@ func (sp *span) closedPeer(status *cross.Status) *Error {
 		switch {
 		case !tally.Lacks(status, sp.comm.rank, rank):
 		case status.InCollective():
-			return closedBefore(rank, status.Terms.Descriptor().String())
+			return closedBefore(rank, status.Arguments.String())
 		default:
 			return closedBefore(rank, fmt.Sprint("a call of rank ", sp.comm.rank))
 		}
@@ -97,7 +97,7 @@ func (sp *span) watch() {
 func (sp *span) look() {
 	c, q := sp.comm, &sp.diagnosis
 	failure := c.group.failed()
-	var status cross.Status
+	var status multinode.Status
 	var steady bool
 	if c.group.withPage(c.rank, func(*engine.Rank) { status, steady = sp.Status() }); !steady {
 		return
@@ -130,11 +130,11 @@ func (sp *span) look() {
 
 // exchangeProgress posts the rank's progress if others may need it.
 // It returns every rank's, or nil if there is no cause for concern.
-func (sp *span) exchangeProgress(status *cross.Status, failed bool) []*progress {
+func (sp *span) exchangeProgress(status *multinode.Status, failed bool) []*progress {
 	q := &sp.diagnosis
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	own := progress{status.Call, status.Terms, failed || q.anyFailed}
+	own := progress{status.Call, status.Arguments, failed || q.anyFailed}
 	if !own.Failed && (!status.InCollective() || time.Since(q.since) < stallGrace) {
 		return nil
 	}
@@ -147,12 +147,12 @@ func (sp *span) exchangeProgress(status *cross.Status, failed bool) []*progress 
 }
 
 // suspect returns a reason to give up on the call under way, or nil.
-func (sp *span) suspect(status *cross.Status, progresses []*progress) *Error {
+func (sp *span) suspect(status *multinode.Status, progresses []*progress) *Error {
 	if e := disagreementIn(status.Call, progresses); e != nil && status.InCollective() {
 		e.provisional = true // More ranks may yet be heard from.
 		return e
 	}
-	if err := sp.Carrier.Err(); err != nil {
+	if err := sp.Net.Err(); err != nil {
 		// NCCL also fails when a peer has died, aborted or disagreed.
 		e := abortedBy(sp.comm.rank, "got an error from NCCL", err)
 		e.provisional = true
@@ -162,9 +162,9 @@ func (sp *span) suspect(status *cross.Status, progresses []*progress) *Error {
 		return nil
 	}
 	if status.InCollective() {
-		return &Error{kind: ErrTimeout, provisional: true, detail: fmt.Sprintf("%v never completed", status.Terms.Descriptor())}
+		return &Error{kind: ErrTimeout, provisional: true, detail: fmt.Sprintf("%v never completed", status.Arguments)}
 	}
-	first, last := status.Legs[0], status.Legs[len(status.Legs)-1]
+	first, last := status.Sides[0], status.Sides[len(status.Sides)-1]
 	if first.Peer != last.Peer { // One NCCL kernel waits for both.
 		return &Error{kind: ErrTimeout, detail: fmt.Sprintf("rank %d's SendRecv to rank %d and from rank %d never completed", sp.comm.rank, first.Peer, last.Peer)}
 	}
@@ -176,7 +176,7 @@ func disagreementIn(call uint64, progresses []*progress) *Error {
 	versions := make([]*engine.Descriptor, len(progresses))
 	for rank, s := range progresses {
 		if s != nil && s.Call == call {
-			versions[rank] = new(s.Terms.Descriptor())
+			versions[rank] = &s.Arguments
 		}
 	}
 	return disagreement(versions, "called")
@@ -184,7 +184,7 @@ func disagreementIn(call uint64, progresses []*progress) *Error {
 
 // conclude returns a mismatch or a timeout once enough ranks have answered. Any other guess is left to the rank
 // that caused it to correct.
-func (sp *span) conclude(status *cross.Status, progresses []*progress, timedOut bool) *Error {
+func (sp *span) conclude(status *multinode.Status, progresses []*progress, timedOut bool) *Error {
 	var behind, silent []int
 	for rank, s := range progresses {
 		answered := s != nil && s.Failed
@@ -202,7 +202,7 @@ func (sp *span) conclude(status *cross.Status, progresses []*progress, timedOut 
 	if e := disagreementIn(status.Call, progresses); e != nil || !timedOut {
 		return e
 	}
-	call := status.Terms.Descriptor()
+	call := status.Arguments
 	switch {
 	case len(behind) > 0:
 		return &Error{Ranks: behind, kind: ErrTimeout, detail: fmt.Sprintf("%s never began %v", rankList(behind), call)}
@@ -214,14 +214,11 @@ func (sp *span) conclude(status *cross.Status, progresses []*progress, timedOut 
 }
 
 // report returns what the rank's kernels have found, or nil. The rank must be attached.
-func (sp *span) report() (e *Error) {
-	if finding := sp.Finding(); finding != nil {
-		e = sp.explainFinding(finding)
-	} else if sp.Engine.Fault() != 0 {
-		e = sp.explainStage(sp.Engine.Report())
-	} else {
+func (sp *span) report() *Error {
+	if sp.Engine.Fault() == 0 {
 		return nil
 	}
+	e := sp.explain(sp.Engine.Report())
 	e.Call = sp.failedCall()
 	return e
 }
@@ -234,37 +231,24 @@ func (sp *span) failedCall() uint64 {
 	return 0
 }
 
-func (sp *span) explainFinding(f *cross.Finding) *Error {
-	rank := sp.comm.rank
-	switch {
-	case f.Overlap:
-		return diagnose(rank, engine.Report{Fault: device.FaultOverlap})
-	case f.Leg == nil:
-		e := abortedBy(f.Peer, fmt.Sprintf("gave up, or its seal reached rank %d damaged", rank), nil)
+// explain speaks of the communicator's ranks, and not of the arguments of a stage inside the domain, which are not the caller's.
+func (sp *span) explain(report engine.Report) *Error {
+	rank, members := sp.comm.rank, sp.link.domain.ranks
+	switch byTrailer := report.CTA == device.NoCTA; {
+	case byTrailer && report.Fault == device.FaultPeerFailed:
+		e := abortedBy(report.Detail, fmt.Sprintf("gave up, or its call trailer reached rank %d damaged", rank), nil)
 		e.provisional = true
 		return e
-	case f.Leg.Theirs != nil:
-		return diagnoseLegs(rank, engine.Report{Legs: []engine.LegReport{*f.Leg}})
-	}
-	verb := "receive from"
-	if f.Leg.Sends {
-		verb = "send to"
-	}
-	detail := fmt.Sprintf("ranks %d and %d both began to %s the other: both need SendRecv", min(rank, f.Peer), max(rank, f.Peer), verb)
-	return &Error{Ranks: []int{max(rank, f.Peer)}, kind: ErrMismatch, detail: detail}
-}
-
-// explainStage speaks of the communicator's ranks and of no stage's arguments, which are not the caller's.
-func (sp *span) explainStage(report engine.Report) *Error {
-	members := sp.link.domain.ranks
-	if report.Fault == device.FaultMismatch {
+	case byTrailer:
+		return diagnose(rank, report)
+	case report.Fault == device.FaultMismatch:
 		return &Error{kind: ErrMismatch, provisional: true, detail: rankList(members) + " did not all make the same call"}
 	}
 	namesRank := report.Fault == device.FaultTimeout || report.Fault == device.FaultPeerFailed || report.Fault == device.FaultPeerClosed
 	if namesRank && report.Detail >= 0 && report.Detail < len(members) {
 		report.Detail = members[report.Detail]
 	}
-	report.Hellos, report.Legs = make([]*engine.Descriptor, sp.comm.Size()), nil
+	report.Headers, report.Sides = make([]*engine.Descriptor, sp.comm.Size()), nil
 	e := diagnose(sp.comm.rank, report)
 	e.provisional = e.provisional || report.Fault == device.FaultTimeout
 	return e

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/weft-gpu/weft/collectives/internal/cross"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/multinode"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
@@ -79,7 +79,7 @@ func (f *formation) findDomains(together bool) (err error) {
 	if l.enterDomain(domains); !l.spans() {
 		return nil
 	}
-	return cross.CheckChoice(f.defaults)
+	return multinode.CheckChoice(f.defaults)
 }
 
 func (l *link) enterDomain(domains [][]int) {
@@ -119,7 +119,7 @@ func (l *link) leaveDomain() error {
 // connect readies a rank whose team is made for calls that cross domains.
 func (f *formation) connect(c *Comm, cards []card) error {
 	g, l := c.group, f.link
-	rank, err := cross.New(f.ctx, cross.Config{
+	rank, err := multinode.New(f.ctx, multinode.Config{
 		Device: c.device, Transport: g.choice.Mode.Transport, Engine: c.engine, Domains: l.domains, Rank: c.rank,
 		CTAs: c.MaxCTAs(), SharedBytes: g.members[c.rank].Kernels.SharedBytes(), FirstCall: f.FirstCall,
 	})
@@ -133,10 +133,10 @@ func (f *formation) connect(c *Comm, cards []card) error {
 	}
 	dial := f.dial
 	if dial == nil {
-		dial = cross.DialNCCL
+		dial = multinode.DialNCCL
 	}
-	// A rank runs one kernel at a time, so the carrier's take the CTAs that it has reserved.
-	carrier, err := dial(f.ctx, cross.Seat{
+	// A rank runs one kernel at a time, so the net's take the CTAs that it has reserved.
+	net, err := dial(f.ctx, multinode.Seat{
 		Device: c.device, Rank: c.rank, Ranks: c.Size(), CTAs: c.MaxCTAs(), SharedGPU: len(gpus) < len(cards),
 		Share: func(own []byte) ([]byte, error) {
 			all, err := l.allGather(f.ctx, "starting NCCL", own)
@@ -149,7 +149,7 @@ func (f *formation) connect(c *Comm, cards []card) error {
 	if err != nil {
 		return fmt.Errorf("the ranks are in %d NVLink domains: %w", len(l.domains), err)
 	}
-	return rank.Connect(f.ctx, carrier)
+	return rank.Connect(f.ctx, net)
 }
 
 // inEveryDomain makes a step that each domain's heap has taken fail on all ranks if it failed on one.

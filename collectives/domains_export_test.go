@@ -1,9 +1,9 @@
 package collectives
 
-import "github.com/weft-gpu/weft/collectives/internal/cross"
+import "github.com/weft-gpu/weft/collectives/internal/multinode"
 
-// WithCarrier replaces NCCL.
-func WithCarrier(dial cross.Dial) Option {
+// WithNet replaces NCCL.
+func WithNet(dial multinode.Dial) Option {
 	return optionFunc(func(s *settings) error {
 		s.dial = dial
 		return nil

@@ -78,7 +78,7 @@ func TestTheStepsForRealNCCLPassOverTheStandIn(t *testing.T) {
 		t.Skip("it is a rehearsal for cpu, and repeats other tests")
 	}
 	var ranks []func()
-	for _, c := range newJoinedTeam(t, 4, collectives.WithDomainSize(2), collectives.WithCarrier(newNetwork(t).dial)).comms {
+	for _, c := range newJoinedTeam(t, 4, collectives.WithDomainSize(2), collectives.WithNet(newNetwork(t).dial)).comms {
 		ranks = append(ranks, func() {
 			t.Run(fmt.Sprint("rank ", c.Rank()), func(t *testing.T) { crossAndFail(t, c, 1000, func(string, ...any) {}) })
 		})

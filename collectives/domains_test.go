@@ -12,7 +12,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
-	"github.com/weft-gpu/weft/collectives/internal/cross"
+	"github.com/weft-gpu/weft/collectives/internal/multinode"
 )
 
 // newDomains joins ranks whose hosts have the given labels, over a stand-in for NCCL.
@@ -22,7 +22,7 @@ func newDomains(t *testing.T, hosts ...int) (*team, *network) {
 		t.Skip("ranks in one process would each reserve CTAs for all; TestDomainsOverRealNCCL covers a GPU")
 	}
 	n := newNetwork(t)
-	return newJoinedTeam(t, len(hosts), collectives.WithHosts(hosts...), collectives.WithCarrier(n.dial)), n
+	return newJoinedTeam(t, len(hosts), collectives.WithHosts(hosts...), collectives.WithNet(n.dial)), n
 }
 
 func (tm *team) cross(cases ...crossing) {
@@ -69,7 +69,7 @@ func TestDomainsAreReportedAndTheirStagesAreNot(t *testing.T) {
 	if onGPU(t) {
 		t.Skip("the stand-in for NCCL is for cpu")
 	}
-	sum := joinedSums(newJoinedTeam(t, 5, collectives.WithDomainSize(2), collectives.WithCarrier(newNetwork(t).dial)), 40_000)
+	sum := joinedSums(newJoinedTeam(t, 5, collectives.WithDomainSize(2), collectives.WithNet(newNetwork(t).dial)), 40_000)
 	sum.run()
 	sum.capture(func(rank int) error { return sum.call(rank) })
 	c, s := sum.comms[2], sum.streams[2]
@@ -90,7 +90,7 @@ func TestDomainsThatCannotBeCrossedFailEveryRank(t *testing.T) {
 		t.Skip("it is about cpu ranks")
 	}
 	n := newNetwork(t)
-	oneLacksIt := func(ctx context.Context, seat cross.Seat) (cross.Carrier, error) {
+	oneLacksIt := func(ctx context.Context, seat multinode.Seat) (multinode.Net, error) {
 		if seat.Rank == 1 {
 			return nil, errors.New("no libnccl here")
 		}
@@ -98,7 +98,7 @@ func TestDomainsThatCannotBeCrossedFailEveryRank(t *testing.T) {
 	}
 	for want, option := range map[string]collectives.Option{
 		"only NCCL crosses between domains": collectives.WithoutTuningTable(),
-		"no libnccl here":                   collectives.WithCarrier(oneLacksIt),
+		"no libnccl here":                   collectives.WithNet(oneLacksIt),
 		"WithProtocol(bulk)":                collectives.WithProtocol(collectives.Bulk),
 		"WithDomainSize(0)":                 collectives.WithDomainSize(0),
 	} {
@@ -117,7 +117,7 @@ func TestFailuresCrossDomains(t *testing.T) {
 		sum.refill()
 		return sum, n
 	}
-	for _, count := range []int{999, 100} { // With 999 the stages and the carrier's messages all match.
+	for _, count := range []int{999, 100} { // With 999 the stages and the net's messages all match.
 		t.Run(fmt.Sprint("mismatch of ", count), func(t *testing.T) {
 			sum, _ := start(t)
 			sum.start(0, 1, 2)
@@ -144,7 +144,7 @@ func TestFailuresCrossDomains(t *testing.T) {
 		require.NoError(t, errors.Join(sum.comms[0].Send(sum.streams[0], sum.src[0], 1), sum.comms[1].Send(sum.streams[1], sum.src[1], 0)))
 		require.ErrorContains(t, sum.requireAllTold(collectives.ErrMismatch, 1).err, "need SendRecv")
 	})
-	for _, impatient := range []int{0, 1} { // Rank 0 waits in the carrier, and rank 1 inside its domain.
+	for _, impatient := range []int{0, 1} { // Rank 0 waits in the net, and rank 1 inside its domain.
 		t.Run(fmt.Sprint("timeout of rank ", impatient), func(t *testing.T) {
 			sum, _ := start(t)
 			sum.start(0, 1, 2)
@@ -173,26 +173,26 @@ func TestFailuresCrossDomains(t *testing.T) {
 			sum.requireUnwritten(rank, sum.dst[rank])
 		}
 	})
-	t.Run("the last call's seals", func(t *testing.T) {
+	t.Run("the last call's trailers", func(t *testing.T) {
 		sum, n := start(t)
-		n.carriers[2].deaf.Store(&sum.alloc(false, cftdev.Uint8, 1000)[0])
+		n.nets[2].deaf.Store(&sum.alloc(false, cftdev.Uint8, 1000)[0])
 		sum.callAll()
 		require.NoError(t, sum.streams[2].Sync(t.Context()))
-		require.ErrorContains(t, sum.comms[2].Err(), "its seal reached rank 2 damaged")
+		require.ErrorContains(t, sum.comms[2].Err(), "its call trailer reached rank 2 damaged")
 		sum.comms[2].Sever() // It need not wait for a better explanation.
 	})
-	t.Run("an error in the carrier", func(t *testing.T) {
+	t.Run("an error in the net", func(t *testing.T) {
 		if testing.Short() {
 			t.Skip("it waits for a better explanation")
 		}
 		sum, n := start(t)
-		n.carriers[0].failure.Store(new(errors.New("the cable is out")))
+		n.nets[0].failure.Store(new(errors.New("the cable is out")))
 		sum.start(0)
 		require.ErrorContains(t, sum.requireAllTold(collectives.ErrAborted, 0).err, "the cable is out")
 	})
 	t.Run("half a call", func(t *testing.T) {
 		sum, n := start(t)
-		n.carriers[1].refusal.Store(new(errors.New("out of queue pairs")))
+		n.nets[1].refusal.Store(new(errors.New("out of queue pairs")))
 		require.ErrorContains(t, sum.call(1), "out of queue pairs")
 		sum.requireAllTold(collectives.ErrAborted, 1)
 	})
@@ -212,7 +212,7 @@ func TestSurvivorsFindTheirDomainsAfresh(t *testing.T) {
 	shrunk.cross(everyCrossing(50)...)
 }
 
-func TestAChildInsideOneDomainNeedsNoCarrier(t *testing.T) {
+func TestAChildInsideOneDomainNeedsNoNet(t *testing.T) {
 	tm, n := newDomains(t, 0, 1, 0, 1)
 	children := allMade(atOnce(4, func(rank int) (*collectives.Comm, error) {
 		return tm.comms[rank].Split(t.Context(), tm.comms[rank].TransportInfo().Domains[rank%2])

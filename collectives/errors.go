@@ -65,7 +65,7 @@ type Error struct {
 	team []int
 	// notes is what other processes have added to detail. It is not passed on.
 	notes string
-	// provisional marks a failure whose cause is not known yet, such as a peer's alarm.
+	// provisional marks a failure whose cause is not known yet, such as a peer's abort flag.
 	provisional bool
 	// follows marks the failure of a local rank whose work follows another communicator's.
 	follows bool
@@ -118,12 +118,16 @@ func closedBefore(rank int, call string) *Error {
 // diagnose explains the report of one rank's kernel.
 func diagnose(rank int, report engine.Report) *Error {
 	var e *Error
+	own, verb := report.Own(rank), "called"
+	if own != nil && own.InKernel {
+		verb = fmt.Sprintf("in CTA %d called", report.CTA)
+	}
 	switch report.Fault {
 	case device.FaultMismatch, device.FaultTimeout:
 		// Ranks that disagree may wait for different things, and a third may be absent too.
-		if len(report.Legs) > 0 {
-			e = diagnoseLegs(rank, report)
-		} else if e = disagreement(report.Hellos, "called"); e == nil {
+		if len(report.Sides) > 0 {
+			e = diagnoseSides(rank, report)
+		} else if e = disagreement(report.Headers, verb); e == nil {
 			e = stall(rank, report)
 		}
 	case device.FaultOverlap:
@@ -135,8 +139,8 @@ func diagnose(rank int, report engine.Report) *Error {
 		e = follows(rank, nil)
 	case device.FaultPeerClosed:
 		e = closedBefore(report.Detail, "a call of rank "+strconv.Itoa(rank))
-		if call := report.Hellos[rank]; call != nil {
-			e = cmp.Or(disagreement(report.Hellos, "called"), closedBefore(report.Detail, call.String()))
+		if own != nil {
+			e = cmp.Or(disagreement(report.Headers, verb), closedBefore(report.Detail, own.String()))
 		}
 	case device.FaultFabric:
 		detail := fmt.Sprintf("a transfer of rank %d failed with report %#x", rank, report.Detail)
@@ -146,10 +150,13 @@ func diagnose(rank int, report engine.Report) *Error {
 		e = abortedBy(rank, why, nil)
 	case device.FaultNoChannel:
 		e = abortedBy(rank, fmt.Sprintf("called a collective in CTA %d, and Needs.Channels reserved %d", report.CTA, report.Detail), nil)
-	case device.FaultChannelMismatch:
-		if e = disagreement(report.CTACalls, fmt.Sprintf("in CTA %d called", report.CTA)); e == nil {
-			e = &Error{kind: ErrMismatch, detail: fmt.Sprintf("their calls in CTA %d differ", report.CTA)}
+	case device.FaultSameDirection:
+		peer, verb := report.Detail, "receive from"
+		if report.Sides[0].Sends {
+			verb = "send to"
 		}
+		detail := fmt.Sprintf("ranks %d and %d both began to %s the other: both need SendRecv", min(rank, peer), max(rank, peer), verb)
+		e = &Error{Ranks: []int{max(rank, peer)}, kind: ErrMismatch, detail: detail}
 	default:
 		e = abortedBy(rank, "was interrupted", nil)
 	}
@@ -159,13 +166,13 @@ func diagnose(rank int, report engine.Report) *Error {
 
 // disagreement blames the ranks that differ from the commonest version of the call, or in a tie from
 // the lowest rank's. It is nil if all that were heard from agree.
-func disagreement[T comparable](hellos []*T, verb string) *Error {
+func disagreement[T comparable](calls []*T, verb string) *Error {
 	var versions [][]int // the ranks behind each
-	for rank, hello := range hellos {
-		if hello == nil {
+	for rank, call := range calls {
+		if call == nil {
 			continue
 		}
-		i := slices.IndexFunc(versions, func(ranks []int) bool { return *hellos[ranks[0]] == *hello })
+		i := slices.IndexFunc(versions, func(ranks []int) bool { return *calls[ranks[0]] == *call })
 		if i < 0 {
 			i, versions = len(versions), append(versions, nil)
 		}
@@ -177,7 +184,7 @@ func disagreement[T comparable](hellos []*T, verb string) *Error {
 	slices.SortStableFunc(versions, func(a, b []int) int { return len(b) - len(a) })
 	var parts []string
 	for _, ranks := range versions {
-		parts = append(parts, fmt.Sprintf("%s %s %.400v", rankList(ranks), verb, *hellos[ranks[0]]))
+		parts = append(parts, fmt.Sprintf("%s %s %.400v", rankList(ranks), verb, *calls[ranks[0]]))
 	}
 	return &Error{
 		Ranks:  slices.Sorted(slices.Values(slices.Concat(versions[1:]...))),
@@ -198,19 +205,19 @@ func differing(values []string, verb string) *Error {
 // stall blames the ranks that never began the call, since the one awaited may only have been waiting too.
 func stall(rank int, report engine.Report) *Error {
 	e := &Error{kind: ErrTimeout}
-	if report.Hellos[rank] == nil { // The kernel was not a collective.
+	if report.Headers[rank] == nil { // The kernel was not a collective.
 		e.detail = fmt.Sprintf("a kernel of rank %d gave up waiting", rank)
 		if report.Detail >= 0 {
 			e.Ranks, e.detail = []int{report.Detail}, fmt.Sprintf("%s for rank %d", e.detail, report.Detail)
 		}
 		return e
 	}
-	for peer, hello := range report.Hellos {
-		if hello == nil {
+	for peer, call := range report.Headers {
+		if call == nil {
 			e.Ranks = append(e.Ranks, peer)
 		}
 	}
-	call := report.Hellos[rank]
+	call := report.Headers[rank]
 	switch {
 	case len(e.Ranks) > 0:
 		e.detail = fmt.Sprintf("%s never began %v", rankList(e.Ranks), call)

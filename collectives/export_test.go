@@ -18,7 +18,7 @@ func WithStart(call, count uint64) Option {
 	})
 }
 
-// WithInterpreters makes some ranks read their program even where a kernel is written out for the plan.
+// WithInterpreters makes some ranks read their program even where a kernel is specialised for the plan.
 func WithInterpreters(ranks ...int) Option {
 	return optionFunc(func(s *settings) error {
 		s.Interpreters = ranks

@@ -53,7 +53,7 @@ type group struct {
 
 // newGroup settles the cap on CTAs, reserves that many, and sets up the local members, whose domain has the given ranks.
 // It takes over the heap, even if it fails.
-func (s *settings) newGroup(members []engine.Member, domain, resident []int, heap *device.Heap, choice transport.Choice, accord engine.Accord) (*group, error) {
+func (s *settings) newGroup(members []engine.Member, domain, resident []int, heap *device.Heap, choice transport.Choice, bootstrap engine.Bootstrap) (*group, error) {
 	if s.defaults.Channels == 0 {
 		s.defaults.Channels = defaultCTAs(members, resident)
 	}
@@ -66,7 +66,7 @@ func (s *settings) newGroup(members []engine.Member, domain, resident []int, hea
 	if len(domain) < len(members) {
 		config.Machine = plan.Machine{} // It describes all of the ranks.
 	}
-	team, err := engine.NewTeam(heap, pick(members, domain), accord, config, s.defaults)
+	team, err := engine.NewTeam(heap, pick(members, domain), bootstrap, config, s.defaults)
 	if err != nil {
 		callAll(releases)
 		return nil, err
@@ -141,7 +141,7 @@ func (g *group) readReports() *Error {
 	if found < 0 {
 		return nil
 	}
-	// A kernel reports to the host before it alarms its peers, so by now the first cause can be read.
+	// A kernel reports to the host before it tells its peers, so by now the first cause can be read.
 	if cause := g.findReport(func(fault device.Fault) bool { return fault != 0 && fault != device.FaultPeerFailed }); cause >= 0 {
 		found = cause
 	}
@@ -221,7 +221,7 @@ func (g *group) interrupt() {
 	for _, c := range g.local {
 		g.withPage(c.rank, (*engine.Rank).Interrupt)
 		if c.span != nil {
-			c.span.Carrier.Abort() // Second, so that no seal vouches for what that leaves.
+			c.span.Net.Abort() // Second, so that no trailer vouches for what that leaves.
 		}
 	}
 }

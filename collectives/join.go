@@ -119,7 +119,7 @@ func (s *settings) form(ctx context.Context, processes *rendezvous.Group, d *dev
 	return g.local[0], nil
 }
 
-// formation is one call of form. It is the team's engine.Accord.
+// formation is one call of form. It is the team's engine.Bootstrap.
 type formation struct {
 	*settings
 	ctx    context.Context

@@ -17,7 +17,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
-	"github.com/weft-gpu/weft/collectives/internal/cross"
+	"github.com/weft-gpu/weft/collectives/internal/multinode"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -255,7 +255,7 @@ func TestAStepOfJoinThatOnlySeesItsContextEndSaysWhyItDid(t *testing.T) {
 		address, devices := "@weft-test-"+rand.Text(), []*cftdev.Device{testdev.Open(t), testdev.Open(t)}
 		var dialling atomic.Int32
 		var closing sync.WaitGroup
-		wait := collectives.WithCarrier(func(ctx context.Context, _ cross.Seat) (cross.Carrier, error) {
+		wait := collectives.WithNet(func(ctx context.Context, _ multinode.Seat) (multinode.Net, error) {
 			if dialling.Add(1) == 2 {
 				closing.Go(func() { assert.NoError(t, devices[0].Close()) })
 			}

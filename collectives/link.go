@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// causeGrace is how long the reason for a peer's alarm is waited for.
+	// causeGrace is how long the reason for a peer's abort flag is waited for.
 	causeGrace = 250 * time.Millisecond
 	// quietGrace is how long after a failure the peers are waited for, to say that their kernels have returned.
 	quietGrace = 500 * time.Millisecond
@@ -194,7 +194,7 @@ func (l *link) fail(g *group, failure *Error) {
 	failure = l.withFinalStatus(failure, failure.Ranks...)
 	g.failure.Store(failure)
 	if !failure.provisional {
-		l.Post(failureTopic, encodeFailure(failure)) // Before the alarm that interrupting will raise.
+		l.Post(failureTopic, encodeFailure(failure)) // Before the abort flag that interrupting will set.
 	}
 	if before == nil {
 		l.failedAt = time.Now()

@@ -83,7 +83,7 @@ func Preview(s Scenario, options ...Option) (route Route, err error) {
 
 func (s Scenario) describe(choice engine.Choice) (d engine.Descriptor, err error) {
 	choice.Channels = cmp.Or(choice.Channels, maxDefaultCTAs)
-	if s.Collective == plan.Barrier {
+	if !s.Collective.MovesData() {
 		return barrier(choice), nil
 	}
 	d = engine.Descriptor{Collective: s.Collective, DType: device.DType(s.DType), Count: int64(s.Count), Choice: choice}

@@ -69,7 +69,7 @@ func appendValue(b []byte, t device.DType, value int) []byte {
 
 // counts returns the elements in a call's output and input.
 func counts(d *engine.Descriptor, ranks int) (out, in int) {
-	part, whole := int(d.Count), int(d.Count*engine.Parts(d.Collective, ranks))
+	part, whole := int(d.Count), int(d.Count)*d.Collective.Parts(ranks)
 	switch d.Collective {
 	case plan.AllGather:
 		return whole, part

@@ -2,10 +2,10 @@ package collectives_test
 
 import (
 	"errors"
-	"fmt"
-	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -19,36 +19,18 @@ import (
 	"github.com/weft-gpu/weft/internal/cpurt"
 )
 
-// redundantSteps says why the model finds nothing when a step is left out. See stepName for the keys.
-func redundantSteps() map[string]string {
-	const vote = "a vote, which orders no memory: it makes threads give up together after a wait has failed"
-	const kernelEnd = "the model assumes that a kernel's end is a release and an acquire; CFT does not promise it, so the fence stays"
-	const pullRed = "queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);"
-	return map[string]string{
-		"warp sync, channel.cuh: if (!Warp::all(heard)) return false;":       vote,
-		"warp sync, exchange.cuh: if (!Warp::all(arrived)) return false;":    vote,
-		"warp sync, exchange.cuh: return Warp::all(arrived);":                vote,
-		"warp sync, packets.cuh: if (!Warp::all(arrived)) return false;":     vote,
-		"CTA sync, executor.cuh: if (!Cta::all(channel.port.close() && ok))": vote,
-
-		"warp sync, exchange.cuh: if (channel.greets() && !Warp::all(channel.checkHellos())) return false;": vote,
-
-		"warp sync, packets.cuh: bool ok = !turn.checksHellos || !channel.greets() || Warp::all(channel.checkHellos());": vote,
-
-		"CTA sync, channel.cuh: if (isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || watch().peersAlive())) return false;": vote,
-
-		"CTA sync, executor.cuh: if (!Cta::all(!channel.greets() || channel.checkHellos())) return false;": vote,
-
-		"warp sync, port.cuh: " + pullRed: "a Port syncs the warp just before a pullRed and in the flush just after it",
-		"submit, port.cuh: " + pullRed:    "it is for the lanes that the model does not follow; the flush submits for the first",
-
-		"warp sync, port.cuh: [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }": "it lets " +
-			"a caller reuse the queue's memory at once, and the collectives do not",
-
-		"release generic to fabric, channel.cuh: if (isDirect()) releaseEarlierKernels();":          kernelEnd,
-		"acquire fabric to generic, direct.cuh: acquireTransfers();":                                kernelEnd,
-		"release generic to fabric, offloading.cuh: if (from.isMailbox()) releaseEarlierKernels();": kernelEnd,
-	}
+// redundantTags says which actions the model may find nothing without, where the source has the comment
+// "redundant: tag" on their line or the one above.
+var redundantTags = map[string][]string{
+	// A vote orders no memory. It makes threads give up together after a wait has failed.
+	"vote": {"warp sync", "CTA sync"},
+	// The model assumes that a kernel's end is a release and an acquire. CFT does not promise it, so the fence stays.
+	"kernelEnd": {"release generic to fabric", "acquire fabric to generic"},
+	// A Port syncs the warp just before a pullRed, and in the flush just after it. The submit is for the lanes that
+	// the model does not follow.
+	"pullRed": {"warp sync", "submit"},
+	// It lets a caller reuse the queue's memory at once, and the collectives do not.
+	"close": {"warp sync"},
 }
 
 // scenario is a run of back-to-back calls.
@@ -114,24 +96,46 @@ func (s scenario) play(t *testing.T, seed uint64, skipped cpurt.Step) (steps []c
 	return steps, err
 }
 
-// stepName is the step's action, file and source text.
-func stepName(t *testing.T, step cpurt.Step) string {
+var redundantComment = regexp.MustCompile(`// redundant: (\w+)`)
+
+// redundancy returns the tag that excuses a step, or "".
+func redundancy(t *testing.T, step cpurt.Step) string {
 	t.Helper()
-	for _, dir := range []string{"../kernels/src", "../cftdev/include/weft", "../cftdev/include/weft/impl"} {
-		source, err := os.ReadFile(filepath.Join(dir, step.File))
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
+	var paths []string
+	for _, dir := range []string{"../kernels/src/*", "../cftdev/include/weft", "../cftdev/include/weft/impl"} {
+		found, err := filepath.Glob(filepath.Join(dir, step.File))
 		require.NoError(t, err)
-		lines := strings.Split(string(source), "\n")
-		text := strings.TrimSpace(lines[step.Line-1])
-		if strings.Count(string(source), text) > 1 { // The line above tells it from its twins.
-			text = strings.TrimSpace(lines[step.Line-2]) + " " + text
-		}
-		return fmt.Sprintf("%s, %s: %s", step.Action, step.File, text)
+		paths = append(paths, found...)
 	}
-	require.FailNow(t, "no such source file", step.File)
+	require.Len(t, paths, 1, step.File)
+	source, err := os.ReadFile(paths[0])
+	require.NoError(t, err)
+	lines := strings.Split(string(source), "\n")
+	text := lines[step.Line-1]
+	if above := strings.TrimSpace(lines[step.Line-2]); strings.HasPrefix(above, "//") {
+		text += above
+	}
+	if match := redundantComment.FindStringSubmatch(text); match != nil && slices.Contains(redundantTags[match[1]], step.Action) {
+		return match[1]
+	}
 	return ""
+}
+
+// requireEachStepMatters leaves out each step in turn, and returns the tags of those that are excused.
+func requireEachStepMatters(t *testing.T, steps []cpurt.Step, seeds uint64, play func(seed uint64, skipped cpurt.Step) error) (excused []string) {
+	t.Helper()
+	for _, step := range steps {
+		tag, tries := redundancy(t, step), seeds // Some steps matter only when one rank runs ahead, which may take many seeds.
+		if tag != "" {
+			excused, tries = append(excused, tag), 1
+		}
+		var violation *collectives.ViolationError
+		for seed := uint64(0); seed < tries && violation == nil; seed++ {
+			violation, _ = errors.AsType[*collectives.ViolationError](play(seed, step))
+		}
+		assert.Equal(t, tag == "", violation != nil, "whether the model objects without the %s at %s:%d", step.Action, step.File, step.Line)
+	}
+	return excused
 }
 
 func TestModelMissesNoStepOfTheBuiltInProtocols(t *testing.T) {
@@ -149,29 +153,13 @@ func TestModelMissesNoStepOfTheBuiltInProtocols(t *testing.T) {
 		}
 	}
 
-	// Some steps matter only when one rank runs ahead, which may take many seeds.
-	violationWithout := func(step cpurt.Step, seeds uint64) (violation *collectives.ViolationError) {
-		for seed := range seeds {
-			for _, s := range users[step] {
-				if _, err := s.play(t, seed, step); errors.As(err, &violation) {
-					return violation
-				}
+	excused := requireEachStepMatters(t, steps, 40, func(seed uint64, skipped cpurt.Step) (err error) {
+		for _, s := range users[skipped] {
+			if _, err = s.play(t, seed, skipped); errors.Is(err, collectives.ErrViolation) {
+				break
 			}
 		}
-		return nil
-	}
-	var excused []string
-	for _, step := range steps {
-		name := stepName(t, step)
-		if _, redundant := redundantSteps()[name]; redundant {
-			excused = append(excused, name)
-			assert.Nil(t, violationWithout(step, 1), "listed as redundant: %s", name)
-		} else if violation := violationWithout(step, 40); assert.NotNil(t, violation, "nothing is found without %s", name) {
-			t.Logf("%s: %s", name, violation.Rule)
-		}
-	}
-	for name := range redundantSteps() {
-		assert.Contains(t, excused, name, "no protocol has this step")
-	}
-	t.Logf("%d steps, of which %d are redundant", len(steps), len(excused))
+		return err
+	})
+	assert.Subset(t, excused, slices.Collect(maps.Keys(redundantTags)), "a tag is never used")
 }

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weft-gpu/weft/collectives/internal/cross"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/multinode"
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/tuning"
@@ -94,7 +94,7 @@ type settings struct {
 	domainSize int
 	quorum     int
 	// Tests set these, to stand in for NCCL and for the hosts that ranks are on.
-	dial    cross.Dial
+	dial    multinode.Dial
 	hostsOf func(parentRanks []int) (labels []int)
 	// These are not compared between ranks.
 	logger      *slog.Logger

@@ -57,7 +57,7 @@ func (s Scenario) forecast(options []Option) (*Forecast, error) {
 	if f.estimator, err = engine.NewEstimator(f.machine, f.call.Channels, !p.Host, s.Collective); err != nil {
 		return nil, err
 	}
-	f.machine = f.estimator.Steered(f.call.Channels)
+	f.machine = f.estimator.WithSelector(f.call.Channels)
 	return f, nil
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
 )
 
 // keptCalls is the length of a rank's flight recorder.
@@ -63,10 +64,13 @@ type Stats struct {
 type transfer struct {
 	exists bool
 	peer   int
-	engine.Terms
+	count  int64
+	dtype  device.DType
 }
 
-func (t transfer) bytes() int64 { return t.Count * int64(t.DType.Size()) }
+func (t transfer) bytes() int64 { return t.count * int64(t.dtype.Size()) }
+
+func (t transfer) String() string { return engine.Descriptor{Count: t.count, DType: t.dtype}.String() }
 
 // entry is a collective, or else one or two transfers.
 type entry struct {
@@ -85,11 +89,11 @@ func (e *entry) record() Record {
 	r := Record{Time: clockStart.Add(e.since), Call: e.number, Captured: e.captured}
 	switch {
 	case e.send.exists && e.receive.exists:
-		r.Text = fmt.Sprintf("SendRecv(%v to rank %d, %v from rank %d)", e.send.Terms, e.send.peer, e.receive.Terms, e.receive.peer)
+		r.Text = fmt.Sprintf("SendRecv(%v to rank %d, %v from rank %d)", e.send, e.send.peer, e.receive, e.receive.peer)
 	case e.send.exists:
-		r.Text = fmt.Sprintf("Send(%v to rank %d)", e.send.Terms, e.send.peer)
+		r.Text = fmt.Sprintf("Send(%v to rank %d)", e.send, e.send.peer)
 	case e.receive.exists:
-		r.Text = fmt.Sprintf("Recv(%v from rank %d)", e.receive.Terms, e.receive.peer)
+		r.Text = fmt.Sprintf("Recv(%v from rank %d)", e.receive, e.receive.peer)
 	default:
 		r.Text = e.call.String()
 	}
@@ -125,7 +129,7 @@ func (c *Comm) record(e *entry) {
 			e.number = r.nextCall
 		}
 		r.nextCall++
-		bytes = call.Count * int64(call.DType.Size()) * engine.Parts(call.Collective, c.Size())
+		bytes = call.Bytes(c.Size())
 		r.collectives[call.Collective].add(bytes)
 		r.algorithms[call.Algorithm]++
 		r.protocols[call.Protocol]++

@@ -92,7 +92,7 @@ func (c *Comm) reserve(ctx context.Context, needs Needs) (*Reservation, error) {
 		return nil, errors.Join(err, r.Free())
 	}
 	plain := heap.Context(c.rank, c.engine.Watch(), window, needs.Counters, needs.Barriers)
-	r.context = cftdev.Context(plain.WithChannels(channels, c.engine.ChannelHost(c.device)))
+	r.context = cftdev.Context(plain.WithChannels(channels, c.engine.PortBytes()))
 	return r, nil
 }
 

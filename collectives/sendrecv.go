@@ -39,18 +39,18 @@ func (c *Comm) SendRecv(s *cftdev.Stream, dst cftdev.Buffer, from int, src cftde
 	return c.transfer("SendRecv", s, sending(src, to), receiving(dst, from), options)
 }
 
-// end is a leg with the names that errors give its parts. The zero end is one that the call does not have.
+// end is a side with the names that errors give its parts. The zero end is one that the call does not have.
 type end struct {
-	engine.Leg
+	engine.Side
 	bufferName, peerName string
 }
 
 func sending(src cftdev.Buffer, to int) end {
-	return end{engine.Leg{Buffer: device.Buffer(src), Peer: to}, "src", "to"}
+	return end{engine.Side{Buffer: device.Buffer(src), Peer: to}, "src", "to"}
 }
 
 func receiving(dst cftdev.Buffer, from int) end {
-	return end{engine.Leg{Buffer: device.Buffer(dst), Peer: from}, "dst", "from"}
+	return end{engine.Side{Buffer: device.Buffer(dst), Peer: from}, "dst", "from"}
 }
 
 func (e *end) exists() bool { return e.bufferName != "" }
@@ -89,7 +89,7 @@ func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
 		return c.span.transfer(s, out, in)
 	}
 	c.stream.Store(s)
-	if err := c.engine.EnqueuePair(s, out.Leg, in.Leg); err != nil {
+	if err := c.engine.EnqueueSendRecv(s, out.Side, in.Side); err != nil {
 		return err
 	}
 	c.record(&entry{send: out.transfer(), receive: in.transfer()})
@@ -97,7 +97,7 @@ func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
 }
 
 func (e *end) transfer() transfer {
-	return transfer{e.exists(), e.Peer, engine.Terms{Count: int64(e.Buffer.Len()), DType: e.Buffer.DType()}}
+	return transfer{e.exists(), e.Peer, int64(e.Buffer.Len()), e.Buffer.DType()}
 }
 
 func (c *Comm) checkEnd(e *end, copies bool) error {
@@ -125,23 +125,23 @@ func checkPaired(dst, src device.Buffer, copies bool) error {
 	return nil
 }
 
-// diagnoseLegs explains a mismatch or a timeout of a rank's Send, Recv or SendRecv.
-func diagnoseLegs(rank int, report engine.Report) *Error {
+// diagnoseSides explains a mismatch or a timeout of a rank's Send, Recv or SendRecv.
+func diagnoseSides(rank int, report engine.Report) *Error {
 	e := &Error{kind: ErrTimeout}
 	var absences []string
-	for _, leg := range report.Legs {
-		sender, receiver, answer := rank, leg.Peer, "receive"
-		sent, received := &leg.Own, leg.Theirs
-		if !leg.Sends {
+	for _, side := range report.Sides {
+		sender, receiver, answer := rank, side.Peer, "receive"
+		sent, received := &side.Own, side.Theirs
+		if !side.Sends {
 			sender, receiver, answer = receiver, sender, "send"
 			sent, received = received, sent
 		}
-		name := fmt.Sprintf("transfer %d from rank %d to rank %d", leg.Number, sender, receiver)
+		name := fmt.Sprintf("transfer %d from rank %d to rank %d", side.Number, sender, receiver)
 		switch {
-		case leg.Theirs == nil:
-			e.Ranks = append(e.Ranks, leg.Peer)
-			absences = append(absences, fmt.Sprintf("rank %d never began to %s %s (%v)", leg.Peer, answer, name, leg.Own))
-			if leg.Sends && len(report.Legs) == 1 {
+		case side.Theirs == nil:
+			e.Ranks = append(e.Ranks, side.Peer)
+			absences = append(absences, fmt.Sprintf("rank %d never began to %s %s (%v)", side.Peer, answer, name, side.Own))
+			if side.Sends && len(report.Sides) == 1 {
 				absences = append(absences, "two ranks that both send first need SendRecv")
 			}
 		case *sent != *received:

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/collectives"
@@ -76,28 +75,12 @@ func playTransfers(t *testing.T, seed uint64, skipped cpurt.Step) (steps []cpurt
 
 func TestModelMissesNoStepOfATransfer(t *testing.T) {
 	needsCPU(t)
-	const vote = "CTA sync, pair.cuh: if (!Cta::all(self.port_.close() && ok))" // It orders no memory.
 	steps, err := playTransfers(t, 0, cpurt.Step{})
 	require.NoError(t, err)
-	violationWithout := func(step cpurt.Step, seeds uint64) (violation *collectives.ViolationError) {
-		for seed := range seeds {
-			if _, err := playTransfers(t, seed, step); errors.As(err, &violation) {
-				break
-			}
-		}
-		return violation
-	}
-	var names []string
-	for _, step := range steps {
-		name := stepName(t, step)
-		names = append(names, name)
-		if _, redundant := redundantSteps()[name]; redundant || name == vote {
-			assert.Nil(t, violationWithout(step, 1), "listed as redundant: %s", name)
-		} else if violation := violationWithout(step, 20); assert.NotNil(t, violation, "nothing is found without %s", name) {
-			t.Logf("%s: %s", name, violation.Rule)
-		}
-	}
-	require.Contains(t, names, vote)
-	fences := slices.DeleteFunc(steps, func(s cpurt.Step) bool { return s.File != "pair.cuh" || s.Action == "CTA sync" })
+	requireEachStepMatters(t, steps, 20, func(seed uint64, skipped cpurt.Step) error {
+		_, err := playTransfers(t, seed, skipped)
+		return err
+	})
+	fences := slices.DeleteFunc(steps, func(s cpurt.Step) bool { return s.File != "sendrecv.cuh" || s.Action == "CTA sync" })
 	require.Len(t, fences, 4, "a release and an acquire each for data and credits")
 }

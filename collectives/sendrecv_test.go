@@ -93,7 +93,7 @@ func TestPairMarksAndNumbersMayWrap(t *testing.T) {
 	for _, age := range []uint64{1<<31 - 3, 1<<32 - 3, 1<<63 - 3, math.MaxUint64 - 2} {
 		t.Run(fmt.Sprintf("%#x", age), func(t *testing.T) {
 			tm := newTeam(t, 2, collectives.WithMaxCTAs(2), collectives.WithMailBytes(smallMail))
-			require.NoError(t, tm.comms[0].AgePairs(age))
+			require.NoError(t, tm.comms[0].AgeTransfers(age))
 			tf := newTraffic(tm, shift([]int{0, 1}, ofBytes(5*smallMail))...)
 			for range 6 {
 				tf.refill()

@@ -12,10 +12,10 @@ import (
 	"github.com/weft-gpu/weft/kernels"
 )
 
-// requireSystemScope lets a fused kernel's CTAs meet with fences of the device's scope.
+// requireSystemScope lets a norm kernel's CTAs meet with fences of the device's scope.
 func requireSystemScope(t *testing.T, built buildtest.Output) {
 	t.Helper()
-	if strings.Contains(built.Name, "fused") {
+	if strings.Contains(built.Name, "norm") {
 		built.PTX = regexp.MustCompile(`fence\.\w+\.gpu`).ReplaceAllString(built.PTX, "")
 	}
 	buildtest.RequireSystemScope(t, built)
@@ -24,7 +24,7 @@ func requireSystemScope(t *testing.T, built buildtest.Output) {
 func TestMappedBuilds(t *testing.T) {
 	for _, compiler := range buildtest.Compilers(t) {
 		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
-			buildtest.Each(t, compiler, buildtest.Mapped(target), kernels.Sources(device.Mapped, 0, 0), func(t *testing.T, built buildtest.Output) {
+			buildtest.Each(t, compiler, buildtest.Mapped(target), kernels.Domain(device.Mapped).Sources(0, 0), func(t *testing.T, built buildtest.Output) {
 				requireSystemScope(t, built)
 				built.Require(t, "st.relaxed.sys.global.b128", "ld.relaxed.sys.global.b128")
 				if built.Name == "weft_tiles_offloading" && target != "sm_80" {
@@ -39,7 +39,7 @@ func TestMappedBuilds(t *testing.T) {
 
 // The staged paths differ only in the header, so one kernel of each protocol covers them.
 func TestStagedBuilds(t *testing.T) {
-	sources := buildtest.Named(t, kernels.Sources(device.Mapped, 0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32", "weft_pair")
+	sources := buildtest.Named(t, kernels.Domain(device.Mapped).Sources(0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32", "weft_sendrecv")
 	for _, target := range []string{"sm_80", "sm_90"} {
 		build := buildtest.Mapped(target, "WEFT_STAGED=1")
 		buildtest.Each(t, buildtest.Compilers(t)[0], build, sources, func(t *testing.T, built buildtest.Output) {
@@ -54,7 +54,7 @@ func TestStagedBuilds(t *testing.T) {
 
 func TestFabricBuilds(t *testing.T) {
 	for _, target := range buildtest.FabricTargets {
-		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), kernels.Sources(device.Fabric, 0, 0), func(t *testing.T, built buildtest.Output) {
+		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), kernels.Domain(device.Fabric).Sources(0, 0), func(t *testing.T, built buildtest.Output) {
 			requireSystemScope(t, built)
 			buildtest.RequireFabricLifeCycle(t, built)
 			built.Require(t, "fabric.try_put.async.shared::cta", "fence.proxy.fabric::generic.alias.release.sys")
@@ -67,10 +67,18 @@ func TestFabricBuilds(t *testing.T) {
 			if built.Name == "weft_tiles_general" {
 				built.Require(t, "fabric.try_get.async", ".counted::bytes", ".cp_mask")
 			}
-			if built.Name == "weft_tiles_general" || built.Name == "weft_pair" {
+			if built.Name == "weft_tiles_general" || built.Name == "weft_sendrecv" {
 				built.Require(t, "fence.proxy.generic::fabric.alias.release.sys", "fence.proxy.generic::fabric.alias.acquire.sys",
 					"fence.proxy.fabric::generic.alias.acquire.sys")
 			}
 		})
 	}
+}
+
+func TestMultinodeBuilds(t *testing.T) {
+	sources, nothingMore := kernels.Multinode(device.Mapped).Sources(0, 0), func(*testing.T, buildtest.Output) {}
+	for _, target := range []string{"sm_80", "sm_90"} {
+		buildtest.Each(t, buildtest.Compilers(t)[0], buildtest.Mapped(target), sources, nothingMore)
+	}
+	buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric("sm_103"), sources, nothingMore)
 }

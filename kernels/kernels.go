@@ -5,17 +5,13 @@ package kernels
 
 /*
 #cgo CXXFLAGS: -std=c++17 -O2 -g0 -Wall -I${SRCDIR}/../cftdev/include
-#include "catalog.h"
-#include "src/args.h"
+#include "list.h"
 */
 import "C"
 
 import (
 	"embed"
-	"fmt"
 	"io/fs"
-	"strconv"
-	"strings"
 	"unsafe"
 
 	_ "github.com/weft-gpu/weft/cftdev/include" // Rebuilds the host build when the header changes.
@@ -23,64 +19,45 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
+// Headers holds the kernels' source.
+//
 //go:embed src
-var headers embed.FS
+var Headers embed.FS
 
-const (
-	anyPull = "kAnyPull"
-	// globalPointers is for the kernels that NVRTC is known to build with it: see memory.cuh.
-	globalPointers = "#define WEFT_GLOBAL_POINTERS\n"
-)
-
-func collectiveText(header, name, body string) string {
-	return fmt.Sprintf("#include \"src/%s.cuh\"\nWEFT_COLLECTIVE(%s, %s)\n", header, name, body)
+// Kernel is a row of list.cc, whose fields list.h explains.
+type Kernel struct {
+	device.KernelSource
+	Job, Fusion, Type, Op int
 }
 
-// Pulling names the fabric transport's kernel for the pullRed of one weft_offload.
-func Pulling(offload int) string { return "weft_tiles_pulling_" + strconv.Itoa(offload) }
+// List is some of the kernels.
+type List []Kernel
 
-// Sources lists the kernels for a device to load, each for launches of up to so many threads and bytes
-// of shared memory.
-//
-// The fabric transport gets no specialised packet kernels: they save instructions, and there a small call
-// spends its time in blocking submits. It gets a kernel for each pullRed: see offloading.cuh.
-func Sources(transport device.Transport, threads, sharedBytes int) []device.KernelSource {
-	var sources []device.KernelSource
-	add := func(name, text string, host unsafe.Pointer) {
-		sources = append(sources, device.KernelSource{
-			Name: name, Text: text, Headers: []fs.FS{headers}, Threads: threads, SharedBytes: sharedBytes, Host: cpurt.NewEntry(host),
-		})
-	}
-	collective := func(name, body string, host unsafe.Pointer) {
-		add(name, globalPointers+collectiveText("executor", name, body), host)
-	}
+// Domain lists the kernels that every communicator on a transport loads.
+func Domain(t device.Transport) List { return list(t, false) }
+
+// Multinode lists those that one with several domains loads as well.
+func Multinode(t device.Transport) List { return list(t, true) }
+
+func list(t device.Transport, multinode bool) (kernels List) {
+	on := map[device.Transport]C.int{device.CPU: C.WEFT_ON_CPU, device.Mapped: C.WEFT_ON_MAPPED, device.Fabric: C.WEFT_ON_FABRIC}[t]
 	var first *C.struct_weft_kernel
-	count := C.weft_catalog(&first)
-	for _, kernel := range unsafe.Slice(first, count) {
-		switch name, body := C.GoString(kernel.name), C.GoString(kernel.body); {
-		case transport == device.Fabric && strings.Contains(body, anyPull):
-			collective(name, strings.Replace(body, anyPull, "kNoPull", 1), kernel.host)
-			for offload := range C.WEFT_OFFLOADS {
-				if offload != C.WEFT_SUM_F64 {
-					collective(Pulling(offload), strings.Replace(body, anyPull, strconv.Itoa(offload), 1), kernel.host)
-				}
-			}
-		case transport != device.Fabric || strings.HasPrefix(name, "weft_tiles_sum") || strings.HasSuffix(name, "_general"):
-			collective(name, body, kernel.host)
-		}
-	}
-	count = C.weft_fused_catalog(&first)
-	for _, kernel := range unsafe.Slice(first, count) {
-		name, body := C.GoString(kernel.name), C.GoString(kernel.body)
-		writtenOut := !strings.Contains(body, "Interpreter")
-		if writtenOut && transport == device.Fabric {
+	count := C.weft_list_kernels(&first)
+	for _, row := range unsafe.Slice(first, count) {
+		if row.transports&on == 0 || (row.job >= C.WEFT_MOVE) != multinode {
 			continue
 		}
-		add(name, collectiveText("fused", name, body), kernel.host)
-		if name += "_bfloat16"; writtenOut {
-			add(name, "#define WEFT_ONLY_BFLOAT16\n"+collectiveText("fused", name, body), kernel.host)
-		}
+		source := device.KernelSource{Name: C.GoString(row.name), Text: C.GoString(row.text), Headers: []fs.FS{Headers}, Host: cpurt.NewEntry(row.host)}
+		kernels = append(kernels, Kernel{source, int(row.job), int(row.fusion), int(row._type), int(row.op)})
 	}
-	add("weft_pair", globalPointers+"#include \"src/pair.cuh\"\n", C.weft_pair_on_host())
+	return kernels
+}
+
+// Sources returns the kernels for a device to load, for launches of up to so many threads and bytes of shared memory.
+func (l List) Sources(threads, sharedBytes int) (sources []device.KernelSource) {
+	for _, k := range l {
+		k.Threads, k.SharedBytes = threads, sharedBytes
+		sources = append(sources, k.KernelSource)
+	}
 	return sources
 }

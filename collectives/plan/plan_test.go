@@ -10,7 +10,7 @@ import (
 	"github.com/weft-gpu/weft/collectives/plan"
 )
 
-// The kernels that are written out for these plans compute this numbering instead of reading it.
+// The kernels that are specialised for these plans compute this numbering instead of reading it.
 func TestShotsNumberTheirSlotsBySenderAndReduceInRankOrder(t *testing.T) {
 	const ranks = 5
 	for _, a := range []plan.Algorithm{plan.OneShot, plan.TwoShot} {

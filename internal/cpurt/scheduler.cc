@@ -92,7 +92,7 @@ Scheduler::Meeting& Scheduler::meeting(Scope scope) {
 
 void Scheduler::adjournIfFull(Meeting& meeting, u32 present) {
   if (present < meeting.members) return;
-  // A GPU's sync waits for its threads' loads, but Arm would let a later poll for an alarm overtake them.
+  // A GPU's sync waits for its threads' loads, but Arm would let a later poll of an abort flag overtake them.
   __atomic_thread_fence(__ATOMIC_ACQUIRE);
   if (checking && present != 0) {
     std::vector<u32> fibers = meeting.waiting;

@@ -9,8 +9,6 @@ const (
 // Channels has the bytes of the device header's Channels.
 type Channels struct {
 	count, start, bytes, slotPackets uint32
-	alarm                            uint64
-	calls                            Ptr
 }
 
 // NewChannels lays out count channels, each with about scratchBytes of slots, after a reservation's first `after` bytes.
@@ -27,20 +25,9 @@ func NewChannels(ranks, count, scratchBytes, after int) Channels {
 // End returns the size of the reservation that holds the channels.
 func (c Channels) End() int { return int(c.start) + int(c.count)*int(c.bytes) }
 
-// ChannelHost is what channels need to know of their rank.
-type ChannelHost struct {
-	// Alarm is the Watch's alarm, as an offset in every rank's endpoint.
-	Alarm uint64
-	// Calls is pinned memory with 8 bytes for each rank, for the report of a mismatch.
-	Calls Ptr
-	// PortBytes is the device header's kPortBytes.
-	PortBytes int
-}
-
-// WithChannels returns the context with channels in its reservation.
-func (c Context) WithChannels(channels Channels, host ChannelHost) Context {
-	channels.alarm, channels.calls = host.Alarm, host.Calls
-	c.channels, c.portBytes = channels, uint32(host.PortBytes)
+// WithChannels returns the context with channels in its reservation. portBytes is the device header's kPortBytes.
+func (c Context) WithChannels(channels Channels, portBytes int) Context {
+	c.channels, c.portBytes = channels, uint32(portBytes)
 	return c
 }
 

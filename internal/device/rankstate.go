@@ -9,7 +9,7 @@ import (
 
 // RankState has the bytes of the device header's RankState's words.
 type RankState struct {
-	_            Verdict
+	_            ErrorWord
 	stopped      uint64
 	nextCall     uint64
 	_            uint64 // tickets

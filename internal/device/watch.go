@@ -3,20 +3,20 @@ package device
 import "time"
 
 // Watch has the bytes of the device header's Watch. The rest of this file is the words that it points to.
-type Watch struct{ Orders, Verdict, Alarm, Notice, Failures Ptr }
+type Watch struct{ HostControl, Error, PeerAbort, HostError, Failures Ptr }
 
 // tick is the unit of a kernel's clock: Watch::kTickShift.
 const tick = 1 << 16 * time.Nanosecond
 
-// Ticks returns a timeout of up to three days as the low half of the orders holds it. It never shortens one.
+// Ticks returns a timeout of up to three days as the low half of the host control word holds it. It never shortens one.
 func Ticks(timeout time.Duration) uint32 { return uint32(timeout/tick) + 1 }
 
-// The bits of the orders above the timeout.
+// The bits of the host control word above the timeout.
 const (
-	// AbortOrder ends a kernel's waits.
-	AbortOrder = 1 << 32
-	// ClosedOrder says that the words after the orders have a bit set for a rank that has closed.
-	ClosedOrder = 1 << 33
+	// AbortBit ends a kernel's waits.
+	AbortBit = 1 << 32
+	// ClosedBit says that the words after it have a bit set for a rank that has closed.
+	ClosedBit = 1 << 33
 )
 
 // Fault is why a kernel gave up: the device header's Fault.
@@ -32,19 +32,22 @@ const (
 	FaultFabric
 	FaultMisuse
 	FaultNoChannel
-	FaultChannelMismatch
+	FaultSameDirection
 	FaultFollowsFailure
 	FaultPeerClosed
 )
 
-// Verdict is a rank's first failure, or 0.
-type Verdict uint64
+// ErrorWord is a rank's first failure, or 0.
+type ErrorWord uint64
 
 // Fault returns why the kernel gave up, or 0.
-func (v Verdict) Fault() Fault { return Fault(v) }
+func (v ErrorWord) Fault() Fault { return Fault(v) }
+
+// NoCTA is the CTA of a fault that a call trailer has shown.
+const NoCTA = 1<<24 - 1
 
 // CTA returns the one that gave up.
-func (v Verdict) CTA() int { return int(uint32(v) >> 8) }
+func (v ErrorWord) CTA() int { return int(uint32(v) >> 8) }
 
 // Detail returns what the fault names, such as a rank or the hardware's report.
-func (v Verdict) Detail() uint32 { return uint32(v >> 32) }
+func (v ErrorWord) Detail() uint32 { return uint32(v >> 32) }

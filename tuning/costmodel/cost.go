@@ -13,8 +13,8 @@ import (
 type Launch struct {
 	Protocol tuning.Protocol
 	Elements tuning.Elements
-	// WrittenOut is set for a kernel that does not read its plan.
-	WrittenOut bool
+	// Specialised is set for a kernel that does not read its plan.
+	Specialised bool
 	// Sharing is the most ranks on one device.
 	Sharing int
 	// In each of its rounds, each CTA takes one piece of every slice.
@@ -47,11 +47,11 @@ type Profile struct {
 	Name, Basis string
 	// Ranks is the size of the machine that the figures are for.
 	Ranks int
-	// WrittenOut and Direct are for the packet and bulk kernels that do not read their plan, and the others for
+	// Specialised and Direct are for the packet and bulk kernels that do not read their plan, and the others for
 	// the interpreters.
-	WrittenOut, Direct, Packet, Counted, Bulk Costs
-	// Hello is what each rank adds to every call.
-	Hello float64
+	Specialised, Direct, Packet, Counted, Bulk Costs
+	// Header is what each rank adds to every call.
+	Header float64
 	// A general kernel's steps each take GeneralStep longer, and its CTAs are General times as slow.
 	GeneralStep, General float64
 	// A device's cache holds CacheBytes of buffers, or MailCacheBytes of mailboxes.
@@ -73,10 +73,10 @@ type Margins [plan.CollectiveLimit]float64
 func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	c := &p.Bulk
 	switch {
-	case l.WrittenOut && l.Protocol == tuning.Bulk:
+	case l.Specialised && l.Protocol == tuning.Bulk:
 		c = &p.Direct
-	case l.WrittenOut:
-		c = &p.WrittenOut
+	case l.Specialised:
+		c = &p.Specialised
 	case l.Protocol == tuning.Packet:
 		c = &p.Packet
 	case l.Protocol == tuning.Counted:
@@ -84,7 +84,7 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	}
 	rounds, steps, sharing := float64(l.Rounds), float64(w.Steps), float64(l.Sharing)
 	passes := rounds + w.Fill
-	latency := c.Launch + float64(w.Ranks)*p.Hello + float64(w.Exchanges)*c.Exchange +
+	latency := c.Launch + float64(w.Ranks)*p.Header + float64(w.Exchanges)*c.Exchange +
 		rounds*(steps*(c.Step+c.Crowding*float64(l.CTAs)*sharing)+float64(w.Signals)*c.Signal)
 
 	flagged := float64(l.SlotBytes) / float64(l.PieceBytes)

@@ -4,7 +4,7 @@ package costmodel
 
 var cpuProfile = Profile{
 	Name: "cpu", Basis: "fitted to Weft's timings with 2 and 4 ranks on two cores of an AMD EPYC", Ranks: 4,
-	WrittenOut: Costs{Launch: 2.39, Exchange: 6.48, Step: 1.36, Signal: 0.219, Crowding: 0.324,
+	Specialised: Costs{Launch: 2.39, Exchange: 6.48, Step: 1.36, Signal: 0.219, Crowding: 0.324,
 		CTARate: 3.65, CacheRate: 25.6, MemoryRate: 10.1, Polling: 0.0154},
 	Direct: Costs{Launch: 0.172, Exchange: 0.0979, Step: 0.0761, Signal: 0.779, Crowding: 0.0627,
 		CTARate: 73, CacheRate: 140, MemoryRate: 24.9, Polling: 0.02},
@@ -14,6 +14,6 @@ var cpuProfile = Profile{
 		CTARate: 44.6, CacheRate: 42, MemoryRate: 28.7, Polling: 0.226},
 	Bulk: Costs{Launch: 0.145, Exchange: 0.551, Step: 0.0216, Signal: 0.0952, Crowding: 0.206,
 		CTARate: 71.9, CacheRate: 50, MemoryRate: 22, Polling: 0.347},
-	Hello: 3.7, GeneralStep: 0.5, General: 1.5, CacheBytes: 174000, MailCacheBytes: 5.91e+07, Counts: true, Host: true,
+	Header: 3.7, GeneralStep: 0.5, General: 1.5, CacheBytes: 174000, MailCacheBytes: 5.91e+07, Counts: true, Host: true,
 	Margin: Margins{0, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05},
 }

@@ -4,7 +4,7 @@ package costmodel
 
 var sharedProfile = Profile{
 	Name: "shared", Basis: "fitted to Weft's timings with 2, 4 and 8 ranks sharing one H100", Ranks: 8,
-	WrittenOut: Costs{Launch: 1.57, Exchange: 0.324, Step: 0.223, Signal: 0.0104, Crowding: 0.00102,
+	Specialised: Costs{Launch: 1.57, Exchange: 0.324, Step: 0.223, Signal: 0.0104, Crowding: 0.00102,
 		CTARate: 70.9, CacheRate: 5640, MemoryRate: 964, Polling: 0.00212},
 	Direct: Costs{Launch: 2.32, Exchange: 0.341, Step: 0.535, Signal: 0.165, Crowding: 0.00453,
 		CTARate: 73.8, CacheRate: 7960, MemoryRate: 2770, Polling: 0.02},
@@ -14,6 +14,6 @@ var sharedProfile = Profile{
 		CTARate: 80.5, CacheRate: 5130, MemoryRate: 3150, Polling: 0.0211},
 	Bulk: Costs{Launch: 1.36, Exchange: 1.52, Step: 1.48, Signal: 0.0854, Crowding: 0.000962,
 		CTARate: 70, CacheRate: 5360, MemoryRate: 2800, Polling: 0.00202},
-	Hello: 0.226, GeneralStep: 0.674, General: 4.83, CacheBytes: 2.88e+07, MailCacheBytes: 1.69e+08, Counts: false, Host: false,
+	Header: 0.226, GeneralStep: 0.674, General: 4.83, CacheBytes: 2.88e+07, MailCacheBytes: 1.69e+08, Counts: false, Host: false,
 	Margin: Margins{0, 0.22, 0.11, 0.18, 0.42, 0.19, 0.05},
 }

@@ -32,7 +32,7 @@ func (m published) profile() Profile {
 	packet.Round, bulk.Round = packet.Exchange, bulk.Exchange
 	p := Profile{
 		Name: m.name, Basis: "derived from figures published for other libraries, and never measured with Weft", Ranks: m.ranks,
-		WrittenOut: packet, Direct: bulk, Packet: packet, Counted: bulk, Bulk: bulk,
+		Specialised: packet, Direct: bulk, Packet: packet, Counted: bulk, Bulk: bulk,
 		LinkRate: m.linkRate, SwitchRate: m.switchRate, Counts: m.counts,
 	}
 	for c := range p.Margin {

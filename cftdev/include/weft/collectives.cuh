@@ -46,7 +46,7 @@ constexpr u32 kOneHopPackets = 2048;
 // Reduces what every rank has sent to this one.
 template <Op kOp, class T, class Store>
 WEFT_FN bool storeReduced(const CtaChannel& channel, Stretch<T> stretch, Store& store) {
-  return channel.hear() && channel.eachPacket(stretch.packets(), [&](u32 packet) {
+  return channel.checkHeaders() && channel.eachPacket(stretch.packets(), [&](u32 packet) {
     Unit result;
     if (!channel.reduce<kOp, T>(packet, result)) return false;
     stretch.unpack(packet, result, store);
@@ -66,11 +66,12 @@ WEFT_FN bool reduceInTwoHops(CtaChannel& channel, Stretch<T> stretch, Load& load
   const u32 share = (stretch.packets() + channel.ranks() - 1) / channel.ranks();
   channel.scatter(share, [&](u32 owner, u32 packet) { return stretch.pack(owner * share + packet, load); });
   const auto reduced = [&](u32 packet, Unit& result) { return channel.reduce<kOp, T>(packet, result); };
-  return channel.hear() && channel.relay(share, share, reduced) && channel.eachPacket(share, [&](u32 packet) {
-    return channel.receive(share + packet, [&](u32 owner, const Unit& result) {
-      stretch.unpack(owner * share + packet, result, store);
-    });
-  });
+  return channel.checkHeaders() && channel.relay(share, share, reduced) &&
+         channel.eachPacket(share, [&](u32 packet) {
+           return channel.receive(share + packet, [&](u32 owner, const Unit& result) {
+             stretch.unpack(owner * share + packet, result, store);
+           });
+         });
 }
 
 }  // namespace impl
@@ -110,7 +111,7 @@ template <class T, class Load, class Store>
   using namespace impl;
   const auto round = [&](CtaChannel& channel, Stretch<T> stretch) {
     channel.broadcast(stretch.packets(), [&](u32 packet) { return stretch.pack(packet, load); });
-    return channel.hear() && channel.eachPacket(stretch.packets(), [&](u32 packet) {
+    return channel.checkHeaders() && channel.eachPacket(stretch.packets(), [&](u32 packet) {
       return channel.receive(packet, [&](u32 sender, const Unit& arrived) {
         stretch.unpack(packet, arrived, [&](u32 i, T value) { store(sender, i, value); });
       });

@@ -33,8 +33,6 @@ struct Channels {
   u32 count;
   u32 start, bytes;  // where the first lies in the reservation, and the size of each
   u32 slotPackets;   // what one rank can send another in a round
-  u64 alarm;         // the Watch's alarm, as an offset in every rank's endpoint
-  u64 calls;         // pinned: where each rank's version of a call goes, if they differ
 };
 
 struct Context {

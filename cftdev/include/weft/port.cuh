@@ -110,6 +110,7 @@ class BasicPort {
   }
 
   [[nodiscard]] WEFT_FN bool healthy() const { return static_cast<bool>(queue_.status()); }
+  // redundant: close
   [[nodiscard]] WEFT_FN bool close() { return static_cast<bool>(queue_.close()); }
 
  protected:
@@ -120,6 +121,7 @@ class BasicPort {
     const bool pulled = fetching([&] {
       choose([&](auto reduction) {
         using R = decltype(reduction);
+        // redundant: pullRed
         queue_.template pullRed<R::kOp, typename R::Element>(staging_, from, units * kUnitBytes);
       });
     });

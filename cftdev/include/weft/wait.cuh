@@ -18,12 +18,12 @@ enum class Fault : u32 {
   kPeerFailed,  // a peer's kernel said so
   kMismatch,
   kOverlap,
-  kFabric,           // a transfer failed; the detail is the hardware's report
-  kMisuse,           // a barrier or counter that was not reserved, or a barrier used with two teams
-  kNoChannel,        // a CTA called a collective without a channel; the detail is how many were reserved
-  kChannelMismatch,  // the CTAs of a channel made different calls
-  kFollowsFailure,   // the launch follows a failed call of another communicator
-  kPeerClosed,       // the awaited rank has closed
+  kFabric,          // a transfer failed; the detail is the hardware's report
+  kMisuse,          // a barrier or counter that was not reserved, or a barrier used with two teams
+  kNoChannel,       // a CTA called a collective without a channel; the detail is how many were reserved
+  kSameDirection,   // both ends of a transfer began to send, or to receive
+  kFollowsFailure,  // the launch follows a failed call of another communicator
+  kPeerClosed,      // the awaited rank has closed
 };
 
 // A Watch bounds waits. The host fills it in.
@@ -32,18 +32,22 @@ struct Watch {
   static constexpr u32 kTickShift = 16;
   static constexpr u32 kSpinsPerLook = 256;
   // Many reads of host memory at once stall the whole GPU, so warps take turns at them.
-  static constexpr u32 kLooksPerOrder = WEFT_CPU ? 1 : 64;
+  static constexpr u32 kLooksPerHostRead = WEFT_CPU ? 1 : 64;
 
-  // The bits of the orders above the timeout. With the second, a bit for each closed rank follows the orders.
-  static constexpr u64 kAbortOrder = 1ull << 32, kClosedOrder = 1ull << 33;
+  // The host's control word has these above the timeout. With the second, a bit for each closed rank follows.
+  static constexpr u64 kAbortBit = 1ull << 32, kClosedBit = 1ull << 33;
   static constexpr u32 kClosedBits = 128;
 
-  u64 orders;   // pinned u64: the timeout in ticks, and the bits above
-  u64 verdict;  // device u64: zero, or the rank's first Fault, above it the CTA, and above that a detail
-  u64 alarm;  // a Unit in the rank's endpoint: its last word is set by a peer that failed, named in its first
-  u64 notice = 0;  // pinned u64 that gets a copy of the verdict, or 0 if the kernel tells the host itself
-  u64 failures =
-      0;  // see RankState, whose words then start at the verdict; 0 if the kernel sees to those itself
+  // A pinned u64: the timeout in ticks, and the bits above.
+  u64 hostControl;
+  // The error word, a device u64: zero, or the rank's first Fault, above it the CTA, and above that a detail.
+  u64 error;
+  // A Unit in the rank's endpoint. A peer that fails sets its last word, and names itself in the first.
+  u64 peerAbort;
+  // A pinned u64 that gets a copy of the error word, or 0 if the kernel tells the host itself.
+  u64 hostError = 0;
+  // See RankState, whose words then start at the error word. It is 0 if the kernel updates those itself.
+  u64 failures = 0;
 
   // Spins until ready() holds. awaited() names a rank that it cannot hold without, or kNoRank.
   template <class Ready, class Awaited>
@@ -58,39 +62,39 @@ struct Watch {
     return spin<false>(ready, [] { return kNoRank; });
   }
 
-  // Fails if a peer has raised the alarm.
+  // Fails if a peer has set the abort flag.
   WEFT_FN bool peersAlive() const {
-    const Unit raised = Local(alarm).pollUnit();
+    const Unit raised = Local(peerAbort).pollUnit();
     return raised.words[3] == 0 || fail(Fault::kPeerFailed, raised.words[0]);
   }
 
   // Records the fault unless the rank has one, which ends all of the rank's waits. Returns false.
   WEFT_FN bool fail(Fault fault, u32 detail) const {
-    const u64 reached = static_cast<u32>(fault) | Cta::index() << 8 | u64{detail} << 32;
-    if (Local(verdict).compareSwap(0, reached) != 0) return false;
-    if (notice != 0) Local(notice).post(reached);
+    const u64 word = static_cast<u32>(fault) | Cta::index() << 8 | u64{detail} << 32;
+    if (Local(error).compareSwap(0, word) != 0) return false;
+    if (hostError != 0) Local(hostError).post(word);
     if (failures != 0) state().publishFailure(state().lastCall());
     return false;
   }
 
-  WEFT_FN impl::RankState state() const { return {verdict, failures}; }
+  WEFT_FN impl::RankState state() const { return {error, failures}; }
 
   // One thread of each CTA begins with it, in a rank's kernels other than the collectives. After false the
   // CTA must do nothing.
   WEFT_FN bool admitsLaunch() const {
     state().takeTicket();
     const auto now = state().read();
-    if ((now.verdict | now.stopped) == 0)
+    if ((now.error | now.stopped) == 0)
       return !state().followsFailure(now) || fail(Fault::kFollowsFailure, kNoRank);
     state().skip(now, state().lastCall());
     return false;
   }
 
-  WEFT_FN static Fault faultOf(u64 verdict) { return static_cast<Fault>(verdict & 0xff); }
+  WEFT_FN static Fault faultOf(u64 word) { return static_cast<Fault>(word & 0xff); }
 
-  // Whether a verdict was reached in this CTA.
-  WEFT_FN static bool reachedHere(u64 verdict) {
-    return verdict != 0 && static_cast<u32>(verdict) >> 8 == Cta::index();
+  // Whether this CTA recorded the error.
+  WEFT_FN static bool recordedHere(u64 word) {
+    return word != 0 && static_cast<u32>(word) >> 8 == Cta::index();
   }
 
  private:
@@ -102,22 +106,23 @@ struct Watch {
     for (u32 spins = 1; !ready(); ++spins) {
       pause(spins > 1);
       if (spins % kSpinsPerLook != 0) continue;
-      if (kHeedsFailures && (Local(verdict).poll() != 0 || !peersAlive())) return false;
+      if (kHeedsFailures && (Local(error).poll() != 0 || !peersAlive())) return false;
       const u32 now = ticks() | 1;
       if (started == 0) started = now;
-      if (kHeedsFailures && (spins / kSpinsPerLook + Cta::index() * 5 + Warp::index()) % kLooksPerOrder != 0)
+      if (kHeedsFailures &&
+          (spins / kSpinsPerLook + Cta::index() * 5 + Warp::index()) % kLooksPerHostRead != 0)
         continue;
-      const u64 order = Local(orders).poll();
+      const u64 control = Local(hostControl).poll();
       const u32 rank = awaited();
       Fault fault = Fault::kAborted;
-      if (kHeedsFailures && order & kAbortOrder) {
-      } else if (kHeedsFailures && order & kClosedOrder && hasClosed(rank)) {
+      if (kHeedsFailures && control & kAbortBit) {
+      } else if (kHeedsFailures && control & kClosedBit && hasClosed(rank)) {
         // What it sent last may have come since ready() looked, so it must be missed twice.
         fault = started == 2 * rank + 2 ? Fault::kPeerClosed : Fault::kNone;
         started = 2 * rank + 2;
       } else {
         if (started % 2 == 0) started = now;
-        fault = now - started > static_cast<u32>(order) ? Fault::kTimeout : Fault::kNone;
+        fault = now - started > static_cast<u32>(control) ? Fault::kTimeout : Fault::kNone;
       }
       if (fault != Fault::kNone) return fail(fault, rank);
     }
@@ -125,7 +130,7 @@ struct Watch {
   }
 
   WEFT_FN bool hasClosed(u32 rank) const {
-    return rank < kClosedBits && Local(orders + (1 + rank / 64) * sizeof(u64)).poll() >> rank % 64 & 1;
+    return rank < kClosedBits && Local(hostControl + (1 + rank / 64) * sizeof(u64)).poll() >> rank % 64 & 1;
   }
 
   WEFT_FN static void pause([[maybe_unused]] bool fruitless) {

@@ -3,13 +3,14 @@
 package engine
 
 /*
-#cgo CFLAGS: -I${SRCDIR}/../../../kernels
-#include "src/args.h"
+#cgo CFLAGS: -I${SRCDIR}/../../../kernels -I${SRCDIR}/../../../cftdev/include
+#include "src/frame/args.h"
 */
 import "C"
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
@@ -68,17 +69,19 @@ type Window struct {
 
 func (w Window) reachable() bool { return w.Allocation != 0 && w.Offset%unitBytes == 0 }
 
-// Descriptor is all that the ranks must agree on in a call.
+// Descriptor is all that the ranks must agree on in a call. A transfer between two ranks has only a DType and a Count.
 type Descriptor struct {
 	Collective plan.Collective
 	DType      device.DType
 	Op         Op
-	// Count is the number of elements in the shorter buffer, or for AllToAll those for one peer.
+	// Count is the number of elements in one part of a buffer: see plan.Buffer.
 	Count int64
 	Root  int
-	// A Broadcast has no Src and a Reduce no Dst, since only the root has those buffers.
+	// A buffer that only the root has is left out.
 	Src, Dst Window
-	// InPlace marks an AllGather or ReduceScatter inside one symmetric buffer. Both windows are then that buffer's.
+	// InKernel marks a call that a CTA of a user's kernel makes.
+	InKernel bool
+	// InPlace marks a call whose shorter buffer is a part of its longer, symmetric one. Both windows are then that buffer's.
 	InPlace bool
 	// Grouped marks a call on several buffers. Count is then their total, and each window a digest of theirs.
 	Grouped bool
@@ -108,6 +111,9 @@ type Call struct {
 
 func (d *Descriptor) countBytes() int64 { return d.Count * int64(d.DType.Size()) }
 
+// Bytes returns the length of the longer buffer in a team of so many ranks.
+func (d *Descriptor) Bytes(ranks int) int64 { return d.countBytes() * int64(d.Collective.Parts(ranks)) }
+
 func (w Window) String() string {
 	if w.Allocation == 0 {
 		return "plain"
@@ -129,8 +135,13 @@ func (d Descriptor) Name() string {
 }
 
 func (d Descriptor) String() string {
-	if d.Collective == plan.Barrier {
-		return "Barrier"
+	switch {
+	case d.Collective == 0:
+		return fmt.Sprintf("%d x %v", d.Count, d.DType)
+	case d.InKernel:
+		return d.kernelCall()
+	case !d.Collective.MovesData():
+		return d.Name()
 	}
 	text := fmt.Sprintf("%s(%d x %v", d.Name(), d.Count, d.DType)
 	if d.Grouped {
@@ -148,9 +159,9 @@ func (d Descriptor) String() string {
 		text += fmt.Sprintf(", rows of %d, epsilon %v, to %v, residual %v, src %v", d.Hidden, d.Epsilon, d.Converted, d.Dst, d.Src)
 	case d.InPlace:
 		text += fmt.Sprintf(", in place in %v", d.Dst)
-	case d.Collective == plan.Broadcast:
+	case d.Collective.Input().RootOnly:
 		text += fmt.Sprintf(", root %d, dst %v", d.Root, d.Dst)
-	case d.Collective == plan.Reduce:
+	case d.Collective.Output().RootOnly:
 		text += fmt.Sprintf(", root %d, src %v", d.Root, d.Src)
 	default:
 		text += fmt.Sprintf(", dst %v, src %v", d.Dst, d.Src)
@@ -168,4 +179,17 @@ func (d Descriptor) String() string {
 		text += fmt.Sprintf(", tiles of %d KiB", int(d.Tile)*TileUnit>>10)
 	}
 	return text + fmt.Sprintf("; %v, %v, at most %d CTAs)", d.Algorithm, d.Protocol, d.Channels)
+}
+
+// kernelCall spells an in-kernel call as its source does.
+func (d Descriptor) kernelCall() string {
+	arguments := map[device.DType]string{
+		device.Float32: "float", device.Float64: "double", device.Float16: "Half", device.BFloat16: "BFloat",
+		device.Int32: "i32", device.Uint32: "u32", device.Int64: "i64", device.Uint64: "u64",
+	}[d.DType]
+	if d.Op != 0 {
+		arguments = map[Op]string{Sum: "kSum", Min: "kMin", Max: "kMax"}[d.Op] + ", " + arguments
+	}
+	name := d.Name()
+	return fmt.Sprintf("%s%s<%s> with count %d", strings.ToLower(name[:1]), name[1:], arguments, d.Count)
 }

@@ -37,16 +37,8 @@ func Typical(c tuning.Case, bytes int64, ranks, channels int) Descriptor {
 
 // Resized returns the call with so many bytes in its longer buffer, rounded as [Typical] does.
 func (d Descriptor) Resized(bytes int64, ranks int) Descriptor {
-	d.Count = max(1, bytes/Parts(d.Collective, ranks)/unitBytes) * unitBytes / int64(d.DType.Size())
+	d.Count = max(1, bytes/int64(d.Collective.Parts(ranks))/unitBytes) * unitBytes / int64(d.DType.Size())
 	return d
-}
-
-// Parts returns how many times a collective's longer buffer holds its count.
-func Parts(c plan.Collective, ranks int) int64 {
-	if c == plan.AllReduce || c.Rooted() {
-		return 1
-	}
-	return int64(ranks)
 }
 
 func (d *Descriptor) elements() tuning.Elements {
@@ -66,7 +58,7 @@ func (d *Descriptor) elements() tuning.Elements {
 
 func (d *Descriptor) buffers(m *Machine) tuning.Buffers {
 	shot := plan.OneShot
-	if d.Collective == plan.AllReduce {
+	if !plan.CanBeDirect(d.Collective, shot) {
 		shot = plan.TwoShot
 	}
 	if d.canGoDirect(m, shot, Bulk) {

@@ -63,8 +63,8 @@ func (d *Descriptor) choose(m *Machine) (form, error) {
 
 // fillIn leaves groups and fused calls to the size rule, since their size says little of how they launch.
 func (d *Descriptor) fillIn(m *Machine, table bool) {
-	if m.selector != nil && d.Algorithm == 0 && d.Protocol == 0 && d.Collective != plan.Barrier && !d.Grouped && d.Fusion == 0 {
-		m.selector.steer(d, m, table)
+	if m.selector != nil && d.Algorithm == 0 && d.Protocol == 0 && d.Collective.MovesData() && !d.Grouped && d.Fusion == 0 {
+		m.selector.pick(d, m, table)
 	}
 	d.applyRule(m)
 }
@@ -99,7 +99,7 @@ func (d *Descriptor) checkForced(m *Machine) error {
 	switch err := request.Check(); {
 	case err != nil:
 		return err
-	case d.Fusion != 0 && d.Algorithm > plan.TwoShot:
+	case d.Fusion != 0 && !d.Algorithm.IsShot():
 		return fmt.Errorf("%v cannot serve a fused call: want one-shot or two-shot", d.Algorithm)
 	case d.Protocol == Packet && m.multimemIn(d.Algorithm):
 		return errors.New("multimem cannot use packets, since a multicast may tear one: want counted or bulk")
@@ -163,22 +163,14 @@ func (d *Descriptor) canGoDirect(m *Machine, a plan.Algorithm, p Protocol) bool 
 	case p != Bulk || d.Op == ScaledSum: // A rank scales its own input.
 		return false
 	}
-	switch d.Collective {
-	case plan.AllGather:
-		return d.Dst.reachable() && d.inUnits()
-	case plan.ReduceScatter:
-		return d.Src.reachable() && d.inUnits()
-	case plan.Broadcast:
-		return d.Dst.reachable()
-	case plan.Reduce:
-		return d.Src.reachable()
-	case plan.AllToAll:
-		return d.Dst.reachable() && d.inUnits() && d.Src != d.Dst
-	case plan.Barrier: // Direct plans fence their hellos.
+	c := d.Collective
+	if !c.MovesData() { // Direct plans fence their headers.
 		return true
-	default:
-		return d.Src.reachable() && d.Dst.reachable()
 	}
+	// A rank reduces by reading its peers' inputs, and delivers by writing their outputs.
+	reads, writes := c.Reduces(), !c.Reduces() || !c.PerRank() && !c.Rooted()
+	return (!reads || d.Src.reachable()) && (!writes || d.Dst.reachable()) && (!c.PerRank() || d.inUnits()) &&
+		(c != plan.AllToAll || d.Src != d.Dst)
 }
 
 // sent returns the bytes that the busiest rank sends or receives, near enough.
@@ -187,18 +179,18 @@ func (d *Descriptor) sent(m *Machine, a plan.Algorithm) int64 {
 	switch {
 	case a == plan.OneShot:
 		return toAll
-	case d.Collective == plan.AllReduce, d.Collective == plan.Reduce && a == plan.TwoShot:
-		return 2 * toAll / int64(m.Ranks)
-	case d.Collective.Rooted():
-		return d.countBytes()
-	default:
+	case d.Collective.PerRank():
 		return toAll
+	case !d.Collective.Rooted() || a == plan.TwoShot:
+		return 2 * toAll / int64(m.Ranks)
+	default:
+		return d.countBytes()
 	}
 }
 
 func (d *Descriptor) packetLimit(direct bool) int64 {
 	switch {
-	case direct && d.elements() < tuning.General32 && d.Collective <= plan.ReduceScatter && !d.Grouped:
+	case direct && d.elements() < tuning.General32 && d.hasSpecialisedKernels() && !d.Grouped:
 		return min(int64(d.Channels)*packetLimitLean, packetLimitRank)
 	case direct:
 		return min(int64(d.Channels)*packetLimitDirect, packetLimitRank)
@@ -212,7 +204,8 @@ func (d *Descriptor) packetLimit(direct bool) int64 {
 func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
 	sent := d.sent(m, plan.OneShot)
 	switch {
-	case d.Collective <= plan.ReduceScatter && d.suitsRing(m):
+	case !plan.Serves(plan.Ring, d.Collective):
+	case !d.Collective.Rooted() && d.suitsRing(m):
 		return plan.Ring
 	case d.Collective == plan.AllReduce:
 		// Two ranks send as much in one shot as in two, so only going direct is a reason for the second.
@@ -233,7 +226,7 @@ func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
 }
 
 func (d *Descriptor) suitsRing(m *Machine) bool {
-	return m.Ranks > 1 && m.Ranks <= ringMostRanks && d.countBytes()*Parts(d.Collective, m.Ranks) >= ringFromBytes &&
+	return m.Ranks > 1 && m.Ranks <= ringMostRanks && d.Bytes(m.Ranks) >= ringFromBytes &&
 		d.buffers(m) == tuning.Plain && d.elements() < tuning.General32 && d.Protocol != Packet && !d.Grouped && d.mayChoose(m, plan.Ring)
 }
 
@@ -244,7 +237,7 @@ func (d *Descriptor) defaultProtocol(m *Machine) Protocol {
 		senders = 0 // It gives up CTAs instead.
 	}
 	switch {
-	case d.Collective == plan.Barrier:
+	case !d.Collective.MovesData():
 		return Bulk
 	case m.Ranks > 1 && d.sent(m, d.Algorithm) <= d.packetLimit(direct) && !m.multimemIn(d.Algorithm):
 		return Packet

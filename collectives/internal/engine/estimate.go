@@ -31,7 +31,7 @@ type Estimator struct {
 	team  *Team
 	plans map[form]*costed
 	// routes lists, by collective, those that the machine and the kernels can serve in every form.
-	routes [plan.Barrier][]route
+	routes [plan.CollectiveLimit][]route
 }
 
 func (m *Machine) cost(p *plan.Plan) (*costed, error) {
@@ -58,8 +58,8 @@ func newEstimator(t *Team, plans map[form]*costed, programs map[variant]*program
 			serves[key] = protocols
 		}
 	}
-	for c := plan.AllReduce; c < plan.Barrier; c++ {
-		for a := plan.OneShot; a <= plan.Hierarchical; a++ {
+	for _, c := range plan.DataCollectives() {
+		for _, a := range plan.Algorithms() {
 			for p, served := range serves[form{collective: c, algorithm: a}] {
 				if served {
 					e.routes[c] = append(e.routes[c], route{a, Protocol(p)})
@@ -112,10 +112,10 @@ func (e *Estimator) launch(call *Call, g *geometry) costmodel.Launch {
 		CTAs: g.channels, Rounds: g.rounds, SliceBytes: g.sliceBytes, PieceBytes: g.pieceBytes, SlotBytes: g.slotBytes,
 		Sets: call.program.sets, BufferBytes: 2 * g.messageBytes,
 	}
-	if call.Collective == plan.AllGather || call.Collective == plan.ReduceScatter {
+	if call.Collective.Input().PerRank != call.Collective.Output().PerRank {
 		l.BufferBytes = g.messageBytes + call.countBytes()
 	}
-	l.WrittenOut = call.mayBeWrittenOut(m.Ranks, g)
+	l.Specialised = call.mayBeSpecialised(m.Ranks, g)
 	return l
 }
 

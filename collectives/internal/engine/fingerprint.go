@@ -21,7 +21,7 @@ const launchRevision = 2
 // KernelVersion names the kernels' exact text and the way that they are launched, which a job's processes must share.
 var KernelVersion = sync.OnceValues(func() (string, error) {
 	hash := sha256.New()
-	for _, files := range append([]fs.FS{include.FS}, kernels.Sources(device.Mapped, 0, 0)[0].Headers...) {
+	for _, files := range []fs.FS{include.FS, kernels.Headers} {
 		err := fs.WalkDir(files, ".", func(path string, entry fs.DirEntry, err error) error {
 			if err != nil || entry.IsDir() {
 				return err

@@ -1,16 +1,14 @@
 package engine
 
 /*
-#include "src/fused_args.h"
+#include "src/calls/fused_args.h"
 */
 import "C"
 
 import (
 	"cmp"
 	"math/bits"
-	"unsafe"
 
-	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
@@ -34,45 +32,33 @@ type Operands struct {
 	Epsilon                              float32
 }
 
-// fusedKernels may lack those that are written out.
-type fusedKernels struct {
-	packets, tiles           *device.Kernel
-	direct, oneShot, twoShot family
-}
-
 // EnqueueFused launches one kernel for a fused call that has been checked and routed.
 func (r *Rank) EnqueueFused(s *device.Stream, call *Call, o *Operands) error {
-	mail, k := r.team.layout.mailOf(call), &r.kernels.fused
+	mail := r.team.layout.mailOf(call)
 	g := r.team.geometry(call, mail)
 	a := &r.fusedArgs
-	*a = C.struct_weft_fused_args{fusion: C.ushort(call.Fusion), input_type: kernelType(o.Input.DType()), scale: C.ulonglong(o.Scale.Ptr())}
-	kernel, warps := k.tiles, int64(0)
-	if call.Protocol == Packet {
-		kernel = k.packets
-	}
+	*a = C.struct_weft_fused_args{input_type: kernelType(o.Input.DType()), scale: C.ulonglong(o.Scale.Ptr())}
+	kernel, warps := r.kernels.interpreter(call), int64(0)
 	if call.Fusion == Norm {
 		a.normed, a.normed_type, a.weight = C.ulonglong(o.Normed.Ptr()), kernelType(o.Normed.DType()), C.ulonglong(o.Weight.Ptr())
 		a.hidden, a.rows, a.epsilon = C.uint(call.Hidden), C.ulonglong(call.Count/int64(call.Hidden)), C.float(o.Epsilon)
 		a.per_element, warps = C.float(1/float32(call.Hidden)), C.WEFT_MAX_THREADS/warpThreads
-		switch {
-		case !call.mayBeWrittenOut(len(r.team.Ranks), &g):
+		switch specialised := r.kernels.specialised(call, len(r.team.Ranks), &g); {
+		case specialised == nil:
 		case call.form.direct:
-			if !r.interprets && (int64(call.Input|call.Output)|call.countBytes())%unitBytes == 0 {
-				kernel = cmp.Or(k.direct.kernel(call), kernel)
+			if !r.interprets {
+				kernel = specialised
 			}
-		case k.oneShot.general != nil && r.cutRows(call, mail, &g, &a.cut):
+		case r.cutRows(call, mail, &g, &a.cut):
 			// There is a warp for each block to sum and each factor to find, or for each block to normalise.
 			factors, blocks := int64(a.cut.piece_rows<<a.cut.slice_bits), int64(a.cut.piece_blocks)
-			kernel, warps = k.twoShot.kernel(call), max(blocks+factors+greetingWarps, blocks<<a.cut.slice_bits)
-			if call.Algorithm == plan.OneShot {
-				kernel = k.oneShot.kernel(call)
-			}
+			kernel, warps = specialised, max(blocks+factors+headerWarps, blocks<<a.cut.slice_bits)
 		}
 	}
 	r.setArgs(call, &g, mail)
 	a.common = r.args
 	r.setLaunch(kernel, g.channels, cmp.Or(warps, r.interpreterWarps(call, &g)))
-	r.launch.Args = unsafe.Slice((*byte)(unsafe.Pointer(a)), unsafe.Sizeof(*a))
+	r.launch.Args = bytesOf(a)
 	before := r.Captures()
 	err := r.submit(s, &a.common, o.Output, o.Input)
 	r.Expose(call.Dst, o.Output)
@@ -82,7 +68,7 @@ func (r *Rank) EnqueueFused(s *device.Stream, call *Call, o *Operands) error {
 	return err
 }
 
-// cutRows replaces a call's geometry with one whose rows are whole blocks, if a written-out kernel can serve it.
+// cutRows replaces a call's geometry with one whose rows are whole blocks, if a specialised kernel can serve it.
 // Such packets differ from an interpreter's, so the answer depends only on what the ranks compare.
 func (r *Rank) cutRows(call *Call, mail area, g *geometry, cut *C.struct_weft_cut) bool {
 	const payload = 12

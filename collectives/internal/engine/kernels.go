@@ -1,15 +1,16 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "list.h"
+#include "src/calls/fused_args.h"
 */
 import "C"
 
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"math"
+	"slices"
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
@@ -20,40 +21,16 @@ import (
 type family struct {
 	general *device.Kernel
 	// These are indexed by dtype. The means serve only plans with no partial results.
-	sums, means [device.BFloat16 + 1]*device.Kernel
+	sums, means [len(kernelTypes)]*device.Kernel
 }
 
-func (f *family) kernel(call *Call) *device.Kernel {
-	var special *device.Kernel
-	switch {
-	case call.Op == 0: // A copy has no type.
-		special = f.sums[device.Float32]
-	case call.DType > device.BFloat16:
-	case call.Op == Sum:
-		special = f.sums[call.DType]
-	case call.Op == Avg && !call.program.partials:
-		special = f.means[call.DType]
-	}
-	return cmp.Or(special, f.general)
-}
-
-// Kernels is the collective kernels, loaded on one device.
+// Kernels is the kernels of one domain's calls, loaded on one device.
 type Kernels struct {
-	packets, tiles family
-	// These are written out for one plan each, under the packet protocol.
-	oneShot, twoShot, scatter family
-	gather                    *device.Kernel
-	// direct is written out for the direct forms of the same plans.
-	direct family
-	// offloading leaves the arithmetic to the fabric.
-	offloading *device.Kernel
-	// pulling, where it has entries, does the pullReds instead.
+	families [C.WEFT_JOBS][C.WEFT_FUSIONS]family
+	// pulling, where it has entries, does the pullReds instead of the offloading kernel.
 	pulling [C.WEFT_OFFLOADS]*device.Kernel
-	// pair sends and receives.
-	pair  *device.Kernel
-	fused fusedKernels
 
-	threads int // in the widest launch
+	threads, portBytes int // in the widest launch, and for each warp
 	// sharedBytes is what every launch asks for, needed or not. On Hopper a CTA was seen not to join a
 	// multiprocessor whose CTA had asked for less, which would deadlock two communicators.
 	sharedBytes int
@@ -63,95 +40,109 @@ type Kernels struct {
 
 // Load compiles and loads the kernels, unless the device has them already.
 func Load(ctx context.Context, d *device.Device, transport device.Transport) (*Kernels, error) {
-	threads, portBytes := C.WEFT_MAX_THREADS, 0
+	k := &Kernels{ResidentCTAs: math.MaxInt, threads: C.WEFT_MAX_THREADS}
 	switch {
 	case !d.Info().GPU:
-		threads, portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_CPU_PORT_BYTES
+		k.threads, k.portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_CPU_PORT_BYTES
 	case d.Staged(transport):
-		threads, portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_GPU_PORT_BYTES
+		k.threads, k.portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_GPU_PORT_BYTES
 	}
-	k := &Kernels{ResidentCTAs: math.MaxInt, threads: threads, sharedBytes: C.WEFT_PORTS_AT + threads/warpThreads*portBytes}
-	sources := kernels.Sources(transport, k.threads, k.sharedBytes)
-	loaded, err := d.Load(ctx, transport, "collectives", func() []device.KernelSource { return sources })
+	k.sharedBytes = C.WEFT_PORTS_AT + k.threads/warpThreads*k.portBytes
+	list := kernels.Domain(transport)
+	loaded, err := d.Load(ctx, transport, "collectives", func() []device.KernelSource { return list.Sources(k.threads, k.sharedBytes) })
 	if err != nil {
 		return nil, err
 	}
-	for _, kernel := range loaded {
-		k.ResidentCTAs = min(k.ResidentCTAs, kernel.ResidentCTAs())
-	}
-	named := map[string]*device.Kernel{}
-	for i, source := range sources {
-		named[source.Name] = loaded[i]
-	}
-	families := map[string]*family{
-		"packets": &k.packets, "tiles": &k.tiles, "one_shot": &k.oneShot, "two_shot": &k.twoShot, "scatter": &k.scatter,
-		"direct": &k.direct,
-	}
-	for name, f := range families {
-		f.general = named["weft_"+name+"_general"]
-		for t := device.Float32; t <= device.BFloat16; t++ {
-			f.sums[t] = named[fmt.Sprintf("weft_%s_sum_%v", name, t)]
-			f.means[t] = named[fmt.Sprintf("weft_%s_mean_%v", name, t)]
+	for i, row := range list {
+		k.ResidentCTAs = min(k.ResidentCTAs, loaded[i].ResidentCTAs())
+		switch f, dtype := &k.families[row.Job][row.Fusion], slices.Index(kernelTypes[:], C.ushort(row.Type)); {
+		case row.Job == C.WEFT_PULLING:
+			k.pulling[row.Op] = loaded[i]
+		case row.Type == 0:
+			f.general = loaded[i]
+		case row.Op == C.WEFT_AVG:
+			f.means[dtype] = loaded[i]
+		default:
+			f.sums[dtype] = loaded[i]
 		}
-	}
-	k.gather, k.offloading, k.pair = named["weft_gather"], named["weft_tiles_offloading"], named["weft_pair"]
-	k.fused = fusedKernels{packets: named["weft_fused_packets"], tiles: named["weft_fused_tiles"]}
-	for name, f := range map[string]*family{"direct": &k.fused.direct, "one_shot": &k.fused.oneShot, "two_shot": &k.fused.twoShot} {
-		f.general, f.sums[device.BFloat16] = named["weft_fused_"+name], named["weft_fused_"+name+"_bfloat16"]
-	}
-	for offload := range k.pulling {
-		k.pulling[offload] = named[kernels.Pulling(offload)]
 	}
 	return k, nil
 }
 
-func (k *Kernels) general() *Kernels {
-	return &Kernels{
-		packets: family{general: k.packets.general}, tiles: family{general: k.tiles.general}, offloading: k.offloading, pulling: k.pulling,
-		pair: k.pair, fused: fusedKernels{packets: k.fused.packets, tiles: k.fused.tiles},
-		threads: k.threads, sharedBytes: k.sharedBytes, ResidentCTAs: k.ResidentCTAs,
+// general returns the kernels without those for one type or one plan.
+func (k Kernels) general() *Kernels {
+	for job := range k.families {
+		for fusion, f := range &k.families[job] {
+			if job >= C.WEFT_DIRECT_SHOT && job <= C.WEFT_GATHER_SHOT {
+				f.general = nil
+			}
+			k.families[job][fusion] = family{general: f.general}
+		}
 	}
+	return &k
 }
+
+// find returns the closest kernel that does a job for a call, or nil.
+func (k *Kernels) find(job int, call *Call) *device.Kernel {
+	f := &k.families[job][call.Fusion]
+	var special *device.Kernel
+	switch {
+	case call.Op == 0: // A copy has no type.
+		special = f.sums[device.Float32]
+	case call.Op == Sum:
+		special = f.sums[call.DType]
+	case call.Op == Avg && !call.program.partials:
+		special = f.means[call.DType]
+	}
+	return cmp.Or(special, f.general)
+}
+
+func (k *Kernels) only(job int) *device.Kernel { return k.families[job][C.WEFT_UNFUSED].general }
+
+func (k *Kernels) sendRecv() *device.Kernel { return k.only(C.WEFT_SENDRECV) }
 
 // interpreter returns the kernel that follows a call's program.
 func (k *Kernels) interpreter(call *Call) *device.Kernel {
 	switch {
 	case call.Protocol == Packet:
-		return k.packets.kernel(call)
+		return k.find(C.WEFT_PACKETS, call)
 	case call.form.reduction == plan.ByPullRed:
-		return cmp.Or(k.pulling[call.offload().code], k.offloading)
+		return cmp.Or(k.pulling[call.offload().code], k.only(C.WEFT_OFFLOADING))
 	case call.program.offloads:
-		return k.offloading
+		return k.only(C.WEFT_OFFLOADING)
 	case call.program.multicasts:
-		return k.tiles.general
+		return k.only(C.WEFT_TILES)
 	default:
-		return k.tiles.kernel(call)
+		return k.find(C.WEFT_TILES, call)
 	}
 }
 
-// mayBeWrittenOut reports whether a call's plan has a kernel of its own, given a common sum and aligned buffers.
-func (c *Call) mayBeWrittenOut(ranks int, g *geometry) bool {
-	return (c.Protocol == Packet || c.form.direct) && c.Algorithm <= plan.TwoShot && c.Collective <= plan.ReduceScatter &&
+// packetShots has the jobs of the specialised kernels for a one-shot and a two-shot plan, or zeros if there are none.
+var packetShots = [plan.CollectiveLimit][2]int{
+	plan.AllReduce:     {C.WEFT_ONE_SHOT, C.WEFT_TWO_SHOT},
+	plan.AllGather:     {C.WEFT_GATHER_SHOT, C.WEFT_GATHER_SHOT},
+	plan.ReduceScatter: {C.WEFT_SCATTER_SHOT, C.WEFT_SCATTER_SHOT},
+}
+
+func (d *Descriptor) hasSpecialisedKernels() bool { return packetShots[d.Collective][0] != 0 }
+
+// mayBeSpecialised reports whether a call's plan has a kernel of its own, given a common sum and aligned buffers.
+func (c *Call) mayBeSpecialised(ranks int, g *geometry) bool {
+	return (c.Protocol == Packet || c.form.direct) && c.Algorithm.IsShot() && c.hasSpecialisedKernels() &&
 		ranks >= 2 && ranks <= C.WEFT_EXCHANGE_RANKS && g.rounds == 1
 }
 
-// writtenOut returns the kernel that is written out for a call's plan, or nil if there is none.
-func (k *Kernels) writtenOut(call *Call, ranks int, g *geometry) *device.Kernel {
+// specialised returns the kernel that is specialised for a call's plan, or nil if there is none.
+func (k *Kernels) specialised(call *Call, ranks int, g *geometry) *device.Kernel {
 	alignment := int64(call.Input|call.Output) | call.countBytes()
 	switch {
-	case !call.mayBeWrittenOut(ranks, g):
+	case !call.mayBeSpecialised(ranks, g):
 		return nil
 	case call.form.direct && alignment%unitBytes == 0:
-		return k.direct.kernel(call)
+		return k.find(C.WEFT_DIRECT_SHOT, call)
 	case call.Protocol != Packet || alignment%4 != 0:
 		return nil
-	case call.Collective == plan.AllGather:
-		return k.gather
-	case call.Collective == plan.ReduceScatter:
-		return k.scatter.kernel(call)
-	case call.Algorithm == plan.OneShot:
-		return k.oneShot.kernel(call)
 	default:
-		return k.twoShot.kernel(call)
+		return k.find(packetShots[call.Collective][call.Algorithm-plan.OneShot], call)
 	}
 }

@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "src/frame/args.h"
 */
 import "C"
 
@@ -12,8 +12,8 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// greetingWarps keep a collective's gate and exchange its hellos, beside those that move data.
-const greetingWarps = 1
+// headerWarps visit the sequencer and exchange the call headers, beside those that move data.
+const headerWarps = 1
 
 // Route settles how a call is carried out, or says why what it forces cannot serve it.
 func (r *Rank) Route(call *Call) (err error) {
@@ -36,8 +36,8 @@ func (r *Rank) prepare(call *Call) {
 	mail := r.team.layout.mailOf(call)
 	g := r.team.geometry(call, mail)
 	r.setArgs(call, &g, mail)
-	if kernel := r.kernels.writtenOut(call, len(r.team.Ranks), &g); kernel != nil && !r.interprets {
-		r.setLaunch(kernel, g.channels, g.blocks+greetingWarps)
+	if kernel := r.kernels.specialised(call, len(r.team.Ranks), &g); kernel != nil && !r.interprets {
+		r.setLaunch(kernel, g.channels, g.blocks+headerWarps)
 	} else {
 		r.setInterpreter(call, &g)
 	}
@@ -50,7 +50,7 @@ func (r *Rank) setInterpreter(call *Call, g *geometry) {
 
 // interpreterWarps are enough for a step's blocks, and for a thread per program word.
 func (r *Rank) interpreterWarps(call *Call, g *geometry) int64 {
-	return max(g.blocks*call.program.moves, ceilDiv(int64(r.args.program_words), warpThreads)) + greetingWarps
+	return max(g.blocks*call.program.moves, ceilDiv(int64(r.args.program_words), warpThreads)) + headerWarps
 }
 
 func (r *Rank) setLaunch(kernel *device.Kernel, ctas, warps int64) {
@@ -97,7 +97,8 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 	if call.Op == 0 { // A copy moves bytes.
 		a._type, a.op = kernelType(device.Uint8), C.WEFT_SUM
 	}
-	a.hello, a.scale = call.hello(), C.ulonglong(call.Scale)
+	header := call.Header()
+	a.header, a.scale = *header.packets(), C.ulonglong(call.Scale)
 	if p.offloads {
 		offload := call.offload()
 		a.offload, a.identity = offload.code, C.ulonglong(offload.identity)
@@ -109,7 +110,7 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 		flagIf(call.form.direct, C.WEFT_DIRECT) |
 		flagIf((a.input|a.output|a.slice_bytes)%unitBytes != 0, C.WEFT_MISALIGNED) |
 		flagIf(p.slots > 0 && g.rounds > 1, C.WEFT_STREAMS) |
-		flagIf(call.Collective == plan.ReduceScatter, C.WEFT_SCATTERS) |
+		flagIf(!call.Collective.Output().PerRank && call.Collective.Input().PerRank, C.WEFT_SCATTERS) |
 		flagIf(p.fetches, C.WEFT_FETCHES) |
 		flagIf(call.form.accumulates(), C.WEFT_ACCUMULATES) |
 		flagIf(call.InPlace || call.Input == call.Output, C.WEFT_IN_PLACE)

@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/pair_args.h"
+#include "src/calls/sendrecv_args.h"
 */
 import "C"
 
@@ -14,43 +14,43 @@ type area struct {
 
 // layout divides a rank's scratch space. Every rank of a communicator has the same one.
 //
-//	alarm | counters | desks, packets | desks, packets | sums | sums | pair desks | pair mail | tiles | tiles
+//	peer abort flag | counters | twice: signal slots, packets | sums | sums | sendrecv signals, mail | tiles | tiles
 //
 // Nothing but packets is ever written among the packets, so data cannot pass for a flag.
 type layout struct {
-	alarm, counters       int64
-	desks, packets, tiles area
+	counters                int64
+	signals, packets, tiles area
 	// sums are accumulators, which hold zeros between calls.
 	sums area
 	// Send and Recv have these to themselves, with no second half.
-	pairDesks, pairMail area
-	bytes               int64
+	sendRecvSignals, sendRecvMail area
+	bytes                         int64
 }
 
 func newLayout(ranks int, config *Config, gpu bool) layout {
 	// The host's caches are far smaller than a GPU's.
-	packetBytes, sumBytes, pairBytes, tileBytes := int64(256<<10), int64(64<<10), int64(1<<20), int64(2<<20)
+	packetBytes, sumBytes, transferBytes, tileBytes := int64(256<<10), int64(64<<10), int64(1<<20), int64(2<<20)
 	if gpu {
-		packetBytes, sumBytes, pairBytes, tileBytes = 6<<20, 256<<10, 12<<20, 16<<20
+		packetBytes, sumBytes, transferBytes, tileBytes = 6<<20, 256<<10, 12<<20, 16<<20
 	}
 	if config.MailBytes > 0 {
-		packetBytes, sumBytes, pairBytes, tileBytes = config.MailBytes, config.MailBytes, config.MailBytes, config.MailBytes
+		packetBytes, sumBytes, transferBytes, tileBytes = config.MailBytes, config.MailBytes, config.MailBytes, config.MailBytes
 	}
-	pairs := int64(ranks * config.Channels)
+	links := int64(ranks * config.Channels)
 	l := layout{counters: C.WEFT_COUNTER_BYTES}
-	deskBytes := roundUp(pairs*C.WEFT_DESK_BYTES, blockBytes)
-	l.desks = area{roundUp(l.counters+pairs*C.WEFT_COUNTER_BYTES, blockBytes), deskBytes + packetBytes, deskBytes}
-	l.packets = area{l.desks.offset + deskBytes, l.desks.half, packetBytes}
-	l.sums = area{l.desks.offset + 2*l.desks.half, sumBytes, sumBytes}
-	l.pairDesks = area{offset: l.sums.offset + 2*sumBytes, bytes: roundUp(pairs*C.WEFT_PAIR_DESK_BYTES, blockBytes)}
-	l.pairMail = area{offset: l.pairDesks.offset + l.pairDesks.bytes, bytes: pairBytes}
-	l.tiles = area{l.pairMail.offset + pairBytes, tileBytes, tileBytes}
+	slotBytes := roundUp(links*C.WEFT_SIGNAL_SLOT_BYTES, blockBytes)
+	l.signals = area{roundUp(l.counters+links*C.WEFT_COUNTER_BYTES, blockBytes), slotBytes + packetBytes, slotBytes}
+	l.packets = area{l.signals.offset + slotBytes, l.signals.half, packetBytes}
+	l.sums = area{l.signals.offset + 2*l.signals.half, sumBytes, sumBytes}
+	l.sendRecvSignals = area{offset: l.sums.offset + 2*sumBytes, bytes: roundUp(links*C.WEFT_SENDRECV_SLOT_BYTES, blockBytes)}
+	l.sendRecvMail = area{offset: l.sendRecvSignals.offset + l.sendRecvSignals.bytes, bytes: transferBytes}
+	l.tiles = area{l.sendRecvMail.offset + transferBytes, tileBytes, tileBytes}
 	l.bytes = l.tiles.offset + 2*tileBytes
 	return l
 }
 
 // zeroedBytes is the length of the part that must start as zeros.
-func (l *layout) zeroedBytes() int64 { return l.pairMail.offset }
+func (l *layout) zeroedBytes() int64 { return l.sendRecvMail.offset }
 
 func ceilDiv(a, b int64) int64 { return (a + b - 1) / b }
 

@@ -96,8 +96,8 @@ func (m *Machine) forms() (forms []form) {
 			}
 		}
 	}
-	for c := plan.AllReduce; c <= plan.Barrier; c++ {
-		for a := plan.OneShot; a <= plan.Hierarchical; a++ {
+	for _, c := range plan.Collectives() {
+		for _, a := range plan.Algorithms() {
 			for root := range m.Ranks {
 				if (root == 0 || c.Rooted()) && canonical(c, a) == a {
 					add(form{collective: c, algorithm: a, root: uint8(root)})
@@ -110,7 +110,7 @@ func (m *Machine) forms() (forms []form) {
 
 // canonical gives one name to algorithms that have the same plan.
 func canonical(c plan.Collective, a plan.Algorithm) plan.Algorithm {
-	if a == plan.TwoShot && (c == plan.AllGather || c == plan.ReduceScatter) {
+	if a == plan.TwoShot && c.PerRank() && plan.Serves(a, c) {
 		return plan.OneShot
 	}
 	return a

@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "src/frame/args.h"
 */
 import "C"
 

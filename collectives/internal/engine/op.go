@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/types.h"
+#include "src/frame/types.h"
 */
 import "C"
 

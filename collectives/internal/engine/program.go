@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "src/frame/args.h"
 */
 import "C"
 
@@ -149,8 +149,8 @@ func (e *encoder) step(index int) {
 		}
 		if part == e.lastPart(e.rank, index) {
 			counted = e.added(func() { e.counted(step) })
-			signals = e.added(func() { e.marks(step, C.WEFT_SIGNAL) })
-			credits = e.added(func() { e.marks(step, C.WEFT_CREDIT) })
+			signals = e.added(func() { e.signals(step, C.WEFT_SIGNAL) })
+			credits = e.added(func() { e.signals(step, C.WEFT_CREDIT) })
 		}
 		for _, move := range moves {
 			moveCount += e.move(move, step.Lag)
@@ -240,13 +240,13 @@ func (e *encoder) piece(move plan.Move, to plan.Place, peer, lag int) {
 	e.words = append(e.words, word)
 }
 
-// marks lists the peers that get a mark of one kind. One mark serves all of a peer's waits.
-func (e *encoder) marks(step plan.Step, kind uint32) {
-	const unmarked = 3
-	var backs [MaxRanks]uint8 // unmarked less the least Back
+// signals lists the peers that get a signal of one kind. One serves all of a peer's waits.
+func (e *encoder) signals(step plan.Step, kind uint32) {
+	const none = 3
+	var backs [MaxRanks]uint8 // none less the least Back
 	for _, signal := range step.Signals {
 		if signal.Peer != e.rank && e.kindOf(signal) == kind {
-			backs[signal.Peer] = max(backs[signal.Peer], unmarked-uint8(signal.Back))
+			backs[signal.Peer] = max(backs[signal.Peer], none-uint8(signal.Back))
 		}
 	}
 	var common uint8
@@ -259,7 +259,7 @@ func (e *encoder) marks(step plan.Step, kind uint32) {
 			e.err = fmt.Errorf("a step of rank %d signals for two different rounds", e.rank)
 		}
 		common = backs[peer]
-		e.words = append(e.words, e.word(kind, 0, 0, peer)|uint32(unmarked-common)<<C.WEFT_BACK_SHIFT)
+		e.words = append(e.words, e.word(kind, 0, 0, peer)|uint32(none-common)<<C.WEFT_BACK_SHIFT)
 	}
 }
 

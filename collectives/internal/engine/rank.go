@@ -1,8 +1,8 @@
 package engine
 
 /*
-#include "src/fused_args.h"
-#include "src/pair_args.h"
+#include "src/calls/fused_args.h"
+#include "src/calls/sendrecv_args.h"
 */
 import "C"
 
@@ -14,7 +14,7 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// Rank is one rank's device state. The caller serialises Enqueue and EnqueuePair.
+// Rank is one rank's device state. The caller serialises Enqueue and EnqueueSendRecv.
 type Rank struct {
 	team       *Team
 	index      int
@@ -25,7 +25,7 @@ type Rank struct {
 	order      *device.Order
 	check      *cpurt.Check
 
-	control device.Buffer
+	state   device.Buffer
 	library device.Ptr
 	page    *device.Pinned
 	report  *C.struct_weft_report
@@ -34,11 +34,11 @@ type Rank struct {
 	captures atomic.Uint64
 
 	// Kept here so that a call allocates nothing.
-	args      C.struct_weft_args
-	groupArgs C.struct_weft_group_args
-	pairArgs  C.struct_weft_pair_args
-	fusedArgs C.struct_weft_fused_args
-	launch    device.Launch
+	args         C.struct_weft_args
+	groupArgs    C.struct_weft_group_args
+	sendRecvArgs C.struct_weft_sendrecv_args
+	fusedArgs    C.struct_weft_fused_args
+	launch       device.Launch
 }
 
 // Enqueue launches one kernel for a call whose arguments have been checked.
@@ -87,17 +87,17 @@ func (r *Rank) Stop() error { return r.stop(1) }
 func (r *Rank) Retire() error { return r.stop(1, 1) }
 
 func (r *Rank) stop(bytes ...byte) error {
-	return r.device.Write(r.control.Slice(device.StopOffset, device.StopOffset+len(bytes)), bytes)
+	return r.device.Write(r.state.Slice(device.StopOffset, device.StopOffset+len(bytes)), bytes)
 }
 
 // Running reports whether a collective or a transfer of the rank is under way, a replayed one too. It blocks for a small copy.
 func (r *Rank) Running() (bool, error) {
 	if r.check != nil && r.check.Model.Violation() != nil {
-		return false, nil // The model stops kernels before they can leave the gate.
+		return false, nil // The model stops kernels before they can leave the sequencer.
 	}
-	var control C.struct_weft_control
-	err := r.device.Read(bytesOf(&control), r.control.Slice(0, C.sizeof_struct_weft_control))
-	return control.gate%(1<<C.WEFT_GATE_SHIFT) != 0, err
+	var state C.struct_weft_state
+	err := r.device.Read(bytesOf(&state), r.state.Slice(0, C.sizeof_struct_weft_state))
+	return state.sequencer%(1<<C.WEFT_SEQUENCE_SHIFT) != 0, err
 }
 
 // Release frees what is the rank's alone. No kernel of its may still be running. If the caller's own graphs hold
@@ -109,8 +109,8 @@ func (r *Rank) Release() (err error) {
 	if r.page != nil {
 		r.page.Release()
 	}
-	if r.control.Device() != nil && !r.order.Replayed() {
-		err = errors.Join(err, FreeIfOpen(r.control))
+	if r.state.Device() != nil && !r.order.Replayed() {
+		err = errors.Join(err, FreeIfOpen(r.state))
 	}
 	return err
 }

@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "src/frame/args.h"
 */
 import "C"
 
@@ -16,94 +16,118 @@ import (
 // MaxTimeout is the longest wait that a kernel's clock can measure, with room to spare.
 const MaxTimeout = 24 * time.Hour
 
-// Report is what a failed kernel left for the host.
+// Report is what a failed kernel left for the host, whatever kind of call it was.
 type Report struct {
 	Fault device.Fault
 	// Detail is the rank that was awaited or that failed, or a fabric error's report, or the index that was misused. It is -1 if there is none.
 	Detail int
-	Call   uint64
-	// Hellos holds each rank's version of the call, or nil for a rank that had not been heard from.
-	Hellos []*Descriptor
-	// Legs holds the sending and receiving that a kernel had begun, if it was not a collective.
-	Legs []LegReport
-	// CTA is the one that failed, and CTACalls holds each rank's version of its call if a channel's CTAs disagreed.
-	CTA      int
-	CTACalls []*CTACall
+	// CTA is the one that failed, or device.NoCTA.
+	CTA int
+	// Call is the number of the collective, or 0 for another kind of call.
+	Call uint64
+	// Headers holds each rank's version of a call of the whole team, or nil for a rank that had not been heard from.
+	Headers []*Descriptor
+	// Sides holds the sending and receiving that a transfer had begun.
+	Sides []SideReport
 }
 
-// orders returns the words through which the host reaches running kernels.
-func (r *Rank) orders() (timeout, flags *atomic.Uint32) {
-	words := (*[2]atomic.Uint32)(unsafe.Pointer(&r.report.orders))
+// SideReport is one end of a transfer.
+type SideReport struct {
+	Sends bool
+	Peer  int
+	// Number counts the transfers from this sender to this receiver, from 1.
+	Number uint64
+	Own    Descriptor
+	// Theirs is nil if the peer had not been heard from.
+	Theirs *Descriptor
+}
+
+// control returns the words through which the host reaches running kernels.
+func (r *Rank) control() (timeout, flags *atomic.Uint32) {
+	words := (*[2]atomic.Uint32)(unsafe.Pointer(&r.report.control))
 	return &words[0], &words[1]
 }
 
 // Watch returns what bounds the waits of a kernel that is not a collective.
 func (r *Rank) Watch() device.Watch {
-	report, control := device.Ptr(r.args.report), device.Ptr(r.args.control)
+	report := device.Ptr(r.args.report)
 	return device.Watch{
-		Orders:   report + device.Ptr(unsafe.Offsetof(r.report.orders)),
-		Verdict:  control,
-		Alarm:    device.Ptr(r.args.home) + device.Ptr(r.args.alarm),
-		Notice:   report + device.Ptr(unsafe.Offsetof(r.report.verdict)),
-		Failures: device.Ptr(r.args.failures),
+		HostControl: report, Error: device.Ptr(r.args.state), PeerAbort: device.Ptr(r.args.home) + C.WEFT_PEER_ABORT_AT,
+		HostError: report + device.Ptr(unsafe.Offsetof(r.report.error)), Failures: device.Ptr(r.args.failures),
 	}
 }
 
 // SetTimeout bounds every wait from now on, in running kernels and captured graphs too.
 func (r *Rank) SetTimeout(d time.Duration) {
-	timeout, _ := r.orders()
+	timeout, _ := r.control()
 	timeout.Store(device.Ticks(d))
 }
 
 // Interrupt makes the rank's kernels give up whenever they have to wait.
 func (r *Rank) Interrupt() {
 	r.order.NoteFailure()
-	_, flags := r.orders()
-	flags.Or(device.AbortOrder >> 32)
+	_, flags := r.control()
+	flags.Or(device.AbortBit >> 32)
 }
 
 // NoteClosed makes the rank's kernels give up whenever they wait for a member of the team whose own have all ended.
 func (r *Rank) NoteClosed(member int) {
 	(*atomic.Uint64)(unsafe.Pointer(&r.report.closed[member/64])).Or(1 << (member % 64))
-	_, flags := r.orders()
-	flags.Or(device.ClosedOrder >> 32)
+	_, flags := r.control()
+	flags.Or(device.ClosedBit >> 32)
 }
 
-func (r *Rank) verdict() device.Verdict {
-	return device.Verdict((*atomic.Uint64)(unsafe.Pointer(&r.report.verdict)).Load())
+func (r *Rank) errorWord() device.ErrorWord {
+	return device.ErrorWord((*atomic.Uint64)(unsafe.Pointer(&r.report.error)).Load())
 }
 
 // Fault returns why a kernel of the rank failed, or 0.
-func (r *Rank) Fault() device.Fault { return r.verdict().Fault() }
+func (r *Rank) Fault() device.Fault { return r.errorWord().Fault() }
 
 // Report returns the particulars, once Fault is not 0.
 func (r *Rank) Report() Report {
-	verdict := r.verdict()
+	word := r.errorWord()
 	report := Report{
-		Fault:  verdict.Fault(),
-		Detail: int(int32(verdict.Detail())),
-		Call:   uint64(r.report.call),
-		Hellos: make([]*Descriptor, len(r.team.Ranks)),
-		CTA:    verdict.CTA(),
+		Fault: word.Fault(), Detail: int(int32(word.Detail())), CTA: word.CTA(), Call: uint64(r.report.call),
+		Headers: make([]*Descriptor, len(r.team.Ranks)),
 	}
-	if report.Fault == device.FaultChannelMismatch {
-		report.CTACalls = r.ctaCalls()
+	if report.Fault == device.FaultOverlap { // Both launches may be writing the rest.
 		return report
 	}
-	if r.report.legs != 0 {
-		report.Legs = r.legReports()
-		return report
-	}
-	for rank := range report.Hellos {
-		var h hello
-		heard := true
-		for i, unit := range r.report.hellos[rank] {
-			h.words()[i] = [3]C.uint(unit[:3])
-			heard = heard && unit[3] != 0
+	for i, side := range r.report.sides {
+		if own := r.reportedHeader(2 * i); side.number != 0 && own != nil {
+			report.Sides = append(report.Sides, SideReport{i == C.WEFT_SENDING, int(side.peer), uint64(side.number), *own, r.reportedHeader(2*i + 1)})
 		}
-		if heard {
-			report.Hellos[rank] = h.descriptor()
+	}
+	if report.Sides == nil {
+		for rank := range report.Headers {
+			report.Headers[rank] = r.reportedHeader(rank)
 		}
 	}
 	return report
+}
+
+// reportedHeader returns an entry of the report, or nil unless all of it had arrived.
+func (r *Rank) reportedHeader(entry int) *Descriptor {
+	var h Header
+	arrived := 0
+	for i, packet := range r.report.headers[entry] {
+		if packet[3] == 0 {
+			break
+		}
+		h.packets()[i], arrived = [3]C.uint(packet[:3]), i+1
+	}
+	d := h.Descriptor()
+	if short := d.Collective == 0 || d.InKernel; arrived == len(h.packets()) || arrived > 0 && short {
+		return &d
+	}
+	return nil
+}
+
+// Own returns the reporting rank's version of the call, or nil if the kernel made no call of the whole team.
+func (r *Report) Own(rank int) *Descriptor {
+	if rank >= len(r.Headers) { // Across domains the ranks outnumber the team.
+		return nil
+	}
+	return r.Headers[rank]
 }

@@ -1,9 +1,9 @@
 package engine
 
 import (
+	"hash/maphash"
 	"math/bits"
 	"sync"
-	"sync/atomic"
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/tuning"
@@ -14,7 +14,7 @@ import (
 const smallestModelled, largestModelled = 64, 1 << 30
 
 // byCase has ranges for each collective, group of elements and kind of buffer.
-type byCase [plan.Barrier][tuning.General64 + 1][tuning.Plain + 1][]tuning.Range
+type byCase [plan.CollectiveLimit][tuning.General64 + 1][tuning.Plain + 1][]tuning.Range
 
 // selector makes the automatic choices. It is made once for all ranks.
 type selector struct {
@@ -22,12 +22,15 @@ type selector struct {
 	// channels is the cap that the model's ranges are for.
 	channels     int
 	table, model byCase
-	capped       [256]atomic.Uint64
+
+	mu     sync.Mutex
+	seed   maphash.Seed
+	capped [256]cappedAnswer
 }
 
 // newSelector takes a table that suits the team, or nil.
 func newSelector(e *Estimator, channels int, table *tuning.Table) *selector {
-	s, ranks := &selector{estimator: e, channels: channels}, e.team.machine.Ranks
+	s, ranks := &selector{estimator: e, channels: channels, seed: maphash.MakeSeed()}, e.team.machine.Ranks
 	var workers sync.WaitGroup
 	for _, c := range tuning.Cases() {
 		if len(e.routes[c.Collective]) == 0 || c.Elements == tuning.Sum16 {
@@ -66,45 +69,52 @@ func (s *selector) adopt(table *tuning.Table) {
 	}
 }
 
-// steer gives a call the first choice that it may have: the table's, its fallback, the model's, its fallback.
+// pick gives a call the first choice that it may have: the table's, its fallback, the model's, its fallback.
 // It may leave the call to the size rule.
-func (s *selector) steer(d *Descriptor, m *Machine, table bool) {
-	elements, buffers, bytes := d.elements(), d.buffers(m), d.countBytes()*Parts(d.Collective, m.Ranks)
+func (s *selector) pick(d *Descriptor, m *Machine, table bool) {
+	elements, buffers, bytes := d.elements(), d.buffers(m), d.Bytes(m.Ranks)
 	if ranges := s.table[d.Collective][elements][buffers]; table && ranges != nil && d.take(m, tuning.RangeOf(ranges, bytes)) {
 		return
 	}
 	if d.Channels == s.channels {
 		d.take(m, tuning.RangeOf(s.model[d.Collective][elements][buffers], bytes))
 	} else {
-		s.steerCapped(d, tuning.Case{Collective: d.Collective, Elements: elements, Buffers: buffers}, bytes)
+		s.pickCapped(d, tuning.Case{Collective: d.Collective, Elements: elements, Buffers: buffers}, bytes)
 	}
 }
 
-// steerCapped asks the model about a call that lowers the cap. That takes microseconds, so the answer is kept.
+// cappedKey is all that the model's answer for a call with a lower cap depends on.
+type cappedKey struct {
+	tuning.Case
+	bytes    int64
+	channels int
+	mayHop   bool
+}
+
+type cappedAnswer struct {
+	key    cappedKey
+	choice tuning.Choice
+}
+
+// pickCapped asks the model about a call that lowers the cap. That takes microseconds, so the answer is kept.
 // It depends only on its key, so ranks agree whether or not they find it.
-func (s *selector) steerCapped(d *Descriptor, c tuning.Case, bytes int64) {
+func (s *selector) pickCapped(d *Descriptor, c tuning.Case, bytes int64) {
 	const sizeBits = 6
 	bytes = min(max(bytes, smallestModelled), largestModelled)
 	shift := bits.Len64(uint64(bytes)) - sizeBits
 	m := &s.estimator.team.machine
-	key := uint32(c.Collective) | uint32(c.Elements)<<3 | uint32(c.Buffers)<<6 | uint32(d.Channels)<<8 |
-		uint32(shift)<<17 | uint32(bytes>>shift)<<22
-	if !d.mayChoose(m, plan.Ring) {
-		key |= 1 << 28
-	}
-	place := &s.capped[key*0x9e3779b1>>24]
-	kept := place.Load()
-	if uint32(kept) != key {
+	key := cappedKey{c, bytes >> shift << shift, d.Channels, d.mayChoose(m, plan.Ring)}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	kept := &s.capped[maphash.Comparable(s.seed, key)%uint64(len(s.capped))]
+	if kept.key != key {
 		asked := *d
 		asked.Tile = 0
-		best := s.estimator.best(Typical(c, bytes>>shift<<shift, m.Ranks, d.Channels))
+		best := s.estimator.best(Typical(c, key.bytes, m.Ranks, d.Channels))
 		asked.take(m, &best)
-		kept = uint64(key) | uint64(asked.Algorithm)<<32 | uint64(asked.Protocol)<<36 | uint64(asked.Tile)<<40 | uint64(asked.Channels)<<48
-		place.Store(kept)
+		*kept = cappedAnswer{key, asked.Public()}
 	}
-	d.Force(Choice{
-		Algorithm: plan.Algorithm(kept >> 32 & 15), Protocol: Protocol(kept >> 36 & 15), Tile: uint8(kept >> 40), Channels: int(kept >> 48),
-	}.Public())
+	d.Force(kept.choice)
 }
 
 func (d *Descriptor) take(m *Machine, r *tuning.Range) bool {
@@ -133,8 +143,8 @@ func (d *Descriptor) mayChoose(m *Machine, a plan.Algorithm) bool {
 	}
 }
 
-// Steered returns the estimator's machine, with automatic choices that follow the cost model.
-func (e *Estimator) Steered(channels int) Machine {
+// WithSelector returns the estimator's machine, with automatic choices that follow the cost model.
+func (e *Estimator) WithSelector(channels int) Machine {
 	m := e.team.machine
 	m.selector = newSelector(e, channels, nil)
 	return m

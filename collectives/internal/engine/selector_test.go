@@ -21,7 +21,7 @@ func sharedEstimator(b testing.TB) *Estimator {
 
 func TestALowerCapGetsTheModelsChoiceForItWhateverCameBefore(t *testing.T) {
 	e := sharedEstimator(t)
-	m, changed := e.Steered(16), 0
+	m, changed := e.WithSelector(16), 0
 	for range 2 {
 		for _, c := range tuning.Cases() {
 			for bytes := int64(1 << 10); bytes <= largestModelled; bytes *= 4 {
@@ -46,12 +46,12 @@ func TestALowerCapGetsTheModelsChoiceForItWhateverCameBefore(t *testing.T) {
 func BenchmarkWorkingOutTheModel(b *testing.B) {
 	e := sharedEstimator(b)
 	for b.Loop() {
-		e.Steered(16)
+		e.WithSelector(16)
 	}
 }
 
 func BenchmarkChoosing(b *testing.B) {
-	m := sharedEstimator(b).Steered(16)
+	m := sharedEstimator(b).WithSelector(16)
 	for name, channels := range map[string]int{"lookup": 16, "lower cap": 8} {
 		b.Run(name, func(b *testing.B) {
 			call := Typical(tuning.Cases()[0], 1<<20, m.Ranks, channels)

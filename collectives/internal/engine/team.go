@@ -1,7 +1,7 @@
 package engine
 
 /*
-#include "src/args.h"
+#include "src/frame/args.h"
 */
 import "C"
 
@@ -36,7 +36,7 @@ type Config struct {
 	HostThreads int
 	// FirstCall is the first call's number, and FirstCount is where the byte counters start.
 	FirstCall, FirstCount uint64
-	// Interpreters are ranks that read their program even where a kernel is written out for the plan.
+	// Interpreters are ranks that read their program even where a kernel is specialised for the plan.
 	Interpreters []int
 	// General keeps every rank to the general kernels.
 	General bool
@@ -54,15 +54,15 @@ type Member struct {
 	Kernels *Kernels
 }
 
-// Accord is the steps of a team's set-up whose outcome all of its processes share.
-type Accord interface {
+// Bootstrap is the steps of a team's set-up whose outcome all of its processes share.
+type Bootstrap interface {
 	// Table returns what find does in one of them.
 	Table(find func() (tuning.Found, error)) (tuning.Found, error)
 	// Alloc returns symmetric memory, by rank, with the zero Buffer for ranks of other processes.
 	Alloc(t device.DType, n int) ([]device.Buffer, error)
 }
 
-// Alone is the Accord of a team whose ranks are all in this process.
+// Alone is the Bootstrap of a team whose ranks are all in this process.
 type Alone struct{ *device.Heap }
 
 // Table calls find.
@@ -87,7 +87,7 @@ type Team struct {
 }
 
 // NewTeam sets up the members that are in this process. It takes over the heap, which is fresh, even if it fails.
-func NewTeam(heap *device.Heap, members []Member, accord Accord, config Config, defaults Choice) (_ *Team, err error) {
+func NewTeam(heap *device.Heap, members []Member, bootstrap Bootstrap, config Config, defaults Choice) (_ *Team, err error) {
 	t := &Team{Heap: heap, Ranks: make([]*Rank, len(members)), config: config, layout: newLayout(len(members), &config, members[0].Info.GPU)}
 	if config.Model != nil {
 		t.Model = cpurt.NewModel(len(members), uint32(heap.Endpoints().Base), *config.Model)
@@ -112,7 +112,7 @@ func NewTeam(heap *device.Heap, members []Member, accord Accord, config Config, 
 	if config.Model != nil {
 		t.Fingerprint.Transport += ", checked"
 	}
-	if t.Found, err = accord.Table(func() (tuning.Found, error) { return findTable(&config, t.Fingerprint) }); err != nil {
+	if t.Found, err = bootstrap.Table(func() (tuning.Found, error) { return findTable(&config, t.Fingerprint) }); err != nil {
 		return nil, err
 	}
 	if t.library, err = newLibrary(&t.machine); err != nil {
@@ -120,7 +120,7 @@ func NewTeam(heap *device.Heap, members []Member, accord Accord, config Config, 
 	}
 	t.Estimator = newEstimator(t, t.library.costs, t.library.programs)
 	t.machine.selector = newSelector(t.Estimator, config.Channels, t.Found.Table)
-	if t.scratch, err = accord.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
+	if t.scratch, err = bootstrap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
 		return nil, err
 	}
 	for index, m := range members {
@@ -179,27 +179,27 @@ func (r *Rank) setUp(words []uint32) (err error) {
 	r.SetTimeout(t.config.Timeout)
 
 	pairs := ranks * t.config.Channels
-	control := C.struct_weft_control{gate: C.ulonglong(t.config.FirstCall << C.WEFT_GATE_SHIFT)}
-	if *stateOf(&control), err = r.order.Track(t.config.FirstCall); err != nil {
+	state := C.struct_weft_state{sequencer: C.ulonglong(t.config.FirstCall << C.WEFT_SEQUENCE_SHIFT)}
+	if *stateOf(&state), err = r.order.Track(t.config.FirstCall); err != nil {
 		return err
 	}
 	count := binary.NativeEndian.AppendUint64(nil, t.config.FirstCount)
-	image := slices.Concat(bytesOf(&control), slices.Repeat(count, pairs))
+	image := slices.Concat(bytesOf(&state), slices.Repeat(count, pairs))
 	// The program is read on every call, and should not share a cache line with words that change.
 	image = append(image, make([]byte, blockBytes-len(image)%blockBytes)...)
 	programs := len(image)
 	for _, w := range words {
 		image = binary.NativeEndian.AppendUint32(image, w)
 	}
-	if r.control, err = r.device.Alloc(device.Uint8, len(image)); err != nil {
+	if r.state, err = r.device.Alloc(device.Uint8, len(image)); err != nil {
 		return err
 	}
-	r.library = r.control.Ptr() + device.Ptr(programs)
+	r.library = r.state.Ptr() + device.Ptr(programs)
 
 	scratch := t.scratch[r.index]
 	counters := slices.Repeat(append(count, make([]byte, C.WEFT_COUNTER_BYTES-len(count))...), pairs)
 	if err := errors.Join(
-		r.device.Write(r.control, image),
+		r.device.Write(r.state, image),
 		r.device.Zero(scratch.Slice(0, int(t.layout.zeroedBytes()))),
 		r.device.Write(scratch.Slice(int(t.layout.counters), int(t.layout.counters)+len(counters)), counters),
 	); err != nil {
@@ -208,7 +208,7 @@ func (r *Rank) setUp(words []uint32) (err error) {
 
 	// As the heap's first allocation, the scratch space starts each endpoint.
 	r.args = C.struct_weft_args{
-		control:        C.ulonglong(r.control.Ptr()),
+		state:          C.ulonglong(r.state.Ptr()),
 		report:         C.ulonglong(r.page.Ptr()),
 		home:           C.ulonglong(scratch.Ptr()),
 		failures:       C.ulonglong(r.order.Failures()),
@@ -218,10 +218,9 @@ func (r *Rank) setUp(words []uint32) (err error) {
 		capabilities:   C.uint(t.Heap.Endpoints().Capabilities()),
 		rank:           C.uint(r.index),
 		ranks:          C.uint(ranks),
-		desks:          C.uint(t.layout.desks.offset),
-		desks_half:     C.uint(t.layout.desks.half),
+		signals:        C.uint(t.layout.signals.offset),
+		signals_half:   C.uint(t.layout.signals.half),
 		counters:       C.uint(t.layout.counters),
-		alarm:          C.uint(t.layout.alarm),
 	}
 	if _, offset, ok := t.Heap.Locate(scratch, r.index); !ok || offset != 0 {
 		return errors.New("the scratch space does not start the endpoint")
@@ -229,11 +228,11 @@ func (r *Rank) setUp(words []uint32) (err error) {
 	return nil
 }
 
-func stateOf(control *C.struct_weft_control) *device.RankState {
-	var _ [unsafe.Sizeof(control.state)]byte = [unsafe.Sizeof(device.RankState{})]byte{}
-	return (*device.RankState)(unsafe.Pointer(&control.state))
+func stateOf(state *C.struct_weft_state) *device.RankState {
+	var _ [unsafe.Sizeof(state.words)]byte = [unsafe.Sizeof(device.RankState{})]byte{}
+	return (*device.RankState)(unsafe.Pointer(&state.words))
 }
 
-func bytesOf[T C.struct_weft_args | C.struct_weft_group_args | C.struct_weft_control](value *T) []byte {
+func bytesOf[T any](value *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }

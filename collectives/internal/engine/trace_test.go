@@ -89,7 +89,7 @@ func (tt *tracedTeam) traced() map[[2]int][]unit {
 	transfers := tt.Model.Transfers(tt.seen)
 	tt.seen += len(transfers)
 	for _, t := range transfers {
-		if desks := tt.layout.desks; t.Offset < desks.offset+2*desks.half && (t.Offset-desks.offset)%desks.half < desks.bytes {
+		if desks := tt.layout.signals; t.Offset < desks.offset+2*desks.half && (t.Offset-desks.offset)%desks.half < desks.bytes {
 			continue
 		}
 		if t.Multicast {

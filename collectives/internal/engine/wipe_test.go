@@ -17,8 +17,8 @@ func TestNoPacketOutlastsAWipe(t *testing.T) {
 	tt := newTracedTeam(t, 2, firstCall)
 	packetsOf := func(call uint32) (count int) {
 		for rank, r := range tt.Ranks {
-			area := make([]byte, 2*tt.layout.desks.half)
-			start := int(tt.layout.desks.offset)
+			area := make([]byte, 2*tt.layout.signals.half)
+			start := int(tt.layout.signals.offset)
 			require.NoError(t, r.device.Read(area, tt.scratch[rank].Slice(start, start+len(area))))
 			for unit := range slices.Chunk(area, unitBytes) {
 				if binary.NativeEndian.Uint32(unit[12:]) == call<<2|1 {

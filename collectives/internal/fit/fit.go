@@ -9,8 +9,8 @@ import (
 )
 
 func parameters(p *costmodel.Profile) []*float64 {
-	all := []*float64{&p.Hello, &p.GeneralStep, &p.General, &p.CacheBytes, &p.MailCacheBytes}
-	for _, c := range []*costmodel.Costs{&p.WrittenOut, &p.Direct, &p.Packet, &p.Counted, &p.Bulk} {
+	all := []*float64{&p.Header, &p.GeneralStep, &p.General, &p.CacheBytes, &p.MailCacheBytes}
+	for _, c := range []*costmodel.Costs{&p.Specialised, &p.Direct, &p.Packet, &p.Counted, &p.Bulk} {
 		all = append(all, &c.Launch, &c.Exchange, &c.Step, &c.Signal, &c.Crowding, &c.CTARate, &c.CacheRate, &c.MemoryRate, &c.Polling)
 	}
 	return all

@@ -48,7 +48,7 @@ func judge(profile costmodel.Profile, data dataset) (result picks, err error) {
 			if estimators[p.team], err = p.estimator(profile); err != nil {
 				return result, err
 			}
-			machines[p.team] = new(estimators[p.team].Steered(p.maxCTAs))
+			machines[p.team] = new(estimators[p.team].WithSelector(p.maxCTAs))
 		}
 		e := estimators[p.team]
 		modelled, err := p.launch(e, machines[p.team].Untuned(p.descriptor()))

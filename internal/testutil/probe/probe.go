@@ -74,9 +74,9 @@ func Load(t testing.TB, d *device.Device) *Probe {
 	require.NoError(t, err)
 	watch, err := d.AllocPinned(32)
 	require.NoError(t, err)
-	orders := word(watch)
-	orders.Store(uint64(device.Ticks(timeout)))
-	d.OnClose(func() { orders.Or(device.AbortOrder) })
+	control := word(watch)
+	control.Store(uint64(device.Ticks(timeout)))
+	d.OnClose(func() { control.Or(device.AbortBit) })
 	return &Probe{device: d, kernel: kernels[0], watch: watch}
 }
 

@@ -1,18 +1,18 @@
 // The packets under a CTA's collectives.
 //
 // A call takes one round or more, and a round's number is the flag of all its packets. In each, every rank
-// sends a hello with the call's arguments to every other, and the round ends with a CTA sync once it has them
-// all. A hello thus says that its sender has read the round before, so rounds alternate between two halves of
-// the scratch space with no further hand-shake.
+// sends a header with the call's arguments to every other, and the round ends with a CTA sync once it has
+// them all. A header thus says that its sender has read the round before, so rounds alternate between two
+// halves of the scratch space with no further hand-shake.
 //
 // A channel's memory, as Go's device.NewChannels lays it out:
 //
-//   the last round's number | a hello per rank, twice | a slot per rank, twice
+//   the last round's number | a header per rank, twice | a slot per rank, twice
 #pragma once
 
 #include "weft/context.cuh"
+#include "weft/impl/call.cuh"
 #include "weft/impl/cta_elements.cuh"
-#include "weft/port.cuh"
 
 namespace weft::impl {
 
@@ -29,15 +29,19 @@ class CtaChannel {
     const u32 last = reserved ? lastRound(context).load<u32>() : 0;
     // A channel that has failed is out of step for good, and must send nothing more.
     const bool usable =
-        Cta::rank() != 0 || (reserved ? Local(context.watch.verdict).poll() == 0
+        Cta::rank() != 0 || (reserved ? Local(context.watch.error).poll() == 0
                                       : context.watch.fail(Fault::kNoChannel, channels.count));
-    if (Cta::all(usable)) {
-      CtaChannel channel(context, memory, call, last);
-      const bool ok = channel.rounds<T>(packets * Stretch<T>::kPerPacket, round);
-      if (Cta::rank() == 0) lastRound(context).store(channel.flag_);
-      if (Cta::all(channel.port_.close() && ok)) return true;
-    }
-    if (Warp::index() == 0) raiseAlarm(context, memory);
+    const bool began = Cta::all(usable);
+    CtaChannel channel(context, memory, call, last);
+    const bool ok = began && channel.rounds<T>(packets * Stretch<T>::kPerPacket, round);
+    if (began && Cta::rank() == 0) lastRound(context).store(channel.flag_);
+    if (Cta::all(channel.port_.close() && ok)) return true;
+    announceFailure(context.watch, context.endpoints, memory, [&](const Report& report) {
+      if (!began) return;
+      report.setHeaders<1>(
+          context.endpoints, [&](u32 peer) { return channel.local(channel.headerFrom(peer)); },
+          [&](u32) { return channel.header(); });
+    });
     Cta::sync();
     return false;
   }
@@ -105,26 +109,14 @@ class CtaChannel {
   }
 
   // Due once in a round, after its first sends and before any wait for data that a peer may never send.
-  WEFT_FN bool hear() const {
+  WEFT_FN bool checkHeaders() const {
     if (!port_.healthy()) return false;
-    if (!greets()) return true;
-    bool heard = true, agreed = true;
-    WEFT_NO_UNROLL
-    for (u32 peer = Warp::rank(); heard && peer < ranks(); peer += Warp::size()) {
-      if (peer == context_.rank()) continue;
-      Unit hello{};
-      const auto arrived = [&] {
-        local(helloFrom(peer)).pollPacketIf(true, hello);
-        return hello.words[3] == flag_;
-      };
-      heard = context_.watch.await(arrived, [&] { return peer; });
-      agreed &= hello.words[0] == call_.count && hello.words[1] == call_.kind;
-    }
-    if (!Warp::all(heard)) return false;
+    if (!ownsHeaders()) return true;
+    const bool agreed = impl::checkHeaders<1>(
+        watch(), context_.endpoints, [&](u32 peer) { return local(headerFrom(peer)); },
+        [&](u32) { return header(); }, false);
     if constexpr (kReuseNeedsFences) acquireFromPeers();
-    if (Warp::all(agreed)) return true;
-    if (Warp::rank() == 0) reportMismatch();
-    return false;
+    return Warp::all(agreed);
   }
 
   // Calls visit(rank, unit) with one packet of every rank's slot, in rank order. kTogether polls overlap.
@@ -147,7 +139,7 @@ class CtaChannel {
         eachOf<kTogether>([&](u32 k) { rank = units[k].words[3] != flag_ ? lesser(rank, base + k) : rank; });
         return rank;
       };
-      if (!context_.watch.await(allArrived, late)) return false;
+      if (!watch().await(allArrived, late)) return false;
       eachOf<kTogether>([&](u32 k) {
         if (base + k < ranks()) visit(base + k, units[k]);
       });
@@ -174,7 +166,7 @@ class CtaChannel {
 
   WEFT_FN CtaChannel(const Context& context, Shared memory, CtaCall call, u32 last)
       : context_(context),
-        port_(memory + Warp::index() * kPortBytes, context.endpoints, context.watch),
+        port_(memory + Warp::index() * kPortBytes, context.endpoints, watch()),
         call_(call),
         flag_(last) {}
 
@@ -184,7 +176,7 @@ class CtaChannel {
     WEFT_NO_UNROLL
     for (u32 done = 0;;) {
       ++flag_;
-      if (greets()) sayHello();
+      if (ownsHeaders()) sendHeader();
       bool ok;
       if ((flag_ + 2) % kRefreshPeriod < 2) {
         ok = refresh();
@@ -200,48 +192,27 @@ class CtaChannel {
   WEFT_FN bool refresh() {
     const u32 packets = context_.channels.slotPackets;
     broadcast(packets, [](u32) { return Unit{}; });
-    return hear() &&
+    return checkHeaders() &&
            eachPacket(packets, [&](u32 packet) { return receive<1>(packet, [](u32, const Unit&) {}); });
   }
 
   // The last warp has the least data.
-  WEFT_FN static bool greets() { return Warp::index() == Warp::count() - 1; }
+  WEFT_FN static bool ownsHeaders() { return Warp::index() == Warp::count() - 1; }
 
-  WEFT_FN void sayHello() {
-    if constexpr (kReuseNeedsFences) releaseToPeers();
-    port_.scatterPackets(
-        ranks() - 1, [&](u32 i) { return remote(other(context_, i), helloFrom(context_.rank())); },
-        [&](u32) { return Unit{call_.count, call_.kind, 0, flag_}; });
-  }
-
-  // The host may hear of the fault only once every rank's version of the call is there to read.
-  WEFT_FN void reportMismatch() const {
+  // The host may hear of a fault only once the report is there to read.
+  WEFT_FN Watch watch() const {
     Watch quiet = context_.watch;
-    quiet.notice = 0;
-    quiet.fail(Fault::kChannelMismatch, kNoRank);
-    const u64 verdict = Local(quiet.verdict).poll();
-    if (!Watch::reachedHere(verdict) || Watch::faultOf(verdict) != Fault::kChannelMismatch) return;
-    WEFT_NO_UNROLL
-    for (u32 rank = 0; rank < ranks(); ++rank) {
-      const Unit hello = local(helloFrom(rank)).pollUnit();
-      (Local(context_.channels.calls) + rank * sizeof(CtaCall))
-          .store(rank == context_.rank() ? call_ : CtaCall{hello.words[0], hello.words[1]});
-    }
-    fence<Proxy::kGeneric, Proxy::kGeneric, Order::kRelease>();
-    Local(context_.watch.notice).post(verdict);
+    quiet.hostError = 0;
+    return quiet;
   }
 
-  // A warp of the CTA that failed first tells the peers, after the host. The failure may have been a port's.
-  WEFT_FN static void raiseAlarm(const Context& context, Shared memory) {
-    const u64 verdict = Local(context.watch.verdict).poll();
-    if (!Warp::all(Watch::reachedHere(verdict) && Watch::faultOf(verdict) != Fault::kPeerFailed)) return;
-    releaseToPeers();
-    Port fresh(memory, context.endpoints, context.watch);
-    fresh.scatterPackets(
-        context.size() - 1,
-        [&](u32 i) { return context.endpoints.at(other(context, i), context.channels.alarm); },
-        [&](u32) { return Unit{context.rank(), 0, 0, 1}; });
-    (void)fresh.close();
+  WEFT_FN Unit header() const { return {call_.count, 0, call_.kind, flag_}; }
+
+  WEFT_FN void sendHeader() {
+    if constexpr (kReuseNeedsFences) releaseToPeers();
+    impl::sendHeader<1>(
+        port_, context_.endpoints, [&](u32 peer) { return remote(peer, headerFrom(context_.rank())); },
+        [&](u32) { return header(); });
   }
 
   WEFT_FN void sendToAll(Lanes& block, u32 first, u32 units) {
@@ -249,7 +220,8 @@ class CtaChannel {
     port_.sendingPackets(block, units, [&] {
       WEFT_NO_UNROLL
       for (u32 i = 0; i < ranks() - 1; ++i)
-        port_.sendPackets(remote(other(context_, i), mailFrom(context_.rank(), first)), block, units);
+        port_.sendPackets(remote(nthPeer(context_.endpoints, i), mailFrom(context_.rank(), first)), block,
+                          units);
     });
     keep(block, first, units);
   }
@@ -288,18 +260,12 @@ class CtaChannel {
     for (u32 k = 0; k < kCount; ++k) visit(k);
   }
 
-  // The i-th rank after this one, so that the ranks do not all start on the same receiver.
-  WEFT_FN static u32 other(const Context& context, u32 i) {
-    const u32 rank = context.rank() + 1 + i;
-    return rank < context.size() ? rank : rank - context.size();
-  }
-
   // Offsets in the reservation, which is smaller than 4 GiB.
   WEFT_FN static u32 start(const Context& context) {
     return context.channels.start + Cta::index() * context.channels.bytes;
   }
 
-  WEFT_FN u32 helloFrom(u32 sender) const {
+  WEFT_FN u32 headerFrom(u32 sender) const {
     return start(context_) + kLineBytes + (flag_ % 2 * ranks() + sender) * kUnitBytes;
   }
 

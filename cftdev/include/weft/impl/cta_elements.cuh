@@ -5,22 +5,27 @@
 
 namespace weft::impl {
 
-// The engine's CTACall, in Go, decodes these numbers.
-enum class Collective : u32 { kAllReduce, kReduceScatter, kAllGather };
+// These are the numbers of Go's plan.Collective, device.DType and engine.Op.
+enum class Collective : u32 { kAllReduce = 1, kAllGather, kReduceScatter };
 
 template <class T>
 constexpr u32 kTypeCode = kSame<T, float>    ? 1
-                          : kSame<T, double> ? 2
-                          : kSame<T, Half>   ? 3
-                          : kSame<T, BFloat> ? 4
+                          : kSame<T, Half>   ? 2
+                          : kSame<T, BFloat> ? 3
+                          : kSame<T, double> ? 4
                           : kSame<T, i32>    ? 5
-                          : kSame<T, u32>    ? 6
-                          : kSame<T, i64>    ? 7
-                          : kSame<T, u64>    ? 8
+                          : kSame<T, i64>    ? 6
+                          : kSame<T, u32>    ? 9
+                          : kSame<T, u64>    ? 10
                                              : 0;
 
-// What the ranks must agree on.
-struct alignas(8) CtaCall {
+template <Op kOp>
+constexpr u32 kOpCode = kOp == Op::kSum   ? 1
+                        : kOp == Op::kMin ? 3
+                                          : 4;
+
+// The words of a one-packet call header: its count, and its collective, dtype, op and flags.
+struct CtaCall {
   u32 count, kind;
 };
 
@@ -30,7 +35,9 @@ WEFT_FN CtaCall describeCall(Collective collective, u32 count) {
                 "a CTA's collectives take float, double, Half, BFloat, i32, u32, i64 and u64");
   static_assert(kOp == Op::kSum || kOp == Op::kMin || kOp == Op::kMax,
                 "a CTA's collectives reduce with kSum, kMin and kMax");
-  return {count, static_cast<u32>(collective) | kTypeCode<T> << 8 | static_cast<u32>(kOp) << 16};
+  constexpr u32 kInKernel = 1;
+  const u32 op = collective == Collective::kAllGather ? 0 : kOpCode<kOp>;
+  return {count, static_cast<u32>(collective) | kTypeCode<T> << 8 | op << 16 | kInKernel << 24};
 }
 
 // The elements of one round. A packet holds consecutive ones in its first three words.

@@ -13,8 +13,8 @@ namespace weft::impl {
 
 struct RankState {
   // Offsets in the rank's words. Go's device.RankState has the same bytes.
-  static constexpr u64 kVerdictAt = 0, kStoppedAt = 8, kNextCallAt = 16, kTicketsAt = 24,
-                       kFailuresSeenAt = 32, kFailedLaunchAt = 40, kPageAt = 48;
+  static constexpr u64 kErrorAt = 0, kStoppedAt = 8, kNextCallAt = 16, kTicketsAt = 24, kFailuresSeenAt = 32,
+                       kFailedLaunchAt = 40, kPageAt = 48;
   // Set in the stop word once the rank has closed, if the caller's own graphs may still hold its calls.
   static constexpr u64 kRetired = 1 << 8;
 
@@ -25,11 +25,11 @@ struct RankState {
 
   // What a launch reads as it begins. The loads are in flight together.
   struct Snapshot {
-    u64 verdict, stopped, failures, failuresSeen;
+    u64 error, stopped, failures, failuresSeen;
   };
 
   WEFT_FN Snapshot read() const {
-    return {at(kVerdictAt).poll(), at(kStoppedAt).poll(), Local(failures).poll(), at(kFailuresSeenAt).poll()};
+    return {at(kErrorAt).poll(), at(kStoppedAt).poll(), Local(failures).poll(), at(kFailuresSeenAt).poll()};
   }
 
   // One thread of each CTA calls it, in a launch that takes no call number. A launch adds kTicket in all.

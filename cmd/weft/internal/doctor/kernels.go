@@ -80,7 +80,7 @@ func (e *exam) makeCommunicator(ctx context.Context) Check {
 
 func (w *worker) build(ctx context.Context, r request, _ *outcome) error {
 	w.begin(unhurried, "the compiling of the kernels")
-	sources := kernels.Sources(r.Mode.Transport, 0, 0) // A launch's shape is no part of the source.
+	sources := kernels.Domain(r.Mode.Transport).Sources(0, 0) // A launch's shape is no part of the source.
 	if r.Exercises {
 		sources = append(exercise.Sources(), sources...) // The slowest to compile are among them.
 	}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"slices"
 
-	_ "github.com/weft-gpu/weft/collectives" // Its internal packages add to builtin.
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 	"github.com/weft-gpu/weft/internal/compile/program"
 	"github.com/weft-gpu/weft/internal/device"
@@ -21,7 +20,7 @@ import (
 // builtIn lists every kernel that the library loads. A package that gains kernels gets a line here.
 func builtIn(t device.Transport) []device.KernelSource {
 	return slices.Concat(
-		kernels.Sources(t, 0, 0), // A launch's shape is no part of the source.
+		append(kernels.Domain(t), kernels.Multinode(t)...).Sources(0, 0), // A launch's shape is no part of the source.
 		[]device.KernelSource{links.Source()},
 		builtin.Sources(t),
 	)

@@ -1,4 +1,4 @@
-// What every part of the pretend driver shares. Its types are written out afresh, not taken from Weft's
+// What every part of the pretend driver shares. Its types are specialised afresh, not taken from Weft's
 // binding, so that the two check each other.
 #pragma once
 

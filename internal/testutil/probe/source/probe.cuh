@@ -20,6 +20,6 @@ WEFT_KERNEL(probe, ProbeArgs, 32, 1) {
   const Endpoints endpoints{args.base, 0, static_cast<u32>(args.shift)};
   Port port(Shared::base(), endpoints, watch);
   port.sending(block, 1, [&] { port.send(endpoints.at(args.peer, args.offset), block, 1); });
-  // A failure is already in the watch's verdict, and shows as a missing value.
+  // A failure is already in the watch's error word, and shows as a missing value.
   static_cast<void>(port.close());
 }

@@ -6,7 +6,7 @@
 namespace specimens {
 
 // Offsets in both endpoints, and the length of every transfer.
-constexpr u64 kHello = 2048, kFlag = 2064, kReply = 2080, kData = 4096;
+constexpr u64 kReady = 2048, kFlag = 2064, kReply = 2080, kData = 4096;
 constexpr u32 kBytes = 1024;
 
 class Pair {
@@ -16,15 +16,15 @@ class Pair {
       : context{{args.endpoint, args.endpoint + 2, 0, 2, static_cast<u32>(args.rank),
                  kHardwareMulticast | kHardwareCounting | kOwnAccess},
                 args.watcher(),
-                {args.home, 0, kHello},
+                {args.home, 0, kReady},
                 1,
                 1,
                 2,
                 2},
         queue(Shared::base(), context.endpoints, context.watch),
         mistake_(args.n) {
-    raise(kHello);
-    see(kHello);
+    raise(kReady);
+    see(kReady);
   }
 
   ~Pair() { (void)queue.close(); }

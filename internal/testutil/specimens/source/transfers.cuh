@@ -28,7 +28,7 @@ struct Lane {
     }
   }
 
-  // A failure is in the watch's verdict.
+  // A failure is in the watch's error word.
   void close() { static_cast<void>(queue.close()); }
 
   u32 offset;

@@ -7,7 +7,7 @@ enum {
   WEFT_LINK_OUTBOX = 16,    // a unit that gets read
   WEFT_LINK_FETCHED = 32,   // what this rank's last get or pullRed returned
   WEFT_LINK_DONE = 48,      // the value of this rank's last step that completed
-  WEFT_LINK_WATCH = 64,     // a Watch's orders, verdict and alarm
+  WEFT_LINK_WATCH = 64,     // a Watch's host control, error word and peer abort flag
   WEFT_LINK_COUNTER = 256,  // of counted puts
   WEFT_LINK_BYTES = 272,
 };

@@ -1,0 +1,134 @@
+package collectives_test
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/internal/multinode"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// network stands in for NCCL, with a local communicator. Like NCCL it reports no failure and has no timeout:
+// once ranks have disagreed or one has aborted, everything that any of them queues ends at once, with nothing moved.
+type network struct {
+	t     *testing.T
+	ended chan struct{}
+
+	mu   sync.Mutex
+	jobs map[string][]*collectives.Comm
+	// nets are those of the first job, by rank.
+	nets map[int]*standInNet
+}
+
+func newNetwork(t *testing.T) *network {
+	n := &network{t: t, ended: make(chan struct{}), jobs: map[string][]*collectives.Comm{}, nets: map[int]*standInNet{}}
+	t.Cleanup(func() {
+		for _, comms := range n.jobs {
+			for _, c := range comms {
+				assert.NoError(t, c.Close())
+			}
+		}
+		close(n.ended)
+	})
+	return n
+}
+
+func (n *network) dial(ctx context.Context, seat multinode.Seat) (multinode.Net, error) {
+	id, err := seat.Share([]byte(rand.Text()))
+	if err != nil {
+		return nil, err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.jobs[string(id)] == nil {
+		devices := slices.Repeat([]*cftdev.Device{(*cftdev.Device)(seat.Device)}, seat.Ranks)
+		if n.jobs[string(id)], err = collectives.NewLocal(ctx, devices, collectives.WithMaxCTAs(1), collectives.WithTimeout(time.Hour)); err != nil {
+			return nil, err
+		}
+	}
+	c := &standInNet{comm: n.jobs[string(id)][seat.Rank], ended: n.ended}
+	c.comm.Untrack()
+	if len(n.jobs) == 1 {
+		n.nets[seat.Rank] = c
+	}
+	return c, nil
+}
+
+type standInNet struct {
+	comm  *collectives.Comm
+	ended chan struct{}
+	// Tests set these: the error of queued work, that of the next enqueue, and that the rank's gathers arrive nowhere.
+	failure, refusal atomic.Pointer[error]
+	deaf             atomic.Pointer[cftdev.Buffer]
+}
+
+func (c *standInNet) bytes(at device.Ptr, bytes int64) cftdev.Buffer {
+	b, err := (*device.Device)(c.comm.Device()).WrapBuffer(at, device.Uint8, int(bytes))
+	if err != nil {
+		panic(err)
+	}
+	return cftdev.Buffer(b)
+}
+
+func (c *standInNet) outcome(err error) error {
+	if refusal := c.refusal.Load(); refusal != nil {
+		return *refusal
+	}
+	if c.comm.Err() != nil {
+		return nil //nolint:nilerr // Like NCCL, it hides a failure.
+	}
+	return err
+}
+
+// Exchange goes through the distances in order, over and over, which both ends of a message do alike.
+func (c *standInNet) Exchange(_ context.Context, s *device.Stream, sends, receives []multinode.Message) (err error) {
+	stream, rank, size := (*cftdev.Stream)(s), c.comm.Rank(), c.comm.Size()
+	take := func(messages *[]multinode.Message, peer int) (b cftdev.Buffer, found bool) {
+		i := slices.IndexFunc(*messages, func(m multinode.Message) bool { return m.Peer == peer })
+		if i >= 0 {
+			b, *messages = c.bytes((*messages)[i].At, (*messages)[i].Bytes), slices.Concat((*messages)[:i], (*messages)[i+1:])
+		}
+		return b, i >= 0
+	}
+	for distance := 0; len(sends)+len(receives) > 0; distance = (distance + 1) % size {
+		to, from := (rank+distance)%size, (rank+size-distance)%size
+		src, sending := take(&sends, to)
+		switch dst, receiving := take(&receives, from); {
+		case sending && receiving:
+			err = errors.Join(err, c.comm.SendRecv(stream, dst, from, src, to))
+		case sending:
+			err = errors.Join(err, c.comm.Send(stream, src, to))
+		case receiving:
+			err = errors.Join(err, c.comm.Recv(stream, dst, from))
+		}
+	}
+	return c.outcome(err)
+}
+
+func (c *standInNet) AllGather(_ context.Context, s *device.Stream, dst, src device.Ptr, bytes int64) error {
+	whole := c.bytes(dst, bytes*int64(c.comm.Size()))
+	if elsewhere := c.deaf.Load(); elsewhere != nil {
+		whole = elsewhere.Slice(0, whole.Len())
+	}
+	return c.outcome(c.comm.AllGather((*cftdev.Stream)(s), whole, c.bytes(src, bytes)))
+}
+
+func (c *standInNet) Err() error {
+	if failure := c.failure.Load(); failure != nil {
+		return *failure
+	}
+	return nil
+}
+
+func (c *standInNet) Abort()                 { c.comm.Abort(nil) }
+func (c *standInNet) Ended() <-chan struct{} { return c.ended }

@@ -1,0 +1,90 @@
+package multinode
+
+/*
+#cgo CFLAGS: -I${SRCDIR}/../../../kernels -I${SRCDIR}/../../../cftdev/include
+#include "list.h"
+#include "src/multinode/multinode_args.h"
+*/
+import "C"
+
+import (
+	"context"
+	"unsafe"
+
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/kernels"
+)
+
+const (
+	gpuThreads = C.WEFT_STAGE_THREADS
+	unitBytes  = 16
+)
+
+// load loads the kernels. They use no shared memory, and ask for as much as those that they run beside.
+func (r *Rank) load(ctx context.Context) error {
+	list := kernels.Multinode(r.Transport)
+	loaded, err := r.Device.Load(ctx, r.Transport, "between domains", func() []device.KernelSource { return list.Sources(gpuThreads, r.SharedBytes) })
+	r.kernels = map[int]*device.Kernel{}
+	for i, kernel := range loaded {
+		r.kernels[list[i].Job] = kernel
+	}
+	return err
+}
+
+func bytesOf[T any](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
+}
+
+// launch gives a kernel a thread for each of so many items, as far as the cap on CTAs allows.
+func (q *queue) launch(job int, items int64, args []byte) {
+	if q.err != nil {
+		return
+	}
+	q.err = q.Engine.LaunchInTurn(q.stream, &device.Launch{
+		Kernel: q.kernels[job], CTAs: int(min(ceilDiv(items, gpuThreads), int64(q.CTAs))), Threads: q.threads,
+		SharedBytes: q.SharedBytes, Args: args,
+	})
+}
+
+// rows is one side of a move. If places is not 0, it is a table of where each row lies.
+type rows struct {
+	at     device.Ptr
+	stride int64
+	places device.Ptr
+}
+
+func (q *queue) move(dst, src rows, count int, bytes int64) {
+	q.launch(C.WEFT_MOVE, int64(count)*ceilDiv(bytes, unitBytes), bytesOf(&C.struct_weft_move_args{
+		watch: q.watch, rows: C.uint(count), bytes: C.uint(bytes),
+		dst: C.ulonglong(dst.at), dst_stride: C.ulonglong(dst.stride), dst_places: C.ulonglong(dst.places),
+		src: C.ulonglong(src.at), src_stride: C.ulonglong(src.stride), src_places: C.ulonglong(src.places),
+	}))
+}
+
+func (q *queue) copy(dst, src device.Ptr, bytes int64) {
+	q.move(rows{at: dst}, rows{at: src}, 1, bytes)
+}
+
+func (q *queue) fold(dst, src device.Ptr, count int, bytes int64, t device.DType, op engine.Op, scale uint64) {
+	element, code := engine.KernelCodes(t, op)
+	q.launch(C.WEFT_FOLD, bytes/unitBytes, bytesOf(&C.struct_weft_fold_args{
+		watch: q.watch, dst: C.ulonglong(dst), src: C.ulonglong(src), scale: C.ulonglong(scale),
+		rows: C.uint(count), bytes: C.uint(bytes), element: C.uint(element), op: C.uint(code),
+	}))
+}
+
+// convert widens so many bytes of a narrow dtype to float32, or rounds them back.
+func (q *queue) convert(narrow, wide device.Ptr, bytes int64, t device.DType, widen bool) {
+	var widens C.uint
+	if widen {
+		widens = 1
+	}
+	element, _ := engine.KernelCodes(t, engine.Sum)
+	count := bytes / int64(t.Size())
+	q.launch(C.WEFT_CONVERT, count, bytesOf(&C.struct_weft_convert_args{
+		watch: q.watch, narrow: C.ulonglong(narrow), wide: C.ulonglong(wide), count: C.uint(count), element: C.uint(element), widens: widens,
+	}))
+}
+
+func ceilDiv(a, b int64) int64 { return (a + b - 1) / b }

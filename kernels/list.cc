@@ -1,0 +1,86 @@
+// The list of kernels, and their host build.
+
+// The host must round as a GPU does, and cgo refuses the flag that says so.
+#pragma GCC optimize("fp-contract=off")
+
+#include "list.h"
+
+#include <iterator>
+
+#include "src/calls/cast.cuh"
+#include "src/calls/norm.cuh"
+#include "src/calls/sendrecv.cuh"
+#include "src/multinode/convert.cuh"
+#include "src/multinode/fold.cuh"
+#include "src/multinode/move.cuh"
+#include "src/multinode/trailer.cuh"
+
+// How a kernel's text begins. NVRTC is known to build the PLAIN ones with global pointers: see memory.cuh.
+#define FROM(file) "#include \"src/" file ".cuh\"\n"
+#define PLAIN(file) "#define WEFT_GLOBAL_POINTERS\n" FROM("calls/" file)
+
+// On fabric a small call spends its time in blocking submits, so kernels that only save instructions are left
+// out.
+constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = WEFT_ON_CPU | WEFT_ON_MAPPED;
+
+// A row is X if the kernel has a host build, and otherwise GPU. Its columns are the name, job, fusion, type,
+// op and transports, how the text begins, and the macro that defines the kernel with its body.
+// clang-format off
+#define SUMS(X, suffix, T, Element) \
+  X(weft_packets_sum_##suffix,  PACKETS,      UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("interpreter"), WEFT_CALL, Interpreter<Packets<SumOf<Element>>>) \
+  X(weft_tiles_sum_##suffix,    TILES,        UNFUSED, T, WEFT_SUM, kAll,      PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Reducing<SumOf<Element>>>>) \
+  X(weft_tiles_mean_##suffix,   TILES,        UNFUSED, T, WEFT_AVG, kNoFabric, PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Reducing<MeanOf<Element>>>>) \
+  X(weft_direct_sum_##suffix,   DIRECT_SHOT,  UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("direct"),      WEFT_CALL, Direct<SumOf<Element>>) \
+  X(weft_one_shot_sum_##suffix, ONE_SHOT,     UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kOneShot, SumOf<Element>>) \
+  X(weft_two_shot_sum_##suffix, TWO_SHOT,     UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kTwoShot, SumOf<Element>>) \
+  X(weft_scatter_sum_##suffix,  SCATTER_SHOT, UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kScatter, SumOf<Element>>)
+
+#define NORMS(X, suffix, T, on) \
+  X(weft_norm_direct##suffix,   DIRECT_SHOT, FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormDirect<FloatSum<T>>) \
+  X(weft_norm_one_shot##suffix, ONE_SHOT,    FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormExchange<Shape::kOneShot, FloatSum<T>>) \
+  X(weft_norm_two_shot##suffix, TWO_SHOT,    FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormExchange<Shape::kTwoShot, FloatSum<T>>)
+
+// Fabric has a kernel for each pullRed: see offloading.cuh.
+#define PULL(GPU, offload) \
+  GPU(weft_tiles_pulling_##offload, PULLING, UNFUSED, 0, WEFT_##offload, WEFT_ON_FABRIC, PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Offloading<WEFT_##offload>>>)
+
+#define STAGE(X, function, job) \
+  X(weft_multinode_##function, job, UNFUSED, 0, 0, kAll, FROM("multinode/" #function), WEFT_STAGE, function)
+
+#define KERNELS(X, GPU) \
+  X(weft_tiles_general,      TILES,       UNFUSED,    0, 0, kAll,           PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Reducing<General>>>) \
+  X(weft_packets_general,    PACKETS,     UNFUSED,    0, 0, kAll,           PLAIN("interpreter"), WEFT_CALL, Interpreter<Packets<General>>) \
+  X(weft_tiles_offloading,   OFFLOADING,  UNFUSED,    0, 0, kNoFabric,      PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Offloading<kAnyPull>>>) \
+  GPU(weft_tiles_offloading, OFFLOADING,  UNFUSED,    0, 0, WEFT_ON_FABRIC, PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Offloading<kNoPull>>>) \
+  X(weft_gather,             GATHER_SHOT, UNFUSED,    0, 0, kNoFabric,      PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kGather, SumOf<Float32>>) \
+  X(weft_sendrecv,           SENDRECV,    UNFUSED,    0, 0, kAll,           PLAIN("sendrecv"),    WEFT_CALL, SendRecv) \
+  X(weft_norm_tiles,         TILES,       FUSED_NORM, 0, 0, kAll,           FROM("calls/norm"),   WEFT_CALL, NormTiles<FloatSum<0>>) \
+  X(weft_norm_packets,       PACKETS,     FUSED_NORM, 0, 0, kAll,           FROM("calls/norm"),   WEFT_CALL, NormPackets<FloatSum<0>>) \
+  X(weft_cast_tiles,         TILES,       FUSED_CAST, 0, 0, kAll,           FROM("calls/cast"),   WEFT_CALL, Fused<Interpreter<Tiles<Reducing<SumOf<BFloat16>, Cast>>>>) \
+  X(weft_cast_packets,       PACKETS,     FUSED_CAST, 0, 0, kAll,           FROM("calls/cast"),   WEFT_CALL, Fused<Interpreter<Packets<SumOf<BFloat16>, Cast>>>) \
+  SUMS(X, float32, WEFT_FLOAT32, Float32) \
+  SUMS(X, float16, WEFT_FLOAT16, Float16) \
+  SUMS(X, bfloat16, WEFT_BFLOAT16, BFloat16) \
+  NORMS(X, , 0, kNoFabric) \
+  NORMS(GPU, _bfloat16, WEFT_BFLOAT16, WEFT_ON_MAPPED) \
+  PULL(GPU, SUM_U32) PULL(GPU, SUM_U64) PULL(GPU, SUM_F16) PULL(GPU, SUM_BF16) PULL(GPU, SUM_F32) \
+  PULL(GPU, MIN_U32) PULL(GPU, MIN_I32) PULL(GPU, MIN_U64) PULL(GPU, MIN_I64) \
+  PULL(GPU, MAX_U32) PULL(GPU, MAX_I32) PULL(GPU, MAX_U64) PULL(GPU, MAX_I64) \
+  PULL(GPU, AND_BITS) PULL(GPU, OR_BITS) PULL(GPU, XOR_BITS) \
+  STAGE(X, move, MOVE) STAGE(X, fold, FOLD) STAGE(X, convert, CONVERT) STAGE(X, trailer, TRAILER)
+// clang-format on
+
+#define DEFINE(name, job, fusion, type, op, on, start, macro, ...) macro(name, __VA_ARGS__)
+#define SKIP(...)
+KERNELS(DEFINE, SKIP)
+
+#define ROW(host, name, job, fusion, type, op, on, start, macro, ...) \
+  {#name, start #macro "(" #name ", " #__VA_ARGS__ ")\n", host, WEFT_##job, WEFT_##fusion, type, op, on},
+#define HOST_ROW(name, ...) ROW(reinterpret_cast<void*>(name), name, __VA_ARGS__)
+#define GPU_ROW(...) ROW(nullptr, __VA_ARGS__)
+
+int weft_list_kernels(const weft_kernel** first) {
+  static const weft_kernel rows[] = {KERNELS(HOST_ROW, GPU_ROW)};
+  *first = rows;
+  return std::size(rows);
+}

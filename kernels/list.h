@@ -1,0 +1,45 @@
+// A row of the list of kernels, as Go reads it.
+#pragma once
+
+// What a kernel does. The engine picks a job, and then the closest kernel that has it.
+enum weft_job {
+  // These interpret any plan: by packets, by tiles, or leaving the arithmetic to the fabric.
+  WEFT_PACKETS,
+  WEFT_TILES,
+  WEFT_OFFLOADING,
+  WEFT_PULLING,
+  // These are specialised for one-shot and two-shot plans: in their direct forms, or by packets.
+  WEFT_DIRECT_SHOT,
+  WEFT_ONE_SHOT,
+  WEFT_TWO_SHOT,
+  WEFT_SCATTER_SHOT,
+  WEFT_GATHER_SHOT,
+  WEFT_SENDRECV,
+  // These work between domains.
+  WEFT_MOVE,
+  WEFT_FOLD,
+  WEFT_CONVERT,
+  WEFT_TRAILER,
+  WEFT_JOBS,
+};
+
+enum weft_transports { WEFT_ON_CPU = 1, WEFT_ON_MAPPED = 2, WEFT_ON_FABRIC = 4 };
+
+struct weft_kernel {
+  const char* name;
+  const char* text;
+  void* host;
+  int job, fusion;
+  // A weft_type and a weft_op, unless the type is 0 and the kernel serves all. A pulling kernel's op is a
+  // weft_offload.
+  int type, op;
+  int transports;
+};
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+int weft_list_kernels(const struct weft_kernel** first);
+#ifdef __cplusplus
+}
+#endif

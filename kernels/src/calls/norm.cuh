@@ -1,0 +1,192 @@
+// AllReduceRMSNorm: an AllReduce that adds the residual to its sum, and then a norm of each row.
+#pragma once
+
+#include "src/calls/direct.cuh"
+#include "src/calls/norm_cut.cuh"
+#include "src/calls/norm_rows.cuh"
+
+namespace weft::kernels {
+
+// The call's output is the residual, which is added before the sum is rounded.
+class AddResidual : public Unfused {
+ public:
+  static constexpr bool kHeavy = true, kAddsOutput = true;
+
+  WEFT_FN explicit AddResidual(const weft_args& args) : Unfused(args), args_(args) {}
+
+  WEFT_FN bool addsOutput(u32 terms) const { return terms == args_.ranks; }
+
+ protected:
+  const weft_args& args_;
+};
+
+// The norm after any AllReduce. A row may be spread over its channels, so the rank's CTAs meet first.
+template <class Floats, class AllReduce>
+class NormAfter : public Fused<AllReduce> {
+ public:
+  using Fused<AllReduce>::Fused;
+
+  WEFT_FN bool run(Channel& channel) {
+    if (!Cta::all(AllReduce::run(channel)) || !Cta::all(Cta::rank() != 0 || meetOwnCtas(channel)))
+      return false;
+    Norm<Floats>(fusedOf(channel.args)).allRows();
+    return true;
+  }
+
+ private:
+  // Every launch adds kMeeting in all, however many CTAs it has.
+  static constexpr u64 kMeeting = WEFT_MAX_CHANNELS;
+
+  WEFT_FN static bool meetOwnCtas(const Channel& channel) {
+    if (Cta::count() == 1) return true;
+    const Local arrivals(channel.args.state + kArrivalsAt);
+    // Over mapped memory the acquire of what peers have put in the output carries over to the other CTAs.
+    const bool hasPuts = !WEFT_MAPPED && channel.isDirect();
+    if (hasPuts) releaseTransfers();
+    fenceOwnThreads<Order::kRelease>();
+    const u64 meeting = arrivals.fetchAdd(Cta::index() == 0 ? kMeeting + 1 - Cta::count() : 1) / kMeeting;
+    if (!channel.watch().await([&] { return arrivals.poll() / kMeeting != meeting; }, [] { return kNoRank; }))
+      return false;
+    fenceOwnThreads<Order::kAcquire>();
+    if (hasPuts) acquireTransfers();
+    return true;
+  }
+};
+
+template <class Floats>
+using NormPackets = NormAfter<Floats, Interpreter<Packets<Floats, AddResidual>>>;
+template <class Floats>
+using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidual>>>>;
+template <class Floats>
+using NormDirect = NormAfter<Floats, Direct<Floats, AddResidual>>;
+
+// Also sends each block's sum of squares, as a packet, to every rank that stores the block.
+template <Shape kShape, class Floats>
+struct ShareSquares : AddResidual {
+  using AddResidual::AddResidual;
+
+  WEFT_FN void summed(Channel& channel, Block<1>& sums, u32 packets, u32 slice, u32 block) const {
+    float squares = 0;
+    Block<1>::eachUnit(packets, [&](u32 slot, u32) {
+      sums.slots[slot].words[3] = 0;
+      squares = Floats(args_).addSquares(squares, sums.slots[slot]);
+    });
+    const Unit packet{bitCast<u32>(warpSum(squares)), 0, 0, channel.packetFlag(0)};
+    const RowCut rows(args_);
+    const u32 at = rows.squaresAt(channel.parity(), rows.number(slice, block));
+    if (Warp::rank() == 0) (Local(args_.home) + at).postUnit(packet);
+    if constexpr (kShape == Shape::kTwoShot) {
+      channel.port.scatterPackets(
+          args_.ranks - 1, [&](u32 i) { return channel.at(i + (i >= args_.rank), at); },
+          [&](u32) { return packet; });
+    }
+  }
+};
+
+// The norm in an Exchange. The blocks' sums of squares are packets, so a CTA finds the factors of its rows
+// with no fence and no meeting, and normalises what it has itself stored.
+template <Shape kShape, class Floats>
+class NormExchange : public Exchange<kShape, Floats, ShareSquares<kShape, Floats>, RowCut> {
+  using AllReduce = Exchange<kShape, Floats, ShareSquares<kShape, Floats>, RowCut>;
+
+ public:
+  using Args = weft_fused_args;
+
+  WEFT_FN explicit NormExchange(const weft_args& args) : AllReduce(args), args_(fusedOf(args)), rows_(args) {}
+
+  WEFT_FN bool run(Channel& channel) {
+    const bool summed = AllReduce::run(channel);
+    const Norm<Floats> norm(args_);
+    const float unscale = norm.unscale();
+    Lanes residual, weight;
+    if (!kSliced) load(residual, weight, Warp::index());  // In one shot these are the thread's own stores.
+    if (!Cta::all(summed && findFactors(channel))) return false;
+    WEFT_NO_UNROLL
+    for (u32 index = Warp::index(); index < args_.cut.piece_blocks << sliceBits(); index += Warp::count()) {
+      if (kSliced || index != Warp::index()) load(residual, weight, index);
+      eachPacket(index, [&](u32 slot, u32 number, u32 at, u32 bytes) {
+        const u32 row = rows_.rowOf(number) - rows_.rowOf(rows_.number(sliceOf(index), 0));
+        const float factor = factorAt(row << sliceBits() | sliceOf(index)).template load<float>();
+        norm.emitWords(rows_.offsetOf(number) + at,
+                       norm.scaled(residual.slots[slot], weight.slots[slot], factor, unscale), bytes);
+      });
+    }
+    return true;
+  }
+
+ private:
+  using Lanes = Block<1>;
+  static constexpr bool kSliced = kShape == Shape::kTwoShot;
+
+  // The blocks and the rows of all of a channel's pieces are each numbered with the slice in the low bits.
+  WEFT_FN u32 sliceBits() const { return kSliced ? args_.cut.slice_bits : 0; }
+  WEFT_FN u32 sliceOf(u32 index) const { return index & ((1u << sliceBits()) - 1); }
+  WEFT_FN static Shared factorAt(u32 index) {
+    return Shared::base() + WEFT_FRAME_BYTES + index * sizeof(float);
+  }
+
+  // The last warp has the headers to check and the first ones the data, so this starts from the last but one.
+  WEFT_FN bool findFactors(const Channel& channel) const {
+    WEFT_NO_UNROLL
+    for (u32 index = Warp::index() + 1 == Warp::count() ? Warp::index() : Warp::count() - 2 - Warp::index();
+         index < args_.cut.piece_rows << sliceBits(); index += Warp::count()) {
+      const i32 blocks = rows_.blocksOf(sliceOf(index));
+      const u32 first = rows_.number(sliceOf(index), 0), row = rows_.rowOf(first) + (index >> sliceBits());
+      if (blocks <= 0 || row > rows_.rowOf(first + blocks - 1)) continue;
+      float squares = 0;
+      if (!Warp::all(addSquares(channel, row, squares))) return false;
+      const float factor = Norm<Floats>(args_).factor(warpSum(squares));
+      if (Warp::rank() == 0) factorAt(index).store(factor);
+    }
+    return true;
+  }
+
+  // Adds this lane's share of a row's sums.
+  WEFT_FN bool addSquares(const Channel& channel, u32 row, float& squares) const {
+    const u32 flag = channel.packetFlag(0), end = (row + 1) * args_.cut.row_blocks;
+    WEFT_NO_UNROLL
+    for (u32 number = end - args_.cut.row_blocks + Warp::rank(); number < end; number += 2 * Warp::size()) {
+      const Local at = Local(args_.common.home) + rows_.squaresAt(channel.parity(), number);
+      Unit packets[2] = {{}, {0, 0, 0, number + Warp::size() < end ? 0 : flag}};
+      const auto allArrived = [&] {
+        at.pollPacketIf(packets[0].words[3] != flag, packets[0]);
+        (at + Warp::size() * kUnitBytes).pollPacketIf(packets[1].words[3] != flag, packets[1]);
+        return allCarry(packets, flag);
+      };
+      if (!channel.watch().await(allArrived, [] { return kNoRank; })) return false;
+      squares += bitCast<float>(packets[0].words[0]) + bitCast<float>(packets[1].words[0]);
+    }
+    return true;
+  }
+
+  // Calls visit(slot, the block's number, offset in it, bytes) for this lane's packets of a block.
+  template <class Visit>
+  WEFT_FN void eachPacket(u32 index, Visit visit) const {
+    const u32 slice = sliceOf(index), block = index >> sliceBits(), bytes = rows_.bytesOf(slice, block);
+    Lanes::eachUnit((bytes + kPayload - 1) / kPayload, [&](u32 slot, u32 unit) {
+      const u32 at = unit * kPayload;
+      visit(slot, rows_.number(slice, block), at, lesser(bytes - at, kPayload));
+    });
+  }
+
+  WEFT_FN void load(Lanes& residual, Lanes& weight, u32 index) const {
+    eachPacket(index, [&](u32 slot, u32 number, u32 at, u32 bytes) {
+      residual.slots[slot] = loadWords(Local(args_.common.output) + (rows_.offsetOf(number) + at), bytes);
+      weight.slots[slot] = loadWords(Local(args_.weight) + (rows_.inRow(number) + at), bytes);
+    });
+  }
+
+  WEFT_FN static Unit loadWords(Local from, u32 bytes, Site site = {}) {
+    Unit unit{};
+    WEFT_UNROLL
+    for (u32 word = 0; word < 3; ++word) {
+      if (4 * word < bytes) unit.words[word] = (from + 4 * word).load<u32>(site);
+    }
+    return unit;
+  }
+
+  const weft_fused_args& args_;
+  RowCut rows_;
+};
+
+}  // namespace weft::kernels

@@ -1,0 +1,159 @@
+// What the host and the collective kernels agree on. Plain C, so that Go reads it through cgo.
+#pragma once
+
+#include "src/frame/types.h"
+#include "weft/impl/report.h"
+
+enum {
+  WEFT_MAX_THREADS = 512,
+  // Staging takes more registers than so many threads would leave.
+  WEFT_MAX_STAGED_THREADS = 256,
+  WEFT_MAX_CHANNELS = 256,
+  WEFT_MAX_PROGRAM_WORDS = 2048,
+  WEFT_COUNTER_BYTES = 256,
+  WEFT_EXCHANGE_RANKS = 8,
+  WEFT_MAX_SEGMENTS = 64,
+};
+
+// Shared memory holds a frame, then two 8-byte entries per program word, then a port per warp.
+enum {
+  WEFT_FRAME_BYTES = 16,
+  WEFT_BYTES_PER_WORD = 16,
+  WEFT_PORTS_AT = 128 + WEFT_MAX_PROGRAM_WORDS * WEFT_BYTES_PER_WORD,
+  WEFT_GPU_PORT_BYTES = 4096 + 128,
+  WEFT_CPU_PORT_BYTES = 16384 + 128,
+};
+
+// Each channel has a signal slot per sender in both halves of the packet area. These are offsets in one.
+enum { WEFT_HEADER_AT = 0, WEFT_SIGNAL_AT = 64, WEFT_CREDIT_AT = 96, WEFT_SIGNAL_SLOT_BYTES = 128 };
+
+// A packet's flag holds the low 30 bits of the call's number. Both halves of the packet area are
+// wiped once in this many calls, so that no flag lasts until its value comes round again.
+enum { WEFT_SCRUB_PERIOD = 1 << 29 };
+
+// The sequencer holds the low bits of the next call's number above this many bits that track a launch.
+enum { WEFT_SEQUENCE_SHIFT = 56 };
+
+// A program is one rank's part of a plan. A word has a kind in its top four bits, and then either three
+// counts or the fields (weighted, lag, back, a, b):
+//
+//   program  counts(steps, the first that needs the peers' headers, the last lag); then the steps
+//   step     counts(waits, counted, signals) counts(moves, 2^13 / moves rounded up in two)
+//            counts(sources, destinations, remainders) counts(credits, own, lag); a word for each wait,
+//            counted delivery, signal and credit; then the moves
+//   wait     piece(slice, sender) if it is counted, or else signal or credit(the sender's step, sender) with
+//            the sender's lag. Packets need no wait
+//   move     piece(slice), then a place for each source, destination and remainder
+//
+// `own` is the position, from 1, of the source that is a local input or output. WEFT_STEP_REDS is added to
+// the lag of a step whose moves are reds. A step's signals all have the same `back`, and so have its credits.
+enum {
+  WEFT_COUNT_BITS = 9,
+  WEFT_FIELD_BITS = 10,
+  WEFT_BACK_SHIFT = 20,
+  WEFT_LAG_SHIFT = 22,
+  WEFT_MAX_LAG = 31,
+  // Set on a source that holds a partial mean, or on the piece of one, which then counts its remainder too.
+  WEFT_WEIGHTED = 1 << 27,
+  WEFT_KIND_SHIFT = 28,
+  WEFT_RECIPROCAL_SHIFT = 13,
+  WEFT_STEP_REDS = 256,
+};
+enum weft_word {
+  WEFT_COUNTS,
+  WEFT_PIECE,   // the bytes of slice a that this channel moves in this round
+  WEFT_SIGNAL,  // signals: after transfers, and after accesses by pointer
+  WEFT_CREDIT,
+  WEFT_INPUT,  // places: slice or slot a; b is the peer that owns it, or that fills a local mailbox
+  WEFT_OUTPUT,
+  WEFT_MAILBOX,
+  // Added to a place's kind.
+  WEFT_OF_PEER = 3,
+  WEFT_OF_EVERYONE = 6,
+};
+
+enum weft_flag {
+  WEFT_COUNTED = 1,       // tiles are signalled by counters, not by flags
+  WEFT_DIRECT = 2,        // the plan reaches into the peers' own buffers
+  WEFT_MISALIGNED = 4,    // some local slice does not start on a 16-byte boundary
+  WEFT_FETCHES = 8,       // the plan has gets or pullReds
+  WEFT_ACCUMULATES = 16,  // the slots are accumulators
+  WEFT_IN_PLACE = 32,
+  WEFT_STREAMS = 64,    // the caller's buffers should not push the mailboxes out of the cache
+  WEFT_SCATTERS = 128,  // the call is a ReduceScatter
+};
+
+// The reductions that are left to red and pullRed.
+enum weft_offload {
+  WEFT_SUM_U32,
+  WEFT_SUM_U64,
+  WEFT_SUM_F16,
+  WEFT_SUM_BF16,
+  WEFT_SUM_F32,
+  WEFT_SUM_F64,
+  WEFT_MIN_U32,
+  WEFT_MIN_I32,
+  WEFT_MIN_U64,
+  WEFT_MIN_I64,
+  WEFT_MAX_U32,
+  WEFT_MAX_I32,
+  WEFT_MAX_U64,
+  WEFT_MAX_I64,
+  WEFT_AND_BITS,
+  WEFT_OR_BITS,
+  WEFT_XOR_BITS,
+  WEFT_OFFLOADS,
+};
+
+// A rank's state in device memory. A running total per channel and sender follows it.
+struct weft_state {
+  unsigned long long words[7];  // see RankState
+  unsigned long long sequencer;
+  unsigned long long arrivals;  // of the CTAs of fused kernels, where they meet
+};
+
+// Fields that the first instructions need come first, to share a line of the constant cache.
+struct weft_args {
+  unsigned long long state, program;
+  unsigned int program_words, launch_id;
+  unsigned long long input, output;
+  unsigned long long message_bytes, slice_bytes;
+  unsigned int piece_bytes, rounds;
+
+  unsigned long long endpoint_base;
+  unsigned long long home;      // the local address of offset 0 of this rank's endpoint, for scratch space
+  unsigned long long failures;  // see RankState
+  unsigned int endpoint_shift, rank, ranks, flags;
+  unsigned int slots, slot_bytes;
+  unsigned int capabilities;  // see Endpoints
+
+  // Offsets in every rank's endpoint. A call uses the half of each area that its number's parity picks.
+  unsigned int mail, mail_half, signals, signals_half, counters;
+  unsigned long long input_offset, output_offset;
+
+  unsigned long long report;
+  unsigned long long scale;  // a pre-scaled sum's factor, in the type that the elements are computed in
+  unsigned short type, op;
+  unsigned int header[WEFT_HEADER_PACKETS][3];
+
+  unsigned long long multicast;  // see Endpoints
+  // An accumulator holds its value xor the reduction's identity, so that it can rest at zero.
+  unsigned long long identity;
+  unsigned int offload;
+  unsigned int set_mask;  // picks a round's set of slots from its number
+  unsigned int segments;  // 0 unless the call is a group
+};
+
+// One message of a group. Each round of each channel takes one piece of one segment through the plan.
+struct weft_segment {
+  unsigned long long input, output, input_offset, output_offset;
+  unsigned int message_bytes, slice_bytes;
+  unsigned int first_piece;  // counting through the channels of each round in turn
+};
+
+// A launch passes only the segments that it has. The fields of weft_args that they replace are unused,
+// except that message_bytes is ragged if any segment's is.
+struct weft_group_args {
+  struct weft_args common;
+  struct weft_segment segments[WEFT_MAX_SEGMENTS];
+};

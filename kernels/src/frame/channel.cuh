@@ -1,0 +1,163 @@
+// What one CTA of a collective says to the same CTA of the other ranks, apart from data: call headers,
+// signals and credits. All are packets, which go to the sender's signal slot at the receiver.
+//
+// Every rank sends its header to every other. No rank ends a call before it has them all, so none is ever
+// more than a call ahead, and calls can alternate between two halves of the scratch space with no further
+// handshake.
+#pragma once
+
+#include "src/frame/sequencer.cuh"
+#include "weft/impl/call.cuh"
+
+namespace weft::kernels {
+
+template <u32 kCount>
+WEFT_FN bool allCarry(const Unit (&packets)[kCount], u32 flag) {
+  u32 differences = 0;
+  WEFT_UNROLL
+  for (u32 i = 0; i < kCount; ++i) differences |= packets[i].words[3] ^ flag;
+  return differences == 0;
+}
+
+// The position of the first packet that does not carry the flag.
+template <u32 kCount>
+WEFT_FN u32 firstLate(const Unit (&packets)[kCount], u32 flag) {
+  u32 late = 0;
+  WEFT_UNROLL
+  for (u32 i = kCount; i > 0; --i) late = packets[i - 1].words[3] != flag ? i - 1 : late;
+  return late;
+}
+
+class Channel {
+ public:
+  static constexpr bool kNumbered = true;
+
+  WEFT_FN static Sequencer::Ticket enter(const weft_args& args) { return Sequencer::enter(args, kNumbered); }
+
+  // Where `direct` is a constant the fences that it rules out are not compiled. Even switched off, one
+  // was seen to add half a microsecond to a call.
+  WEFT_FN Channel(const weft_args& args, u32 call, bool direct)
+      : args(args),
+        port(Shared::base() + WEFT_PORTS_AT + Warp::index() * kPortBytes, endpointsOf(args), watchOf(args)),
+        flag_(call << 2 | 1),
+        direct_(direct) {}
+
+  const weft_args& args;
+  Port port;
+
+  WEFT_FN Watch watch() const { return watchOf(args); }
+  WEFT_FN u32 parity() const { return flag_ >> 2 & 1; }
+  WEFT_FN bool isDirect() const { return direct_; }
+
+  // Never zero, and different each time a slot is reused within a call.
+  WEFT_FN u32 packetFlag(u32 round) const { return flag_ | (round & 2); }
+
+  // Whether this warp sends and checks the headers. With mailboxes, one channel must check them before the
+  // kernel ends. In a direct plan each must, before it touches a peer's buffer. The last warp has least data.
+  WEFT_FN bool ownsHeaders() const {
+    return (isDirect() || Cta::index() == 0) && Warp::index() == Warp::count() - 1;
+  }
+
+  // The whole CTA begins an admitted call with it.
+  WEFT_FN void open(u64 call) {
+    if (call >= WEFT_SCRUB_PERIOD && call % WEFT_SCRUB_PERIOD < 2 && Cta::index() == 0) scrub();
+    if (!ownsHeaders()) return;
+    if (isDirect()) releaseEarlierKernels();  // redundant: kernelEnd
+    // A Barrier also vouches for what earlier kernels wrote to a third rank.
+    if (WEFT_MAPPED && isDirect() && args.message_bytes == 0) releaseToPeers();
+    impl::sendHeader<WEFT_HEADER_PACKETS>(
+        port, endpointsOf(args), [&](u32 peer) { return slotAt(peer) + WEFT_HEADER_AT; },
+        [&](u32 i) { return headerPacket(i); });
+  }
+
+  WEFT_FN bool checkHeaders() const {
+    // A peer's header outlasts its failure, after which its buffers are no longer this call's.
+    const bool agreed = impl::checkHeaders<WEFT_HEADER_PACKETS>(
+        watch(), endpointsOf(args), [&](u32 peer) { return slotOf(peer, Cta::index()) + WEFT_HEADER_AT; },
+        [&](u32 i) { return headerPacket(i); }, isDirect());
+    if (isDirect()) acquireFromPeers();
+    return agreed;
+  }
+
+  // A warp signals peer(0) to peer(count - 1), at an offset in its slots. A signal only grows within a call.
+  template <class Peer>
+  WEFT_FN void post(u32 offset, u32 count, Peer peer, u32 pass, u32 step) {
+    port.scatterPackets(
+        count, [&](u32 i) { return slotAt(peer(i)) + offset; },
+        [&](u32) { return Unit{step, pass, 0, flag_}; });
+  }
+
+  // The whole CTA, just after a sync, tells peers that its transfers are complete.
+  template <class Peer>
+  WEFT_FN bool signal(u32 count, Peer peer, u32 pass, u32 step) {
+    if (Warp::index() == 0) releaseTransfers();
+    // What was read from a peer that has failed may be its caller's next data. Another warp looks
+    // at the abort flag while the fence is under way.
+    // redundant: vote
+    if (isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || watch().peersAlive())) return false;
+    if (Warp::index() == 0) post(WEFT_SIGNAL_AT, count, peer, pass, step);
+    return true;
+  }
+
+  WEFT_FN bool awaitSignal(u32 offset, u32 peer, u32 pass, u32 step) const {
+    const Local at = slotOf(peer, Cta::index()) + offset;
+    const auto reached = [&] {
+      const Unit seen = at.pollUnit();
+      return seen.words[3] == flag_ && (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{pass} << 32 | step);
+    };
+    return watch().await(reached, [&] { return peer; });
+  }
+
+  // Where this channel's bytes are counted at a receiver, as an offset in its endpoint.
+  WEFT_FN u32 counterFrom(u32 sender) const {
+    return args.counters + (Cta::index() * args.ranks + sender) * WEFT_COUNTER_BYTES;
+  }
+
+  WEFT_FN Remote at(u32 peer, u32 offset) const { return endpointsOf(args).at(peer, offset); }
+
+  // Waits for `bytes` more from a sender. Counters and the totals kept of them only grow, and may wrap.
+  WEFT_FN bool awaitCount(u32 sender, u32 bytes) const {
+    const Local kept =
+        Local(args.state) + sizeof(weft_state) + (Cta::index() * args.ranks + sender) * sizeof(u64);
+    const u64 total = kept.fetchAdd(bytes) + bytes;
+    const Local counter = Local(args.home) + counterFrom(sender);
+    return watch().await([&] { return static_cast<i64>(counter.poll() - total) >= 0; },
+                         [&] { return sender; });
+  }
+
+  // The whole CTA describes a call that has failed.
+  WEFT_FN void describe(const impl::Report& report, const Sequencer::Ticket& ticket) const {
+    if (Cta::rank() == 0) report.setCall(ticket.call);
+    report.setHeaders<WEFT_HEADER_PACKETS>(
+        endpointsOf(args), [&](u32 peer) { return slotOf(peer, 0) + WEFT_HEADER_AT; },
+        [&](u32 i) { return headerPacket(i); });
+  }
+
+ private:
+  // Wipes the half of the packet area that no peer can write to until it has this call's header.
+  WEFT_FN void scrub() const {
+    const Local idle = Local(args.home) + args.signals + (parity() ^ 1) * args.signals_half;
+    WEFT_NO_UNROLL
+    for (u32 at = Cta::rank() * kUnitBytes; at < args.signals_half; at += Cta::size() * kUnitBytes)
+      (idle + at).store(Unit{});
+    Cta::sync();
+    releaseToPeers();
+  }
+
+  WEFT_FN Unit headerPacket(u32 i) const {
+    return {args.header[i][0], args.header[i][1], args.header[i][2], flag_};
+  }
+
+  WEFT_FN u32 slot(u32 sender, u32 channel) const {
+    return args.signals + parity() * args.signals_half +
+           (channel * args.ranks + sender) * WEFT_SIGNAL_SLOT_BYTES;
+  }
+
+  WEFT_FN Local slotOf(u32 sender, u32 channel) const { return Local(args.home) + slot(sender, channel); }
+  WEFT_FN Remote slotAt(u32 receiver) const { return at(receiver, slot(args.rank, Cta::index())); }
+
+  u32 flag_;
+  bool direct_;
+};
+
+}  // namespace weft::kernels

@@ -1,0 +1,80 @@
+// The frame of every call's kernel: it takes its turn among the rank's calls, runs a body, and reports a
+// failure.
+#pragma once
+
+// Unless they are staged, the collectives make no bulk copies, and their fences can be the lighter for it.
+#ifndef WEFT_STAGED
+#define WEFT_NO_BULK_COPIES
+#endif
+
+#include "src/frame/channel.cuh"
+
+namespace weft::kernels {
+
+static_assert(kPortBytes == (!WEFT_STAGED ? 0 : WEFT_CPU ? WEFT_CPU_PORT_BYTES : WEFT_GPU_PORT_BYTES));
+
+// What a body has unless it says otherwise.
+struct DefaultBody {
+  using Args = weft_args;
+  // Its link to the peers, which sends the call's header and describes a failure.
+  using Link = Channel;
+
+  WEFT_FN static bool isDirect(const weft_args&) { return false; }
+  WEFT_FN void begin() {}
+};
+
+// Keeps later kernels from running on what this one has left undone.
+WEFT_FN void publishFailure(const weft_args& args, u64 call) {
+  const u64 error = Local(watchOf(args).error).poll();
+  if (Watch::faultOf(error) == Fault::kOverlap) {
+    // The launch that noticed may end later than this one, and neither's number can be trusted.
+    impl::Report(watchOf(args)).publish(error);
+    stateOf(args).publishFailureFrom(1);
+  }
+  stateOf(args).publishFailure(call);
+}
+
+// A Body is made before the stream's earlier kernel has ended, so it may read only its arguments and
+// program then. begin() may also read the input. run(link) is called once the call has been admitted.
+template <class Body>
+WEFT_FN void execute(const weft_args& args) {
+  using Link = typename Body::Link;
+  using Ticket = Sequencer::Ticket;
+  // The last thread visits the sequencer, while the first ones fetch the program.
+  const bool sequences = Cta::rank() == Cta::size() - 1;
+  const Shared frame = Shared::base();
+  Body body(args);
+  Grid::awaitEarlier();
+  if (sequences) frame.store(Link::enter(args));
+  body.begin();
+  Cta::sync();
+
+  const auto [call, status] = frame.load<Ticket>();
+  if (status != Ticket::kFailedBefore) {
+    Link link(args, static_cast<u32>(call), Body::isDirect(args));
+    bool ok = status == Ticket::kAdmitted;
+    if (ok) {
+      link.open(call);
+      ok = body.run(link);
+    }
+    if (!Cta::all(link.port.close() && ok)) {  // redundant: vote
+      impl::announceFailure(watchOf(args), endpointsOf(args), Shared::base() + WEFT_PORTS_AT,
+                            [&](const impl::Report& report) { link.describe(report, frame.load<Ticket>()); });
+      if (Cta::rank() == 0) publishFailure(args, frame.load<Ticket>().call);
+      Cta::sync();
+    }
+  }
+  if (sequences) Sequencer::leave(args, frame.load<Ticket>().call, Link::kNumbered);
+}
+
+}  // namespace weft::kernels
+
+// Defines the kernel of a body. All have the same bounds, since a communicator reserves one number of CTAs.
+#define WEFT_CALL(name, ...)                                                                      \
+  namespace weft::kernels {                                                                       \
+  using name##_type = __VA_ARGS__;                                                                \
+  }                                                                                               \
+  WEFT_KERNEL(name, weft::kernels::name##_type::Args,                                             \
+              WEFT_STAGED ? WEFT_MAX_STAGED_THREADS : WEFT_MAX_THREADS, WEFT_STAGED ? 1 : 2) {    \
+    weft::kernels::execute<weft::kernels::name##_type>(reinterpret_cast<const weft_args&>(args)); \
+  }

@@ -1,0 +1,59 @@
+// A fusion is work that a collective does on its way: a prologue where it loads its input, and an epilogue
+// where a sum is complete or stored. It derives from Unfused and hides the hooks that it needs, so that the
+// protocols need not know which one they run.
+#pragma once
+
+#include "src/frame/channel.cuh"
+
+namespace weft::kernels {
+
+// Up to a unit. kWhole says that it is a whole and aligned one, or nothing.
+template <bool kWhole>
+WEFT_FN Unit loadPart(Local from, u32 bytes, Site site = {}) {
+  if constexpr (kWhole) return bytes != 0 ? from.load<Unit>(site) : Unit{};
+  return loadRagged(from, bytes, site);
+}
+
+template <bool kWhole>
+WEFT_FN void storePart(Local to, const Unit& unit, u32 bytes, Site site = {}) {
+  if constexpr (kWhole) return to.store(unit, site);
+  storeRagged(to, unit, bytes, site);
+}
+
+struct Unfused {
+  // Whether the hooks take so many registers that a protocol should keep fewer loads in flight.
+  static constexpr bool kHeavy = false;
+
+  WEFT_FN explicit Unfused(const weft_args&) {}
+
+  // The prologue loads up to a unit of the input. `from` and `bytes` are as if it had the wire's type. Unless
+  // it converts, a protocol may load the input in its own way.
+  WEFT_FN static bool convertsInput() { return false; }
+  template <bool kWhole>
+  WEFT_FN static Unit loadInput(Local from, u32 bytes) {
+    return loadPart<kWhole>(from, bytes);
+  }
+
+  // Whether a sum of so many terms takes the output, as it was, for one more.
+  static constexpr bool kAddsOutput = false;
+  WEFT_FN static bool addsOutput(u32) { return false; }
+
+  // The epilogue stores up to a unit of the output, in the same way.
+  WEFT_FN static bool convertsOutput() { return false; }
+  template <bool kWhole>
+  WEFT_FN static void storeOutput(Local to, const Unit& unit, u32 bytes) {
+    storePart<kWhole>(to, unit, bytes);
+  }
+
+  // In an Exchange, a warp calls it with each block of packets that it has summed.
+  WEFT_FN static void summed(Channel&, Block<1>&, u32 /*packets*/, u32 /*slice*/, u32 /*block*/) {}
+};
+
+// Adds one more term to a reduction.
+template <class Reducer>
+WEFT_FN void addTerm(const Reducer& reducer, typename Reducer::State& state, const Unit& unit) {
+  const Unit term[1] = {unit};
+  reducer.fold(state, term, 1, 0);
+}
+
+}  // namespace weft::kernels

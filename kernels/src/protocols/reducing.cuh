@@ -1,0 +1,194 @@
+// Moves that reduce in registers. Only the general reducer also multicasts and pre-scales.
+#pragma once
+
+#include "src/protocols/fusion.cuh"
+#include "src/protocols/tiles.cuh"
+
+namespace weft::kernels {
+
+template <class Reducer, class Fusion = Unfused>
+class Reducing : public Blocks {
+ public:
+  WEFT_FN Reducing(Channel& channel, const Step& step)
+      : Blocks(channel, step), reducer_(channel.args), fusion_(channel.args) {}
+
+  // Each shape keeps about eight units a thread in flight, however many sources there are.
+  WEFT_FN bool moveAll() const {
+    const u32 sources = step_.sourceCount();
+    bool moved;
+    if (onlyCopies() && !prescales()) {
+      moved = moveWhole<Fusion::kHeavy ? 4 : 8, 1>();
+    } else if constexpr (kGeneral) {
+      moved = moveWhole<1, 4>();
+    } else if constexpr (Fusion::kHeavy) {
+      moved = sources <= 2 ? moveWhole<2, 2>() : moveWhole<1, 4>();
+    } else {
+      moved = sources == 2 ? moveWhole<4, 2>() : sources <= 4 ? moveWhole<2, 4>() : moveWhole<1, 8>();
+    }
+    return moved && eachRagged([&](const Move& move, u32 offset, u32 bytes) {
+             return carry<1, 2, true>(move, offset, bytes);
+           });
+  }
+
+ private:
+  using State = typename Reducer::State;
+  static constexpr bool kGeneral = !Reducer::kLean;
+
+  WEFT_FN bool onlyCopies() const {
+    return step_.sourceCount() == 1 && !fusion_.addsOutput(1) && step_.remainderCount() == 0;
+  }
+
+  WEFT_FN bool prescales() const {
+    if constexpr (kGeneral) return reducer_.prescales() && step_.ownSource() != 0;
+    return false;
+  }
+
+  // Calls carry(move, offset, bytes) for the whole units of every move, unless they are misaligned.
+  template <u32 kDepth, class Carry>
+  WEFT_FN bool eachWhole(Carry carry) const {
+    const auto visit = [&](const Move& move, u32 block, u32 bytes) {
+      const u32 whole = bytes - bytes % kUnitBytes;
+      return whole == 0 || carry(move, block * Block<kDepth>::kBytes, whole);
+    };
+    return has(WEFT_MISALIGNED) || step_.eachBlock(channel_.args.piece_bytes, Block<kDepth>::kBytes, visit);
+  }
+
+  // The same for what eachWhole leaves, in blocks of depth 1 that may have any length and alignment.
+  template <class Carry>
+  WEFT_FN bool eachRagged(Carry carry) const {
+    const bool onlyTails = !has(WEFT_MISALIGNED);
+    if (onlyTails && channel_.args.message_bytes % kUnitBytes == 0) return true;
+    const u32 blockBytes = onlyTails ? channel_.args.piece_bytes : Block<1>::kBytes;
+    return step_.eachBlock(
+        channel_.args.piece_bytes, blockBytes, [&](const Move& move, u32 block, u32 bytes) {
+          const u32 skipped = onlyTails ? bytes - bytes % kUnitBytes : 0;
+          return skipped == bytes || carry(move, block * blockBytes + skipped, bytes - skipped);
+        });
+  }
+
+  template <u32 kDepth, u32 kBatch>
+  WEFT_FN bool moveWhole() const {
+    return eachWhole<kDepth>([&](const Move& move, u32 offset, u32 bytes) {
+      return carry<kDepth, kBatch, false>(move, offset, bytes);
+    });
+  }
+
+  template <u32 kDepth, u32 kBatch, bool kRagged>
+  WEFT_FN bool carry(const Move& move, u32 offset, u32 bytes) const {
+    using Lanes = Block<kDepth>;
+    const u32 units = unitsIn(bytes);
+    Lanes in[kBatch];
+    if (kBatch == 1 || ((kRagged || kGeneral) && onlyCopies())) {
+      if (!read<kRagged>(in, move.sources(), 1, offset, bytes)) return false;
+      putAll<kRagged>(in[0], move.destinations(), move.destinationCount, offset, bytes);
+    } else if constexpr (kBatch > 1) {
+      State states[Lanes::kSlots];
+      Lanes::eachSlot(units, [&](u32 slot) { states[slot] = reducer_.start(); });
+      u32 done = 0;
+      WEFT_NO_UNROLL
+      do {
+        const Cursor sources = move.sources() + done;
+        const u32 count = move.sourceCount - done;
+        if (!read<kRagged>(in, sources, count, offset, bytes)) return false;
+        const u32 weighted = weightedAmong<Reducer, kBatch>(sources, count);
+        Lanes::eachSlot(units, [&](u32 slot) { fold(states[slot], in, slot, count, weighted); });
+        done += kBatch;
+        // Deep shapes serve one batch only, so that their sums need no registers while loads are in flight.
+      } while (kDepth == 1 && done < move.sourceCount);
+
+      Lanes& out = in[0];
+      if (Fusion::kAddsOutput && fusion_.addsOutput(move.sourceCount)) {
+        readLocal(out, move.destinations().place(), offset, bytes, kRagged);
+        Lanes::eachSlot(units, [&](u32 slot) { addTerm(reducer_, states[slot], out.slots[slot]); });
+      }
+      Lanes::eachSlot(units, [&](u32 slot) { out.slots[slot] = reducer_.result(states[slot]); });
+      putAll<kRagged>(out, move.destinations(), move.destinationCount, offset, bytes);
+      if (Reducer::kHasRemainder && step_.remainderCount() != 0) {
+        Lanes::eachSlot(
+            units, [&](u32 slot) { out.slots[slot] = reducer_.remainder(states[slot], out.slots[slot]); });
+        putAll<kRagged>(out, move.remainders(), step_.remainderCount(), offset, bytes);
+      }
+    }
+    return true;
+  }
+
+  template <u32 kDepth, u32 kBatch>
+  WEFT_FN void fold(State& state, const Block<kDepth> (&in)[kBatch], u32 slot, u32 count,
+                    u32 weighted) const {
+    Unit units[kBatch];
+    WEFT_UNROLL
+    for (u32 i = 0; i < kBatch; ++i) units[i] = in[i].slots[slot];
+    reducer_.fold(state, units, count, weighted);
+  }
+
+  template <bool kRagged, u32 kDepth, u32 kBatch>
+  WEFT_FN bool read(Block<kDepth> (&in)[kBatch], Cursor sources, u32 count, u32 offset, u32 bytes) const {
+    static_assert(kDepth * kBatch <= kPortDepth);
+    const u32 units = unitsIn(bytes);
+    const auto fetch = [&] {
+      WEFT_NO_UNROLL
+      for (u32 i = 0; i < lesser(count, kBatch); ++i) {
+        const Place from = (sources + i).place();
+        if (from.isRemote()) channel_.port.template fetch<kDepth>(i, from.remote() + offset, units);
+      }
+    };
+    if (has(WEFT_FETCHES) && !channel_.port.fetching(fetch)) return false;
+    WEFT_UNROLL
+    for (u32 i = 0; i < kBatch; ++i) {
+      in[i].clear();
+      if (i >= count) continue;
+      const Place from = (sources + i).place();
+      if (from.isRemote()) {
+        channel_.port.take(in[i], i, from.remote() + offset, units);
+      } else if (fusion_.convertsInput() && from.isOwnInput()) {
+        in[i].eachUnit(units, [&](u32 slot, u32 unit) {
+          const u32 at = unit * kUnitBytes;
+          in[i].slots[slot] = fusion_.template loadInput<!kRagged>(
+              from.local() + (offset + at), kRagged ? lesser(bytes - at, kUnitBytes) : kUnitBytes);
+        });
+      } else {
+        readLocal(in[i], from, offset, bytes, kRagged);
+      }
+    }
+    if constexpr (kGeneral && kBatch > 1) {
+      if (prescales()) prescale(in, sources, count, units);
+    }
+    return true;
+  }
+
+  // Picks the rank's own input out of a batch, so that there is one copy of the scaling code.
+  template <u32 kBatch>
+  WEFT_FN void prescale(Block<1> (&in)[kBatch], Cursor sources, u32 count, u32 units) const {
+    u32 own = 0;
+    while (own < lesser(count, kBatch) && !(sources + own).place().isOwnInput()) ++own;
+    if (own == lesser(count, kBatch)) return;
+    Block<1>::eachSlot(units, [&](u32 slot) {
+      Unit unit{};
+      WEFT_UNROLL
+      for (u32 i = 0; i < kBatch; ++i) unit = i == own ? in[i].slots[slot] : unit;
+      unit = reducer_.prescale(unit);
+      WEFT_UNROLL
+      for (u32 i = 0; i < kBatch; ++i) in[i].slots[slot] = i == own ? unit : in[i].slots[slot];
+    });
+  }
+
+  template <bool kRagged, u32 kDepth>
+  WEFT_FN void putAll(const Block<kDepth>& out, Cursor places, u32 count, u32 offset, u32 bytes) const {
+    if (const Place to = places.place(); fusion_.convertsOutput() && !to.isRemote() && !to.isMailbox()) {
+      out.eachUnit(unitsIn(bytes), [&](u32 slot, u32 unit) {
+        const u32 at = unit * kUnitBytes;
+        fusion_.template storeOutput<!kRagged>(to.local() + (offset + at), out.slots[slot],
+                                               lesser(bytes - at, kUnitBytes));
+      });
+      if (--count == 0) return;
+      places = places + 1;
+    }
+    write<kGeneral>(out, places, count, offset, bytes, kRagged,
+                    [&](Place to) { put<kGeneral>(to, out, offset, bytes, kRagged); });
+  }
+
+  Reducer reducer_;
+  Fusion fusion_;
+};
+
+}  // namespace weft::kernels

@@ -1,0 +1,75 @@
+// A step's waits and signals. Deliveries may be counted, or carried by packets; everything else is a
+// fence and a signal.
+#pragma once
+
+#include "src/frame/channel.cuh"
+#include "src/protocols/program.cuh"
+
+namespace weft::kernels {
+
+// One taking of a step.
+struct Turn {
+  u32 pass, round, index;
+  bool checksHeaders;
+};
+
+// A CTA vote must follow. The last threads wait, while the first may still be fencing the step before.
+WEFT_FN bool awaitSignals(const Channel& channel, const Step& step, u32 round) {
+  WEFT_NO_UNROLL
+  for (u32 i = Cta::size() - 1 - Cta::rank(); i < step.waitCount(); i += Cta::size()) {
+    const Word wait = (step.waits() + i).word();
+    const bool isCredit = wait.kind() == WEFT_CREDIT;
+    if (round < wait.back()) continue;
+    if (wait.kind() == WEFT_PIECE) {
+      if (!channel.awaitCount(wait.peer(), roundToUnits(wait.bytes))) return false;
+    } else if (wait.peer() != channel.args.rank) {
+      const u32 pass = round - wait.back() + wait.lag(channel.args);
+      if (!channel.awaitSignal(isCredit ? WEFT_CREDIT_AT : WEFT_SIGNAL_AT, wait.peer(), pass, wait.a()))
+        return false;
+    } else if (isCredit) {
+      releaseToPeers();
+    } else {
+      releaseTransfers();
+    }
+    if (isCredit) {
+      acquireFromPeers();
+    } else {
+      acquireTransfers();
+    }
+  }
+  return true;
+}
+
+// How many of a list of signals some round will wait for.
+WEFT_FN u32 signalsDue(const Channel& channel, Cursor list, u32 count, u32 round) {
+  return count != 0 && round + list.word().back() < channel.args.rounds ? count : 0;
+}
+
+// The functions below follow a CTA sync. A transfer of theirs that fails has recorded its fault, which the
+// next wait or the end of the kernel finds.
+
+// afterRelease says that the first warp has just released its transfers.
+WEFT_FN void giveCredits(Channel& channel, const Step& step, const Turn& turn, bool afterRelease) {
+  const u32 credits = signalsDue(channel, step.credits(), step.creditCount(), turn.round);
+  if (credits == 0 || Warp::index() != 0) return;
+  releaseToPeersToo(afterRelease);
+  channel.post(
+      WEFT_CREDIT_AT, credits, [&](u32 i) { return (step.credits() + i).word().peer(); }, turn.pass,
+      turn.index);
+}
+
+WEFT_FN bool giveSignals(Channel& channel, const Step& step, const Turn& turn) {
+  const u32 signals = signalsDue(channel, step.signals(), step.signalCount(), turn.round);
+  const auto peer = [&](u32 i) { return (step.signals() + i).word().peer(); };
+  if (signals != 0 && !channel.signal(signals, peer, turn.pass, turn.index)) return false;
+  if (step.countedCount() != 0 && Warp::index() == 0) {
+    const u32 counter = channel.counterFrom(channel.args.rank);
+    channel.port.settleCounts(
+        step.countedCount(), [&](u32 i) { return channel.at((step.counted() + i).word().peer(), counter); },
+        [&](u32 i) { return roundToUnits((step.counted() + i).word().bytes); });
+  }
+  giveCredits(channel, step, turn, (signals | step.countedCount()) != 0);
+  return true;
+}
+
+}  // namespace weft::kernels

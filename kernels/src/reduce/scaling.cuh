@@ -1,0 +1,59 @@
+// The multiplication of a pre-scaled sum.
+#pragma once
+
+#include "src/reduce/elements.cuh"
+#include "src/reduce/operators.cuh"
+
+// One copy, however many places call it: a kernel reads its input in many, and each would take time to
+// compile.
+#if WEFT_CPU
+#define WEFT_SHARED_FN inline __attribute__((noinline))
+#else
+#define WEFT_SHARED_FN inline __device__ __noinline__
+#endif
+
+namespace weft::kernels {
+
+template <class Element>
+WEFT_FN Unit scaledAs(Element element, const Unit& unit, typename Element::Value factor) {
+  auto values = element.unpack(unit);
+  WEFT_UNROLL
+  for (u32 i = 0; i < Element::kCount; ++i) {
+    if constexpr (kSame<Element, ByteFloats>) {
+      values.at[i] = saturatingProduct(values.at[i], factor);
+    } else {
+      values.at[i] *= factor;
+    }
+  }
+  return element.pack(values);
+}
+
+// Multiplies each element by a factor, given as the bits of the type that they are computed in.
+WEFT_SHARED_FN Unit scaled(Unit unit, Type type, u64 factor) {
+  const u32 word = static_cast<u32>(factor);
+  switch (type.number) {
+    case WEFT_FLOAT32:
+      return scaledAs(Float32{}, unit, bitCast<float>(word));
+    case WEFT_FLOAT16:
+      return scaledAs(Float16{}, unit, bitCast<float>(word));
+    case WEFT_BFLOAT16:
+      return scaledAs(BFloat16{}, unit, bitCast<float>(word));
+    case WEFT_FLOAT64:
+      return scaledAs(Float64{}, unit, bitCast<double>(factor));
+    case WEFT_FLOAT8_E4M3:
+    case WEFT_FLOAT8_E5M2:
+      return scaledAs(ByteFloats(type), unit, bitCast<float>(word));
+    case WEFT_INT8:
+    case WEFT_UINT8:
+      return scaledAs(Bytes{}, unit, word);
+    case WEFT_INT32:
+    case WEFT_UINT32:
+      return scaledAs(Native<u32>{}, unit, word);
+    default:
+      return scaledAs(Native<u64>{}, unit, factor);
+  }
+}
+
+}  // namespace weft::kernels
+
+#undef WEFT_SHARED_FN
