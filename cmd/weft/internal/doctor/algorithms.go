@@ -21,7 +21,7 @@ func (e *exam) algorithms(ctx context.Context) {
 	if !e.connected(ctx, string(Algorithms)) {
 		return
 	}
-	for algorithm := collectives.AutoAlgorithm; algorithm <= collectives.Hierarchical; algorithm++ {
+	for _, algorithm := range append([]collectives.Algorithm{collectives.AutoAlgorithm}, plan.Algorithms()...) {
 		if algorithm == collectives.Multimem && !e.choice.Mode.Multicast && !e.choice.OwnAccess {
 			e.add(Check{Name: algorithm.String(), Status: Unknown, Summary: noOwnAccess})
 			continue
@@ -45,7 +45,7 @@ func callsOf(algorithm collectives.Algorithm) (calls []call) {
 		protocols = protocols[1:] // A multicast may tear a packet.
 	default:
 	}
-	for collective := plan.AllReduce; collective <= plan.AllToAll; collective++ {
+	for _, collective := range plan.DataCollectives() {
 		if algorithm != collectives.AutoAlgorithm && !plan.Serves(algorithm, collective) {
 			continue
 		}

@@ -1,27 +1,21 @@
 package doctor
 
 import (
-	"bytes"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"slices"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/selftest/exercise"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
-const (
-	maxCount = 16 << 10
-	// largestTerm keeps every partial sum of maxGPUs terms exact in bfloat16.
-	largestTerm = 256 / maxGPUs
-	poison      = 0xff
-)
+const maxCount = 16 << 10
 
 // shape is a call's buffers. count is the length of the shorter one, or of one peer's part.
 type shape struct {
@@ -39,20 +33,6 @@ func (s shape) String() string {
 	return fmt.Sprintf("%d %v in %s memory", s.count, s.dtype, memory)
 }
 
-func (s shape) encode(values []int32) (data []byte) {
-	for _, value := range values {
-		switch bits := math.Float32bits(float32(value)); s.dtype {
-		case cftdev.Float32:
-			data = binary.LittleEndian.AppendUint32(data, bits)
-		case cftdev.BFloat16:
-			data = binary.LittleEndian.AppendUint16(data, uint16(bits>>16))
-		default:
-			data = binary.LittleEndian.AppendUint32(data, uint32(value))
-		}
-	}
-	return data
-}
-
 // call is one collective, which sums if it reduces. Its root is the last rank.
 type call struct {
 	collective plan.Collective
@@ -63,61 +43,6 @@ type call struct {
 
 func (c call) String() string {
 	return fmt.Sprintf("%v %v by protocol %v, %v", c.algorithm, c.collective, c.protocol, c.shape)
-}
-
-func (c call) counts(ranks int) (in, out int) {
-	in, out = c.shape.count, c.shape.count
-	if c.collective == plan.ReduceScatter || c.collective == plan.AllToAll {
-		in *= ranks
-	}
-	if c.collective == plan.AllGather || c.collective == plan.AllToAll {
-		out *= ranks
-	}
-	return in, out
-}
-
-func (c call) enqueue(comm *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error {
-	root, forced := comm.Size()-1, []collectives.CallOption{collectives.WithAlgorithm(c.algorithm), collectives.WithProtocol(c.protocol)}
-	switch c.collective {
-	case plan.AllReduce:
-		return comm.AllReduce(s, dst, src, collectives.Sum, forced...)
-	case plan.AllGather:
-		return comm.AllGather(s, dst, src, forced...)
-	case plan.ReduceScatter:
-		return comm.ReduceScatter(s, dst, src, collectives.Sum, forced...)
-	case plan.Broadcast:
-		return comm.Broadcast(s, dst, src, root, forced...)
-	case plan.Reduce:
-		return comm.Reduce(s, dst, src, collectives.Sum, root, forced...)
-	default:
-		return comm.AllToAll(s, dst, src, forced...)
-	}
-}
-
-// expected returns what a rank gets, or nil if that is nothing.
-func (c call) expected(inputs [][]int32, rank int) (want []int32) {
-	root := len(inputs) - 1
-	if c.collective == plan.ReduceScatter || c.collective == plan.AllToAll {
-		inputs = slices.Clone(inputs)
-		for peer := range inputs {
-			inputs[peer] = inputs[peer][rank*c.shape.count:][:c.shape.count]
-		}
-	}
-	switch {
-	case c.collective == plan.Broadcast:
-		return inputs[root]
-	case !c.collective.Reduces():
-		return slices.Concat(inputs...)
-	case c.collective == plan.Reduce && rank != root:
-		return nil
-	}
-	want = make([]int32, c.shape.count)
-	for _, input := range inputs {
-		for i, value := range input {
-			want[i] += value
-		}
-	}
-	return want
 }
 
 // arena is a rank's memory, as bytes.
@@ -143,28 +68,35 @@ func (w *worker) allocate(ctx context.Context) error {
 	return nil
 }
 
-// trial is a call on every rank, with random inputs.
+// trial is a call on every rank, with random inputs. Each rank must get what the collective gives it with that root.
 type trial struct {
-	shape    shape
-	in, out  int
-	seed     uint64
-	enqueue  func(comm *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error
-	expected func(inputs [][]int32, rank int) []int32
+	collective plan.Collective
+	root       func(rank int) int
+	shape      shape
+	seed       uint64
+	enqueue    func(comm *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error
 }
 
 func (w *worker) check(ctx context.Context, c call, seed uint64) error {
-	in, out := c.counts(len(w.comms))
-	return w.try(ctx, trial{c.shape, in, out, seed, c.enqueue, c.expected})
+	root := len(w.comms) - 1
+	return w.try(ctx, trial{
+		collective: c.collective, root: func(int) int { return root }, shape: c.shape, seed: seed,
+		enqueue: func(comm *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error {
+			return comm.Collective(s, c.collective, dst, src, collectives.Sum, root,
+				collectives.WithAlgorithm(c.algorithm), collectives.WithProtocol(c.protocol))
+		},
+	})
 }
 
+// checkSendRecv expects each rank to get what a Broadcast from the rank before it would give.
 func (w *worker) checkSendRecv(ctx context.Context) error {
-	s, ranks := shapes[1], len(w.comms)
+	ranks := len(w.comms)
+	before := func(rank int) int { return (rank + ranks - 1) % ranks }
 	return w.try(ctx, trial{
-		shape: s, in: s.count, out: s.count, seed: math.MaxUint64,
+		collective: plan.Broadcast, root: before, shape: shapes[1], seed: math.MaxUint64,
 		enqueue: func(comm *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error {
-			return comm.SendRecv(s, dst, (comm.Rank()+ranks-1)%ranks, src, (comm.Rank()+1)%ranks)
+			return comm.SendRecv(s, dst, before(comm.Rank()), src, (comm.Rank()+1)%ranks)
 		},
-		expected: func(inputs [][]int32, rank int) []int32 { return inputs[(rank+ranks-1)%ranks] },
 	})
 }
 
@@ -187,27 +119,28 @@ func (w *worker) inTurn(steps ...func(rank int) error) error {
 }
 
 func (w *worker) try(ctx context.Context, t trial) error {
-	random, size := rand.New(rand.NewPCG(t.seed, 1)), t.shape.dtype.Size()
-	inputs, buffers := make([][]int32, len(w.comms)), make([]bufferPair, len(w.comms))
+	c := reference.Call{Collective: t.collective, DType: device.DType(t.shape.dtype), Ranks: len(w.comms), Count: t.shape.count}
+	in, out := c.Counts()
+	c.InPlace = t.shape.inPlace && in == out
+	pattern := reference.Draw(c, reference.ShortPeriod, rand.New(rand.NewPCG(t.seed, 1)))
+	size, buffers := c.DType.Size(), make([]bufferPair, c.Ranks)
 	return w.inTurn(
 		func(rank int) error {
 			raw := w.arenas[rank].plain
 			if t.shape.symmetric {
 				raw = w.arenas[rank].symmetric
 			}
-			if t.shape.inPlace && t.in == t.out {
+			if c.InPlace {
 				raw.src = raw.dst
 			}
-			buffers[rank] = bufferPair{raw.dst.Slice(0, t.out*size), raw.src.Slice(0, t.in*size)}
-			for range t.in {
-				inputs[rank] = append(inputs[rank], random.Int32N(2*largestTerm+1)-largestTerm)
-			}
-			return errors.Join(cftdev.Upload(w.streams[rank], buffers[rank].dst, bytes.Repeat([]byte{poison}, t.out*size)),
-				cftdev.Upload(w.streams[rank], buffers[rank].src, t.shape.encode(inputs[rank])))
+			buffers[rank] = bufferPair{raw.dst.Slice(0, out*size), raw.src.Slice(0, in*size)}
+			s := (*device.Stream)(w.streams[rank])
+			return errors.Join(reference.Fill(s, device.Buffer(buffers[rank].dst), reference.Poison()),
+				reference.Fill(s, device.Buffer(buffers[rank].src), pattern.Inputs[rank]))
 		},
 		func(rank int) error {
-			dst, dstErr := w.ranks[rank].WrapBuffer(buffers[rank].dst.Ptr(), t.shape.dtype, t.out)
-			src, srcErr := w.ranks[rank].WrapBuffer(buffers[rank].src.Ptr(), t.shape.dtype, t.in)
+			dst, dstErr := w.ranks[rank].WrapBuffer(buffers[rank].dst.Ptr(), t.shape.dtype, out)
+			src, srcErr := w.ranks[rank].WrapBuffer(buffers[rank].src.Ptr(), t.shape.dtype, in)
 			if err := errors.Join(dstErr, srcErr); err != nil {
 				return err
 			}
@@ -215,14 +148,11 @@ func (w *worker) try(ctx context.Context, t trial) error {
 		},
 		func(rank int) error { return w.comms[rank].Wait(ctx, w.streams[rank]) },
 		func(rank int) error {
-			want := t.expected(inputs, rank)
-			if want == nil {
-				return nil
-			}
-			got := make([]byte, t.out*size)
+			got := make([]byte, out*size)
 			if err := cftdev.Download(w.streams[rank], got, buffers[rank].dst); err != nil {
 				return err
 			}
-			return exercise.Compare(rank, got, t.shape.encode(want))
+			pattern.Root = t.root(rank)
+			return exercise.Compare(rank, got, pattern.Output(rank, 0, len(got)))
 		})
 }
