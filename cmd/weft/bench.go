@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/weft-gpu/weft/bench"
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/job/launch"
 	"github.com/weft-gpu/weft/internal/procgroup"
 )
@@ -37,26 +39,16 @@ const benchExamples = `  weft bench COLLECTIVE
   mpirun -n 8 weft bench COLLECTIVE -J job.json`
 
 func newBenchCommand() *cobra.Command {
-	f := &benchFlags{}
-	cmd := &cobra.Command{
+	cmd := withBenchFlags("", &cobra.Command{
 		Use:     "bench COLLECTIVE,COLLECTIVE...",
 		Short:   "Time and check collectives, alone or beside NCCL",
 		Long:    "Time and check collectives, alone or beside NCCL. Those in a list share one set-up.\n\n" + benchHelp,
 		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", "allreduce") + "\n  weft bench allreduce,allgather,reducescatter --vs nccl",
+	})
+	for _, c := range plan.DataCollectives() {
+		cmd.AddCommand(newCollectiveCommand(c))
 	}
-	inJob(cmd, f)
-	f.declare(cmd)
-	cmd.AddCommand(
-		newCollectiveCommand("allreduce", "Time AllReduce: every rank gets the reduction of all inputs"),
-		newCollectiveCommand("allgather", "Time AllGather: every rank gets all inputs, in rank order"),
-		newCollectiveCommand("reducescatter", "Time ReduceScatter: each rank gets its share of the reduction"),
-		newCollectiveCommand("broadcast", "Time Broadcast: every rank gets the root's input"),
-		newCollectiveCommand("reduce", "Time Reduce: the root gets the reduction of all inputs"),
-		newCollectiveCommand("alltoall", "Time AllToAll: each rank gets its share of every input"),
-		newNormCommand(),
-		newP2PCommand(),
-		newReportCommand(),
-	)
+	cmd.AddCommand(newNormCommand(), newP2PCommand(), newReportCommand())
 	return cmd
 }
 
@@ -70,25 +62,29 @@ type benchFlags struct {
 	register, average     int
 }
 
-func newCollectiveCommand(name, summary string) *cobra.Command {
+// withBenchFlags makes cmd run a sweep of a collective, or with no name of the list that is its operand.
+func withBenchFlags(name string, cmd *cobra.Command) *cobra.Command {
 	f := &benchFlags{config: bench.Config{Collective: name}}
-	cmd := &cobra.Command{
-		Use:     name,
-		Aliases: []string{ncclTestsName(name)},
-		Short:   summary,
-		Long:    summary + ".\n\n" + benchHelp,
-		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", name),
-		Args:    cobra.NoArgs,
-	}
 	inJob(cmd, f)
 	f.declare(cmd)
 	return cmd
 }
 
+func newCollectiveCommand(c plan.Collective) *cobra.Command {
+	name, summary := strings.ToLower(c.String()), fmt.Sprintf("Time %v: %s", c, c.Summary())
+	return withBenchFlags(name, &cobra.Command{
+		Use:     name,
+		Aliases: []string{ncclTestsName(c)},
+		Short:   summary,
+		Long:    summary + ".\n\n" + benchHelp,
+		Example: strings.ReplaceAll(benchExamples, "COLLECTIVE", name),
+		Args:    cobra.NoArgs,
+	})
+}
+
 func newNormCommand() *cobra.Command {
 	const summary = "Time AllReduceRMSNorm: AllReduce, a residual add and RMSNorm in one launch"
-	f := &benchFlags{config: bench.Config{Collective: normName}}
-	cmd := &cobra.Command{
+	return withBenchFlags(normName, &cobra.Command{
 		Use:   normName,
 		Short: summary,
 		Long:  summary + ".\nIt is shown beside Weft's plain AllReduce, and with --vs beside NCCL's followed by a norm kernel.\n\n" + benchHelp,
@@ -96,15 +92,12 @@ func newNormCommand() *cobra.Command {
   weft bench rmsnorm -g 4 --vs nccl -J norm.json
   weft bench rmsnorm --hidden 2880,16384 --tokens 1,16,2048 -d half -G 1`,
 		Args: cobra.NoArgs,
-	}
-	inJob(cmd, f)
-	f.declare(cmd)
-	return cmd
+	})
 }
 
 // collectiveList returns the operand of weft bench itself, which single collectives do not reach.
 func collectiveList(args []string) (string, error) {
-	const known = "allreduce, allgather, reducescatter, broadcast, reduce or alltoall, or rmsnorm or p2p"
+	known := plan.List(plan.DataCollectives()) + ", or rmsnorm or p2p"
 	switch {
 	case len(args) == 0:
 		return "", errors.New("name a collective: " + known)
@@ -158,7 +151,8 @@ func (f *benchFlags) declareRows(cmd *cobra.Command) {
 	flags.VarP(newLastList(&c.DTypes, "float"), "datatype", "d",
 		"`list` of float, half, bfloat16, double, f8e4m3, f8e5m2, int8, uint8, int32, uint32, int64, uint64, or all")
 	flags.VarP(newLastList(&c.Ops, "sum"), "op", "o", "`list` of sum, prod, max, min, avg, mulsum, all (those six), and, or, xor")
-	flags.StringVarP(&f.root, "root", "r", "0", "root `rank` of broadcast and reduce; all or -1 for each in turn")
+	rooted := plan.List(slices.DeleteFunc(plan.Collectives(), func(c plan.Collective) bool { return !c.Rooted() }))
+	flags.StringVarP(&f.root, "root", "r", "0", "root `rank` of "+strings.Replace(rooted, " or ", " and ", 1)+"; all or -1 for each in turn")
 }
 
 func (f *benchFlags) declareNormRows(cmd *cobra.Command) {

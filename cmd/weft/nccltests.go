@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"github.com/weft-gpu/weft/collectives/plan"
 )
 
 // inertFlags are those of nccl-tests that change nothing here. Each takes the values that ask for what Weft does anyway.
@@ -88,10 +90,10 @@ func allowAbbreviations(flags *pflag.FlagSet) {
 	})
 }
 
-// ncclTestsName returns the name of a collective's program in nccl-tests.
-func ncclTestsName(collective string) string {
-	spelling := strings.NewReplacer("allreduce", "all_reduce", "allgather", "all_gather", "reducescatter", "reduce_scatter")
-	return spelling.Replace(collective) + "_perf"
+// ncclTestsName returns the name of a collective's program in nccl-tests, such as all_reduce_perf or alltoall_perf.
+func ncclTestsName(c plan.Collective) string {
+	words := regexp.MustCompile(`\B[A-Z]`).ReplaceAllString(c.String(), "_$0")
+	return strings.ReplaceAll(strings.ToLower(words), "_to_", "to") + "_perf"
 }
 
 // lastList is a list with commas. If its flag is repeated the last one counts, as in nccl-tests.
