@@ -15,6 +15,8 @@ import (
 	"os"
 	"slices"
 
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/job/launch"
 	"github.com/weft-gpu/weft/internal/procgroup"
 )
@@ -91,4 +93,18 @@ func (r *Results) verdict() error {
 		problems = append(problems, fmt.Errorf("%s failed: %s", name, r.Failures[name]))
 	}
 	return errors.Join(problems...)
+}
+
+// ParseDType returns the dtype with a name from nccl-tests, such as "half", or from
+// [cftdev.DType.String]. It ignores case, and does not block.
+func ParseDType(name string) (cftdev.DType, error) {
+	t, err := find("dtype", elementTypes, name)
+	return t.dtype, err
+}
+
+// ParseOp returns the op with a name from nccl-tests, or "and", "or" or "xor". "mulsum" is a
+// [collectives.ScaledSum] by 2. ParseOp ignores case, and does not block.
+func ParseOp(name string) (collectives.Op, error) {
+	r, err := find("op", reductions, name)
+	return r.op, err
 }

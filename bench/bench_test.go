@@ -20,12 +20,19 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
-var everyOp = []string{"all", "and", "or", "xor"}
+const allReduce, reduce = "allreduce", "reduce"
 
-func smallConfig(c collective) Config {
-	return Config{Collective: string(c), Devices: []string{"cpu"}, Sizes: []int{1024}, Calls: 1, Checks: 1}
+var (
+	everyOp        = []string{"all", "and", "or", "xor"}
+	allCollectives = benchmarks()[:len(plan.DataCollectives())]
+)
+
+func smallConfig(c string) Config {
+	return Config{Collective: c, Devices: []string{"cpu"}, Sizes: []int{1024}, Calls: 1, Checks: 1}
 }
 
 // runSweep also returns the printed text.
@@ -78,13 +85,13 @@ func corruptLastElement(l library) library {
 }
 
 func TestTableHasTheShapeOfNCCLTests(t *testing.T) {
-	for c, want := range map[collective][][]string{
-		allReduce:     {{"8", "2", "float", "sum", "-1"}, {"1000", "250", "float", "sum", "-1"}},
-		allGather:     {{"0", "0", "float", "none", "-1"}, {"960", "80", "float", "none", "-1"}},
-		reduceScatter: {{"0", "0", "float", "sum", "-1"}, {"960", "80", "float", "sum", "-1"}},
-		broadcast:     {{"8", "2", "float", "none", "2"}, {"1000", "250", "float", "none", "2"}},
-		reduce:        {{"8", "2", "float", "sum", "2"}, {"1000", "250", "float", "sum", "2"}},
-		allToAll:      {{"0", "0", "float", "none", "-1"}, {"960", "80", "float", "none", "-1"}},
+	for c, want := range map[string][][]string{
+		allReduce:       {{"8", "2", "float", "sum", "-1"}, {"1000", "250", "float", "sum", "-1"}},
+		"allgather":     {{"0", "0", "float", "none", "-1"}, {"960", "80", "float", "none", "-1"}},
+		"reducescatter": {{"0", "0", "float", "sum", "-1"}, {"960", "80", "float", "sum", "-1"}},
+		"broadcast":     {{"8", "2", "float", "none", "2"}, {"1000", "250", "float", "none", "2"}},
+		reduce:          {{"8", "2", "float", "sum", "2"}, {"1000", "250", "float", "sum", "2"}},
+		"alltoall":      {{"0", "0", "float", "none", "-1"}, {"960", "80", "float", "none", "-1"}},
 	} {
 		config := smallConfig(c)
 		config.Ranks, config.Root, config.Sizes = 3, 2, []int{8, 1000}
@@ -110,10 +117,10 @@ func TestSettingsGiveRightResults(t *testing.T) {
 		"every root":        func(c *Config) { c.AllRoots = true },
 		"deterministic":     func(c *Config) { c.Deterministic = true },
 		"one rank":          func(c *Config) { c.Ranks = 1 },
-		"several periods":   func(c *Config) { c.DTypes, c.Sizes = []string{"uint8"}, []int{7 * patternPeriod} },
+		"several periods":   func(c *Config) { c.DTypes, c.Sizes = []string{"uint8"}, []int{7 * reference.LongPeriod} },
 	} {
 		for _, c := range allCollectives {
-			t.Run(name+"/"+string(c), func(t *testing.T) {
+			t.Run(name+"/"+c, func(t *testing.T) {
 				config := smallConfig(c)
 				config.Ranks = 3
 				change(&config)
@@ -169,7 +176,7 @@ func TestAReduceThatWritesBeyondItsRootFails(t *testing.T) {
 	config.hooks.wrapWeft = func(l library) library {
 		return tampered{l, func(inner library, r *rank, w *workload, dst, src cftdev.Buffer) error {
 			everywhere := *w
-			everywhere.Collective = allReduce
+			everywhere.Collective = plan.AllReduce
 			return inner.enqueue(r, &everywhere, dst, src)
 		}}
 	}
@@ -193,7 +200,7 @@ func TestRowsGoByTypeThenOpThenRoot(t *testing.T) {
 
 func TestAllSkipsWhatCannotGoTogether(t *testing.T) {
 	for lists, want := range map[[2]string]int{{"all", "all"}: 12 * 6, {"half", "all,xor"}: 6, {"int8", "all,xor"}: 7, {"all", "xor"}: 6} {
-		config := Config{Collective: string(allReduce), DTypes: []string{lists[0]}, Ops: strings.Split(lists[1], ",")}
+		config := Config{Collective: allReduce, DTypes: []string{lists[0]}, Ops: strings.Split(lists[1], ",")}
 		pairings, err := config.pairings()
 		require.NoError(t, err)
 		assert.Len(t, pairings, want, lists)

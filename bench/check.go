@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"bytes"
 	"context"
 	"errors"
 
@@ -9,14 +8,11 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
-const (
-	// poison reads as NaN in every float type.
-	poison = 0xff
-	// chunkBytes bounds the host memory that a rank checks with.
-	chunkBytes = 4 << 20
-)
+// chunkBytes bounds the host memory that a rank checks with.
+const chunkBytes = 4 << 20
 
 // check makes one call per round on fresh data, in the launch mode that is
 // timed, and counts the wrong elements of all ranks. It makes a single call
@@ -29,7 +25,7 @@ func (d *driver) check(ctx context.Context, m mode) (wrong int, err error) {
 	}
 	for range d.w.Checks {
 		d.rounds++
-		n, err := d.checkRound(ctx, once, d.trial(d.rounds))
+		n, err := d.checkRound(ctx, once, d.trial(m, d.rounds))
 		if err != nil {
 			return 0, err
 		}
@@ -45,23 +41,36 @@ type trial interface {
 	verify(ctx context.Context, r *rank, raw bufferPair, m mode) (wrong int, err error)
 }
 
-func (d *driver) trial(round uint64) trial {
+// pattern is the trial of a plain collective.
+type pattern struct {
+	*reference.Pattern
+	w *workload
+}
+
+func (d *driver) trial(m mode, round uint64) trial {
 	if d.w.Norm != "" {
 		return d.normPattern(round)
 	}
-	return d.team.patterns.get(d.w, round)
+	call := d.w.Call
+	call.InPlace = m == inPlace
+	return pattern{d.team.patterns.Get(call, d.w.Seed, round), d.w}
 }
 
-func poisonTile() []byte { return bytes.Repeat([]byte{poison}, 1<<16) }
-
-func (p *pattern) stage(r *rank, raw bufferPair, m mode) error {
+func (p pattern) stage(r *rank, raw bufferPair, m mode) error {
 	dst, src := raw.place(p.w, r.index, m, 0)
-	return errors.Join(fill(r, dst, poisonTile()), fill(r, src, p.inputs[r.index]))
+	return errors.Join(fill(r, dst, reference.Poison()), fill(r, src, p.Inputs[r.index]))
 }
 
-func (p *pattern) verify(ctx context.Context, r *rank, raw bufferPair, m mode) (int, error) {
+func (p pattern) verify(ctx context.Context, r *rank, raw bufferPair, m mode) (wrong int, err error) {
 	dst, _ := raw.place(p.w, r.index, m, 0)
-	return verify(ctx, r, dst, p, m)
+	for part, size := 0, p.Count*p.DType.Size(); part*size < dst.Len(); part++ {
+		n, err := p.countWrong(ctx, r, dst.Slice(part*size, (part+1)*size), p.Tile(r.index, part))
+		if err != nil {
+			return 0, err
+		}
+		wrong += n
+	}
+	return wrong, nil
 }
 
 func (d *driver) checkRound(ctx context.Context, once *loop, p trial) (int, error) {
@@ -101,59 +110,41 @@ func (d *driver) checkRound(ctx context.Context, once *loop, p trial) (int, erro
 	return totals[0], nil
 }
 
-// fill repeats tile over dst, doubling the filled part with each copy.
 func fill(r *rank, dst cftdev.Buffer, tile []byte) error {
-	filled := min(len(tile), dst.Len())
-	if filled == 0 {
-		return nil
-	}
-	err := cftdev.Upload(r.stream, dst.Slice(0, filled), tile[:filled])
-	for err == nil && filled < dst.Len() {
-		n := min(filled, dst.Len()-filled)
-		err = cftdev.Copy(r.stream, dst.Slice(filled, filled+n), dst.Slice(0, n))
-		filled += n
-	}
-	return err
+	return reference.Fill((*device.Stream)(r.stream), device.Buffer(dst), tile)
 }
 
-func verify(ctx context.Context, r *rank, output cftdev.Buffer, p *pattern, m mode) (wrong int, err error) {
-	if r.host == nil {
-		r.host = make([]byte, chunkBytes)
-	}
-	for _, s := range p.expected(r.index, m) {
-		part := output.Slice(s.offset, s.offset+s.length)
-		// A stretch that repeats itself exactly is right if its first tile is, and need not cross the bus.
-		if r.repeats != nil && s.length > chunkBytes {
-			periodic, err := r.repeats.holds(r, part, len(s.tile))
-			if err != nil {
-				return 0, err
-			}
-			if n, err := countOnHost(ctx, r, part.Slice(0, len(s.tile)), p, s.tile); err != nil {
-				return 0, err
-			} else if periodic && n == 0 {
-				continue
-			}
-		}
-		n, err := countOnHost(ctx, r, part, p, s.tile)
+// countWrong counts the elements of data that differ from a repeating tile.
+func (p pattern) countWrong(ctx context.Context, r *rank, data cftdev.Buffer, tile []byte) (int, error) {
+	count := func(chunk []byte, _ int) int { return p.CountWrong(chunk, tile) }
+	// Data that repeats itself exactly is right if its first tile is, so the rest need not cross the bus.
+	if r.repeats != nil && data.Len() > chunkBytes {
+		periodic, err := r.repeats.holds(r, data, len(tile))
 		if err != nil {
 			return 0, err
 		}
-		wrong += n
+		if n, err := countOnHost(ctx, r, data.Slice(0, len(tile)), len(tile), count); err != nil || periodic && n == 0 {
+			return 0, err
+		}
 	}
-	return wrong, nil
+	return countOnHost(ctx, r, data, len(tile), count)
 }
 
-func countOnHost(ctx context.Context, r *rank, part cftdev.Buffer, p *pattern, tile []byte) (wrong int, err error) {
-	step := chunkBytes / len(tile) * len(tile)
-	for at := 0; at < part.Len(); at += step {
+// countOnHost downloads data in chunks that are whole multiples of a unit, and adds up their counts.
+func countOnHost(ctx context.Context, r *rank, data cftdev.Buffer, unit int, count func(chunk []byte, at int) int) (wrong int, err error) {
+	step := chunkBytes / unit * unit
+	if need := min(step, data.Len()); len(r.host) < need {
+		r.host = make([]byte, need)
+	}
+	for at := 0; at < data.Len(); at += step {
 		if ctx.Err() != nil {
 			return 0, context.Cause(ctx)
 		}
-		chunk := r.host[:min(step, part.Len()-at)]
-		if err := cftdev.Download(r.stream, chunk, part.Slice(at, at+len(chunk))); err != nil {
+		chunk := r.host[:min(step, data.Len()-at)]
+		if err := cftdev.Download(r.stream, chunk, data.Slice(at, at+len(chunk))); err != nil {
 			return 0, err
 		}
-		wrong += p.countWrong(chunk, tile)
+		wrong += count(chunk, at)
 	}
 	return wrong, nil
 }

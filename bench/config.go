@@ -17,9 +17,8 @@ import (
 // Config describes a sweep. Only Collective is required. Errors name a field by
 // the flag of "weft bench" that sets it.
 type Config struct {
-	// Collective is "allreduce", "allgather", "reducescatter", "broadcast", "reduce" or "alltoall",
-	// or a list of them with commas, which then share one set-up. Or it is "rmsnorm", alone:
-	// [collectives.Comm.AllReduceRMSNorm].
+	// Collective is the lower-case name of a collective that moves data, such as "allreduce", or a list of them
+	// with commas, which then share one set-up. Or it is "rmsnorm", alone: [collectives.Comm.AllReduceRMSNorm].
 	Collective string `json:"collective"`
 	// Sizes are the bytes of each row's larger buffer. The default is a short sweep.
 	Sizes []int `json:"sizes"`
@@ -33,7 +32,7 @@ type Config struct {
 	// As in nccl-tests, "all" does not include the ops and, or and xor.
 	DTypes []string `json:"dtypes"`
 	Ops    []string `json:"ops"`
-	// Root is the root of a broadcast or a reduce. AllRoots gives every rank a turn instead.
+	// Root is the root of a collective that has one. AllRoots gives every rank a turn instead.
 	Root     int  `json:"root"`
 	AllRoots bool `json:"all_roots,omitempty"`
 	// Ranks defaults to one per device, and at least 2. Under a launcher it is the ranks of each process: 0 or 1.
@@ -223,19 +222,19 @@ func (c Config) resolveUpTo(mostRanks int) (settings, error) {
 }
 
 // collectives returns each name of the list once.
-func (c *Config) collectives() (names []collective) {
+func (c *Config) collectives() (names []string) {
 	for name := range strings.SplitSeq(c.Collective, ",") {
 		// More names than there are collectives already hold an unknown one.
-		if len(names) <= len(allBenchmarks) && !slices.Contains(names, collective(name)) {
-			names = append(names, collective(name))
+		if len(names) <= len(benchmarks()) && !slices.Contains(names, name) {
+			names = append(names, name)
 		}
 	}
 	return names
 }
 
 // only returns the settings of one collective of the list.
-func (s settings) only(c collective) (_ *settings, err error) {
-	s.Collective = string(c)
+func (s settings) only(c string) (_ *settings, err error) {
+	s.Collective = c
 	s.pairings, err = s.Config.pairings()
 	return &s, err
 }
@@ -301,7 +300,7 @@ func (c *Config) checkLimits(mostRanks int) error {
 		upTo("the number of sizes", len(c.Sizes), maxSizes),
 	}
 	for _, name := range c.collectives() {
-		problems = append(problems, oneOf("collective", name, allBenchmarks...))
+		problems = append(problems, oneOf("collective", name, benchmarks()...))
 	}
 	if c.HostTime && c.Replays > 0 {
 		problems = append(problems, errors.New("--host-time: times calls that use no graph, so it needs --cudagraph 0"))

@@ -7,6 +7,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
 // subject is a library that is being measured, here or in a worker process. Its
@@ -37,7 +38,7 @@ type driver struct {
 	rounds         uint64           // seeds the data of the next check
 	normKernels    []*device.Kernel // by slot
 	normThreads    int
-	normTerms      patterns // apart from the team's, which have another number of terms
+	normTerms      reference.Cache // apart from the team's, which have another number of terms
 }
 
 // arena is a rank's memory, as bytes and as the workload's elements.
@@ -76,13 +77,13 @@ func newDriver(ctx context.Context, t *team, l library, alloc allocator, arenaBy
 // place returns a call's buffers, laid out in place as NCCL requires.
 func (p bufferPair) place(w *workload, rank int, m mode, slot int) (dst, src cftdev.Buffer) {
 	cut := func(b cftdev.Buffer, first, count int) cftdev.Buffer { return w.cut(b, slot, first, count) }
-	in, out := w.counts()
+	in, out := w.Counts()
 	switch {
 	case m != inPlace:
 		return cut(p.receive, 0, out), cut(p.send, 0, in)
-	case w.Collective == allGather:
+	case in < out:
 		return cut(p.receive, 0, out), cut(p.receive, rank*in, in)
-	case w.Collective == reduceScatter:
+	case out < in:
 		return cut(p.receive, rank*out, out), cut(p.receive, 0, in)
 	default:
 		return cut(p.receive, 0, out), cut(p.receive, 0, in)
@@ -91,7 +92,7 @@ func (p bufferPair) place(w *workload, rank int, m mode, slot int) (dst, src cft
 
 // cut returns count of the workload's elements from a slot of b, whatever b's own type.
 func (w *workload) cut(b cftdev.Buffer, slot, first, count int) cftdev.Buffer {
-	size := w.dtype.Size()
+	size := w.DType.Size()
 	from, unit := slot*w.slotBytes()+(w.Unalign+first)*size, b.DType().Size()
 	return b.Slice(from/unit, (from+count*size)/unit)
 }
@@ -120,7 +121,7 @@ func (d *driver) prepare(ctx context.Context, w workload) (map[mode]int, error) 
 			return nil, err
 		}
 	}
-	if w.Collective == rmsNorm {
+	if w.Benchmark == rmsNorm {
 		return wrong, d.fillForTiming(ctx)
 	}
 	return wrong, nil
@@ -145,14 +146,14 @@ func (d *driver) addLoops(ctx context.Context, m mode) error {
 func (d *driver) warmUp(ctx context.Context) error {
 	ctx, cancel := procgroup.WithTimeout(ctx, d.w.Timeout)
 	defer cancel()
-	p := d.team.patterns.get(d.w, 0)
+	p := d.team.patterns.Get(d.w.Call, d.w.Seed, 0)
 	err := d.team.each(ctx, func(ctx context.Context, r *rank) error {
 		a := &d.arenas[r.slot]
 		var sendErr, receiveErr error
-		a.typed.send, sendErr = retype(r, a.raw.send, d.w.dtype)
-		a.typed.receive, receiveErr = retype(r, a.raw.receive, d.w.dtype)
+		a.typed.send, sendErr = retype(r, a.raw.send, d.w.element.dtype)
+		a.typed.receive, receiveErr = retype(r, a.raw.receive, d.w.element.dtype)
 		return errors.Join(sendErr, receiveErr,
-			fill(r, a.raw.send.Slice(0, d.w.arenaBytes()), p.inputs[r.index]), r.stream.Sync(ctx))
+			fill(r, a.raw.send.Slice(0, d.w.arenaBytes()), p.Inputs[r.index]), r.stream.Sync(ctx))
 	})
 	if err != nil {
 		return err

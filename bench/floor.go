@@ -7,21 +7,25 @@ import (
 
 	"github.com/weft-gpu/weft/bench/internal/probes"
 	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// floorShape returns how many ranks a rank of the floor reads and writes.
-func floorShape(c collective, ranks int) (sources, destinations int) {
-	switch c {
-	case allGather, broadcast:
-		return 1, ranks
-	case reduceScatter, reduce:
-		return ranks, 1
-	case allToAll:
+// floorShape returns how many ranks a rank of the floor reads and writes. With no destinations it writes what it read
+// side by side in its own output.
+func floorShape(c plan.Collective, ranks int) (sources, destinations int) {
+	in, out := c.Input(), c.Output()
+	if in.PerRank && out.PerRank {
 		return ranks, 0
-	default:
-		return ranks, ranks
 	}
+	sources, destinations = 1, ranks
+	if c.Reduces() {
+		sources = ranks
+	}
+	if in.PerRank || out.RootOnly {
+		destinations = 1
+	}
+	return sources, destinations
 }
 
 // openFloor adds the bounds: the floor, on a GPU at two widths, and on one device a copy.
@@ -30,9 +34,9 @@ func (s *sweep) openFloor(ctx context.Context, arenaBytes int) (err error) {
 		s.openNormBounds()
 		return nil
 	}
-	f := floor{kernels: map[collective][]*device.Kernel{}, threads: probes.FloorThreads}
-	for _, c := range s.collectives() {
-		name := fmt.Sprintf("floor of %s on %d ranks", c, s.Ranks)
+	f := floor{threads: probes.FloorThreads}
+	for _, benchmark := range s.collectives() {
+		c, name := collectiveOf(benchmark), fmt.Sprintf("floor of %s on %d ranks", benchmark, s.Ranks)
 		if f.kernels[c], err = s.team.load(ctx, name, probes.Floor(floorShape(c, s.Ranks))); err != nil {
 			return err
 		}
@@ -92,8 +96,8 @@ func (s *sweep) mapFloor(ctx context.Context, f *floor, arenaBytes int) (_ []are
 
 // floor launches floor.cu. It is a bound on a collective's time, not a collective.
 type floor struct {
-	kernels       map[collective][]*device.Kernel // by rank
-	send, receive []device.Ptr                    // each rank's arena, as every rank reaches it
+	kernels       [plan.CollectiveLimit][]*device.Kernel // by collective and rank
+	send, receive []device.Ptr                           // each rank's arena, as every rank reaches it
 	ctas, threads int
 }
 
@@ -123,16 +127,16 @@ func (f *floor) share(w *workload, rank int) probes.FloorArgs {
 	for peer := range w.Ranks {
 		args.Sources[peer], args.Destinations[peer] = f.send[peer]+share, f.receive[peer]+share
 	}
-	switch w.Collective {
-	case allGather:
-		args.Sources[0] = f.send[rank]
-	case reduceScatter, allToAll:
-		args.Destinations[0] = f.receive[rank]
-	case broadcast:
+	in, out := w.Collective.Input(), w.Collective.Output()
+	if in.RootOnly {
 		args.Sources[0] = args.Sources[w.Root]
-	case reduce:
+	} else if out.PerRank && !in.PerRank { // The share is the rank's whole input.
+		args.Sources[0] = f.send[rank]
+	}
+	if out.RootOnly {
 		args.Destinations[0] = args.Destinations[w.Root]
-	case allReduce, rmsNorm:
+	} else if in.PerRank {
+		args.Destinations[0] = f.receive[rank]
 	}
 	return args
 }

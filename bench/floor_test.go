@@ -4,12 +4,14 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/bench/internal/probes"
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/sys/nccl"
@@ -48,9 +50,9 @@ func TestProbesCompile(t *testing.T) {
 		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
 			t.Run(fmt.Sprint(library.Version(), " ", target), func(t *testing.T) {
 				for _, shape := range []struct {
-					collective collective
+					collective plan.Collective
 					ranks      int
-				}{{allReduce, 2}, {allReduce, 8}, {allReduce, maxRanks}, {allGather, 8}, {reduceScatter, 3}, {allToAll, 3}, {allToAll, maxRanks}} {
+				}{{plan.AllReduce, 2}, {plan.AllReduce, 8}, {plan.AllReduce, maxRanks}, {plan.AllGather, 8}, {plan.ReduceScatter, 3}, {plan.AllToAll, 3}, {plan.AllToAll, maxRanks}} {
 					ptx, _ := compile(t, library, target, probes.Floor(floorShape(shape.collective, shape.ranks)))
 					assert.Regexp(t, `ld\.global\.(v4\..32|v2\..64)`, ptx, shape)
 				}
@@ -77,14 +79,14 @@ func TestProbesCompile(t *testing.T) {
 // The host orders the ranks during a check, and then the floor is a correct int32 sum.
 func TestFloorMovesEveryByte(t *testing.T) {
 	config := Config{
-		Collective: "allreduce,allgather,reducescatter,broadcast,reduce,alltoall", Ranks: 3, Root: 1, DTypes: []string{"int32"},
+		Collective: strings.Join(allCollectives, ","), Ranks: 3, Root: 1, DTypes: []string{"int32"},
 		Devices: []string{testdev.Open(t).Info().ID}, Sizes: []int{1000, chunkBytes + 1000}, Calls: 1, Replays: 1, Floor: true,
 	}
 	settings, err := config.resolve()
 	require.NoError(t, err)
 	s := &sweep{settings: settings}
 	require.NoError(t, s.open(t.Context()))
-	require.Len(t, s.rows, 12)
+	require.Len(t, s.rows, 2*len(allCollectives))
 	for _, w := range s.rows {
 		w.Modes = []mode{outOfPlace}
 		for _, floor := range s.contenders[1 : len(s.contenders)-1] {
@@ -106,7 +108,7 @@ func TestComparisonWithRealNCCL(t *testing.T) {
 		testdev.Skip(t, testdev.NCCL, err.Error())
 	}
 	results, output, err := runSweep(t, Config{
-		Collective: string(allReduce), Ranks: 2, Sizes: []int{4096}, DTypes: []string{"all"}, Ops: everyOp,
+		Collective: allReduce, Ranks: 2, Sizes: []int{4096}, DTypes: []string{"all"}, Ops: everyOp,
 		Calls: 2, Checks: 1, Replays: 1, NCCL: &NCCLConfig{Worker: standIn("nccl")},
 	})
 	require.NoError(t, err, output)

@@ -47,7 +47,7 @@ func (c *Config) checkJob(processes int) error {
 			problems = append(problems, errors.New(reason))
 		}
 	}
-	hasRoot := slices.ContainsFunc(c.collectives(), collective.hasRoot)
+	hasRoot := slices.ContainsFunc(c.collectives(), func(name string) bool { return collectiveOf(name).Rooted() })
 	refuse(hasRoot && c.Root >= processes, fmt.Sprintf("--root: %d is not one of the %d ranks, which count from 0", c.Root, processes))
 	refuse(len(c.Devices) > 1 && slices.Contains(c.Devices, "auto"), errAutoInList.Error())
 	const instead = "; run it with -g and no launcher"

@@ -109,15 +109,3 @@ func TestHeaderAndConditionsLabelSharedGPUs(t *testing.T) {
 	assert.NotContains(t, alone, "process")
 	assert.Contains(t, results.conditions(), "a process per rank, on 2 hosts; time-sliced without MPS")
 }
-
-func TestPatternsServeTheLargestJob(t *testing.T) {
-	pairings, err := (&Config{Collective: string(allReduce), DTypes: []string{"all"}, Ops: everyOp}).pairings()
-	require.NoError(t, err)
-	for _, pair := range pairings {
-		for _, ranks := range []int{64, maxJobRanks} {
-			w := testWorkload(t, allReduce, pair.elementType.name, pair.reduction.name, ranks, 100)
-			p := newPattern(w, 1)
-			assert.Equal(t, 100, p.countWrong([]byte(strings.Repeat("\xff", len(p.reduced))), p.reduced), "%s %s", w.DType, w.Op)
-		}
-	}
-}

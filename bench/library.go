@@ -9,7 +9,9 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 	"github.com/weft-gpu/weft/internal/sys/nccl"
 )
 
@@ -83,21 +85,11 @@ func (l *weftLibrary) alloc(ctx context.Context, r *rank, bytes int) (cftdev.Buf
 }
 
 func (l *weftLibrary) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
-	comm, op := l.comms[r.slot], w.reduction.opOf(r.index)
-	switch w.Collective {
-	case allGather:
-		return comm.AllGather(r.stream, dst, src)
-	case reduceScatter:
-		return comm.ReduceScatter(r.stream, dst, src, op)
-	case broadcast:
-		return comm.Broadcast(r.stream, dst, src, w.Root)
-	case reduce:
-		return comm.Reduce(r.stream, dst, src, op, w.Root)
-	case allToAll:
-		return comm.AllToAll(r.stream, dst, src)
-	default:
-		return comm.AllReduce(r.stream, dst, src, op)
+	op := w.reduction.op
+	if w.Op == reference.ScaledSum {
+		op = collectives.ScaledSum(float64(w.Op.Scale(r.index)))
 	}
+	return l.comms[r.slot].Collective(r.stream, w.Collective, dst, src, op, w.Root)
 }
 
 func (l *weftLibrary) fused(r *rank, dst, src cftdev.Buffer, norm collectives.RMSNorm) error {
@@ -125,6 +117,7 @@ func (l *weftLibrary) close() error {
 type ncclLibrary struct {
 	nccl    *nccl.Library
 	comms   []*nccl.Comm
+	calls   [plan.CollectiveLimit]*nccl.Collective
 	windows bool
 	// scaledSums holds the ops that each rank has made for mulsum.
 	scaledSums []map[nccl.DataType]nccl.Op
@@ -144,6 +137,9 @@ func openNCCL(ctx context.Context, t *team, spec *workerSpec) (*driver, error) {
 		return nil, err
 	}
 	l := &ncclLibrary{nccl: loaded, comms: make([]*nccl.Comm, len(t.ranks)), windows: spec.Windows}
+	for _, c := range plan.DataCollectives() {
+		l.calls[c] = loaded.Collective(c.String(), c.Reduces(), c.Rooted())
+	}
 	for range t.ranks {
 		l.scaledSums = append(l.scaledSums, map[nccl.DataType]nccl.Op{})
 	}
@@ -175,39 +171,25 @@ func (l *ncclLibrary) alloc(_ context.Context, r *rank, bytes int) (cftdev.Buffe
 }
 
 func (l *ncclLibrary) op(rank int, w *workload) (op nccl.Op, err error) {
-	if w.Op != scaledSum {
+	if w.Op != reference.ScaledSum {
 		return w.reduction.nccl, nil
 	}
-	op, made := l.scaledSums[rank][w.nccl]
+	op, made := l.scaledSums[rank][w.element.nccl]
 	if !made {
-		if op, err = l.comms[rank].PreMulSum(w.appendQuotient(nil, w.reduction.scale(rank), 1), w.nccl); err == nil {
-			l.scaledSums[rank][w.nccl] = op
+		if op, err = l.comms[rank].PreMulSum(reference.AppendQuotient(nil, w.DType, w.Op.Scale(rank), 1), w.element.nccl); err == nil {
+			l.scaledSums[rank][w.element.nccl] = op
 		}
 	}
 	return op, err
 }
 
 func (l *ncclLibrary) enqueue(r *rank, w *workload, dst, src cftdev.Buffer) error {
-	comm, stream := l.comms[r.slot], nccl.Stream(r.stream.Handle())
-	to, from := nccl.Ptr(dst.Ptr()), nccl.Ptr(src.Ptr())
 	op, err := l.op(r.index, w)
 	if err != nil {
 		return err
 	}
-	switch w.Collective {
-	case allGather:
-		return comm.AllGather(stream, to, from, w.Count, w.nccl)
-	case reduceScatter:
-		return comm.ReduceScatter(stream, to, from, w.Count, w.nccl, op)
-	case broadcast:
-		return comm.Broadcast(stream, to, from, w.Count, w.nccl, w.Root)
-	case reduce:
-		return comm.Reduce(stream, to, from, w.Count, w.nccl, op, w.Root)
-	case allToAll:
-		return comm.AllToAll(stream, to, from, w.Count, w.nccl)
-	default:
-		return comm.AllReduce(stream, to, from, w.Count, w.nccl, op)
-	}
+	return l.comms[r.slot].Enqueue(l.calls[w.Collective], nccl.Stream(r.stream.Handle()),
+		nccl.Ptr(dst.Ptr()), nccl.Ptr(src.Ptr()), w.Count, w.element.nccl, op, w.Root)
 }
 
 func (l *ncclLibrary) wait(ctx context.Context, r *rank) error {

@@ -85,15 +85,15 @@ func (r *Results) validate() error {
 }
 
 func (r *Row) validate(mostRanks int) error {
-	dtype, typeErr := find("dtype", elementTypes(), r.DType)
+	dtype, typeErr := find("dtype", elementTypes, r.DType)
 	r.DType, r.Op = dtype.name, strings.ToLower(r.Op)
 	opErr := oneOf("op", r.Op, "none")
-	if collective(r.Collective).reduces() {
-		_, opErr = find("op", reductions(), r.Op)
+	if collectiveOf(r.Collective).Reduces() {
+		_, opErr = find("op", reductions, r.Op)
 	}
-	err := cmp.Or(oneOf("collective", collective(r.Collective), allBenchmarks...), typeErr, opErr,
+	err := cmp.Or(oneOf("collective", r.Collective, benchmarks()...), typeErr, opErr,
 		within("bytes", r.Bytes, 0, maxBytes), within("count", r.Count, min(r.Bytes, 1), r.Bytes), within("root", r.Root, noRoot, mostRanks-1))
-	if collective(r.Collective) == rmsNorm {
+	if r.Collective == rmsNorm {
 		err = cmp.Or(err, within("hidden", r.Hidden, 1, maxHidden), within("tokens", r.Tokens, 1, maxTokens),
 			within("count", r.Count, r.Hidden*r.Tokens, r.Hidden*r.Tokens))
 	} else if r.Hidden != 0 || r.Tokens != 0 {

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
@@ -86,7 +87,7 @@ func TestLongOutputsAreCheckedThroughout(t *testing.T) {
 		}
 	}
 	// A fault in every period leaves the output periodic.
-	for want, fault := range map[string]func(library) library{"2": overwrite(elements-1, 1), "34": overwrite(5, patternPeriod)} {
+	for want, fault := range map[string]func(library) library{"2": overwrite(elements-1, 1), "34": overwrite(5, reference.LongPeriod)} {
 		config := smallConfig(allReduce)
 		config.Devices, config.Ranks, config.Sizes = []string{testdev.Open(t).Info().ID}, 1, []int{4 * elements}
 		config.hooks.wrapWeft = fault
@@ -122,7 +123,7 @@ func TestLeadInsAreShortAtLargeSizes(t *testing.T) {
 
 func TestBesideCompute(t *testing.T) {
 	testdev.RequireGPU(t)
-	config := Config{Collective: string(allReduce), Ranks: 4, MaxCTAs: 4, Sizes: []int{1 << 20}, Replays: 1, BesideCompute: true}
+	config := Config{Collective: allReduce, Ranks: 4, MaxCTAs: 4, Sizes: []int{1 << 20}, Replays: 1, BesideCompute: true}
 	results, output, err := runSweep(t, config)
 	require.NoError(t, err)
 	dev := results.Devices[0]
@@ -149,4 +150,24 @@ func TestComputeLeavesAnSMForEveryCTA(t *testing.T) {
 	results.Devices[0].Multiprocessors, results.Devices[0].ComputeSMs = 132, left
 	assert.Contains(t, printed(func(r *report) { r.header(results, "") }), "kernel fills 68 of the 132 SMs of cuda:0")
 	assert.Equal(t, "A=1 NCCL_CGA_CLUSTER_SIZE=0", strings.Join(withoutClusters([]string{"NCCL_CGA_CLUSTER_SIZE=4", "A=1"}), " "))
+}
+
+func testWorkload(t *testing.T, c string, dtype, op string, ranks, count int) *workload {
+	t.Helper()
+	w := &workload{Call: reference.Call{Ranks: ranks, Count: count}, Benchmark: c, TypeName: dtype, OpName: op, Calls: 1}
+	require.NoError(t, w.resolve())
+	return w
+}
+
+func TestRotationCoversTheCacheOrNeverRepeats(t *testing.T) {
+	w := testWorkload(t, allReduce, "float", "sum", 2, 0)
+	w.Calls, w.Unalign, w.RotationBytes = 100, 3, 100<<20
+	for size := 4; size < w.RotationBytes; size *= 3 {
+		w.setSize(size)
+		slots := w.rotatingSlots()
+		assert.True(t, slots == w.Calls || slots*w.slotBytes() >= w.RotationBytes, "%d bytes", size)
+		assert.GreaterOrEqual(t, w.slotBytes(), size+3*4)
+	}
+	w.setSize(w.RotationBytes)
+	assert.Zero(t, w.rotatingSlots())
 }

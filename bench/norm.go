@@ -11,6 +11,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
 const (
@@ -47,7 +48,7 @@ func normRoleOf(subject string) normRole {
 // fusedCall is AllReduceRMSNorm on a rank.
 type fusedCall func(r *rank, dst, src cftdev.Buffer, norm collectives.RMSNorm) error
 
-func (c *Config) isNorm() bool { return c.Collective == string(rmsNorm) }
+func (c *Config) isNorm() bool { return c.Collective == rmsNorm }
 
 func (c *Config) fillNormDefaults() {
 	hidden, tokens := []int{4096, 8192}, []int{1, 2, 4, 8, 16, 32, 64, 128, 256}
@@ -117,7 +118,7 @@ func (s *sweep) openNormBounds() {
 
 // normOperands returns the second halves of a slot: the weight follows src, and the residual follows dst.
 func (p bufferPair) normOperands(w *workload, slot int) collectives.RMSNorm {
-	first := w.bufferBytes() / w.dtype.Size()
+	first := w.bufferBytes() / w.DType.Size()
 	return collectives.RMSNorm{
 		Residual: w.cut(p.receive, slot, first, w.Count), Weight: w.cut(p.send, slot, first, w.Hidden), Epsilon: normEpsilon,
 	}
@@ -128,10 +129,10 @@ func (d *driver) loadNorm(ctx context.Context) (err error) {
 	if w.Norm != normAfter && w.Norm != normAlone {
 		return nil
 	}
-	ragged := (w.Hidden|w.Unalign)*w.dtype.Size()%probes.UnitBytes != 0
-	source := probes.Norm(device.DType(w.dtype), w.Hidden, ragged)
+	ragged := (w.Hidden|w.Unalign)*w.DType.Size()%probes.UnitBytes != 0
+	source := probes.Norm(w.DType, w.Hidden, ragged)
 	d.normThreads = source.Threads
-	d.normKernels, err = d.team.load(ctx, fmt.Sprintf("norm of %d x %s (ragged: %t)", w.Hidden, w.DType, ragged), source)
+	d.normKernels, err = d.team.load(ctx, fmt.Sprintf("norm of %d x %s (ragged: %t)", w.Hidden, w.TypeName, ragged), source)
 	return err
 }
 
@@ -148,7 +149,7 @@ func (d *driver) enqueueNorm(r *rank, dst, src cftdev.Buffer, norm collectives.R
 	}
 	args := probes.NormArgs{
 		Input: device.Ptr(src.Ptr()), Residual: device.Ptr(norm.Residual.Ptr()), Weight: device.Ptr(norm.Weight.Ptr()), Output: device.Ptr(dst.Ptr()),
-		Epsilon: norm.Epsilon, Rows: uint32(w.tokens()), Hidden: uint32(w.Hidden), Format: probes.NormFormat(device.DType(w.dtype)),
+		Epsilon: norm.Epsilon, Rows: uint32(w.tokens()), Hidden: uint32(w.Hidden), Format: probes.NormFormat(w.DType),
 	}
 	// CTAs that started early and waited could keep a peer's AllReduce off a shared GPU. These cannot: NCCL's
 	// kernels admit the next one only by ending, and from then on the norm waits for no other rank.
@@ -163,9 +164,9 @@ func (d *driver) enqueueNorm(r *rank, dst, src cftdev.Buffer, norm collectives.R
 // of its last place, and with such inputs and weights that happens within the range of float16, even in place.
 func (d *driver) fillForTiming(ctx context.Context) error {
 	const period, steps, divisor = 8191, 8, 8192
-	tile := make([]byte, 0, period*d.w.dtype.Size())
+	tile := make([]byte, 0, period*d.w.DType.Size())
 	for i := range int64(period) {
-		tile = d.w.appendQuotient(tile, (1+i%steps)*(1-i%3%2*2), divisor)
+		tile = reference.AppendQuotient(tile, d.w.DType, (1+i%steps)*(1-i%3%2*2), divisor)
 	}
 	return d.team.each(ctx, func(ctx context.Context, r *rank) error {
 		raw, bytes := d.arenas[r.slot].raw, d.w.arenaBytes()

@@ -13,11 +13,12 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func normConfig(hidden int, tokens ...int) Config {
-	return Config{Collective: string(rmsNorm), Devices: []string{"cpu"}, Hidden: []int{hidden}, Tokens: tokens, Calls: 1}
+	return Config{Collective: rmsNorm, Devices: []string{"cpu"}, Hidden: []int{hidden}, Tokens: tokens, Calls: 1}
 }
 
 // On a GPU this is also the test of norm.cu.
@@ -74,7 +75,7 @@ func TestTheResidualStopsGrowing(t *testing.T) {
 		require.NoError(t, cftdev.Download(r.stream, residuals[i][:], d.arenas[0].raw.normOperands(d.w, 0).Residual))
 	}
 	assert.Equal(t, residuals[0], residuals[1])
-	assert.InDelta(t, 2, math.Abs(d.w.decodeFloat(residuals[1][14:])), 1)
+	assert.InDelta(t, 2, math.Abs(reference.DecodeFloat(d.w.DType, residuals[1][14:])), 1)
 	require.NoError(t, s.close())
 }
 

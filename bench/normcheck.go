@@ -5,8 +5,9 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
+	"slices"
 
-	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
 // normSlack is the relative error allowed for a norm's arithmetic in float32, before its one rounding.
@@ -14,9 +15,9 @@ const normSlack = 2e-5
 
 // normPattern is the data of one checked call of rmsnorm. The residual is one more term of an exact sum.
 type normPattern struct {
-	*pattern
+	pattern
 	weight []byte
-	// sums and weights are the values of reduced and of weight.
+	// sums and weights are the values of the expected residual and of weight.
 	sums, weights []float64
 }
 
@@ -26,47 +27,40 @@ func (d *driver) normPattern(round uint64) *normPattern {
 		terms.Ranks = 1
 	}
 	terms.Ranks++
-	p := &normPattern{pattern: d.normTerms.get(&terms, round)}
+	p := &normPattern{pattern: pattern{d.normTerms.Get(terms.Call, terms.Seed, round), &terms}}
 	random := rand.New(rand.NewPCG(terms.Seed, round))
 	for range terms.Hidden {
 		sixteenths := 8 + random.Int64N(16)
-		p.weight, p.weights = terms.appendQuotient(p.weight, sixteenths, 16), append(p.weights, float64(sixteenths)/16)
+		p.weight, p.weights = reference.AppendQuotient(p.weight, p.DType, sixteenths, 16), append(p.weights, float64(sixteenths)/16)
 	}
-	for at := 0; at < len(p.reduced); at += terms.dtype.Size() {
-		p.sums = append(p.sums, terms.decodeFloat(p.reduced[at:]))
+	for sum := range slices.Chunk(p.Tile(0, 0), p.DType.Size()) {
+		p.sums = append(p.sums, reference.DecodeFloat(p.DType, sum))
 	}
 	return p
 }
 
 func (p *normPattern) stage(r *rank, raw bufferPair, m mode) error {
 	dst, src := raw.place(p.w, r.index, m, 0)
-	norm, residual := raw.normOperands(p.w, 0), len(p.inputs)-1
-	return errors.Join(fill(r, dst, poisonTile()), fill(r, src, p.inputs[r.index%residual]),
-		fill(r, norm.Residual, p.inputs[residual]), fill(r, norm.Weight, p.weight))
+	norm, residual := raw.normOperands(p.w, 0), len(p.Inputs)-1
+	return errors.Join(fill(r, dst, reference.Poison()), fill(r, src, p.Inputs[r.index%residual]),
+		fill(r, norm.Residual, p.Inputs[residual]), fill(r, norm.Weight, p.weight))
 }
 
 // verify counts the wrong elements of the residual and of the output.
 func (p *normPattern) verify(ctx context.Context, r *rank, raw bufferPair, m mode) (int, error) {
-	wrong, err := verify(ctx, r, raw.normOperands(p.w, 0).Residual, p.pattern, m)
+	wrong, err := p.countWrong(ctx, r, raw.normOperands(p.w, 0).Residual, p.Tile(0, 0))
 	if err != nil {
 		return 0, err
 	}
 	dst, _ := raw.place(p.w, r.index, m, 0)
 	rowBytes := len(p.weight)
-	step := chunkBytes / rowBytes * rowBytes
-	for at := 0; at < dst.Len(); at += step {
-		if ctx.Err() != nil {
-			return 0, context.Cause(ctx)
-		}
-		chunk := r.host[:min(step, dst.Len()-at)]
-		if err := cftdev.Download(r.stream, chunk, dst.Slice(at, at+len(chunk))); err != nil {
-			return 0, err
-		}
+	n, err := countOnHost(ctx, r, dst, rowBytes, func(chunk []byte, at int) (n int) {
 		for first := 0; first < len(chunk); first += rowBytes {
-			wrong += p.countWrongInRow(chunk[first:], (at+first)/rowBytes)
+			n += p.countWrongInRow(chunk[first:], (at+first)/rowBytes)
 		}
-	}
-	return wrong, nil
+		return n
+	})
+	return wrong + n, err
 }
 
 func (p *normPattern) countWrongInRow(got []byte, row int) (wrong int) {
@@ -81,10 +75,10 @@ func (p *normPattern) countWrongInRow(got []byte, row int) (wrong int) {
 		squares += sumAt(column) * sumAt(column)
 	}
 	factor := 1 / math.Sqrt(squares/float64(len(p.weights))+normEpsilon)
-	tolerance, size := math.Ldexp(1, -p.w.precision)+normSlack, p.w.dtype.Size()
+	tolerance, size := math.Ldexp(1, -reference.Precision(p.DType))+normSlack, p.DType.Size()
 	for column, weight := range p.weights {
 		want := sumAt(column) * factor * weight
-		if math.Abs(p.w.decodeFloat(got[column*size:])-want) > tolerance*math.Abs(want) {
+		if math.Abs(reference.DecodeFloat(p.DType, got[column*size:])-want) > tolerance*math.Abs(want) {
 			wrong++
 		}
 	}

@@ -17,10 +17,10 @@ type pairing struct {
 
 // pairings leaves out what cannot go together if either list holds "all", and otherwise refuses it.
 func (c *Config) pairings() ([]pairing, error) {
-	knownTypes, knownOps := elementTypes(), reductions()
+	knownTypes, knownOps := elementTypes, reductions
 	if c.isNorm() {
 		knownOps = knownOps[:1]
-		knownTypes = slices.DeleteFunc(knownTypes, func(t elementType) bool {
+		knownTypes = slices.DeleteFunc(slices.Clone(knownTypes), func(t elementType) bool {
 			return t.dtype != cftdev.Float32 && t.dtype != cftdev.Float16 && t.dtype != cftdev.BFloat16
 		})
 	}
@@ -30,8 +30,8 @@ func (c *Config) pairings() ([]pairing, error) {
 	if err := errors.Join(typeErr, opErr); err != nil {
 		return nil, err
 	}
-	if !collective(c.Collective).reduces() {
-		ops = reductions()[:1] // more ops would repeat the rows
+	if !collectiveOf(c.Collective).Reduces() {
+		ops = reductions[:1] // more ops would repeat the rows
 	}
 	var pairings []pairing
 	for _, t := range types {
@@ -56,7 +56,7 @@ func (c *Config) sweepsAll() bool {
 func (s *settings) dropUnserved() (reasons []string, err error) {
 	refusal := func(dtype cftdev.DType, op collectives.Op) error {
 		_, err := collectives.Preview(collectives.Scenario{
-			Collective: collective(s.Collective).planned(), Ranks: s.Ranks, DType: dtype, Op: op, Count: 1,
+			Collective: collectiveOf(s.Collective), Ranks: s.Ranks, DType: dtype, Op: op, Count: 1,
 		}, s.choices()...)
 		return err
 	}

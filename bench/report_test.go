@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/weft-gpu/weft/collectives/plan"
 )
 
 // madeUpRow has a series per entry of times. A subject that ends in "/r" is rotating.
@@ -72,15 +74,15 @@ func TestHeaderSaysWhenMultimemIsEmulated(t *testing.T) {
 func TestBandwidthColumns(t *testing.T) {
 	row := madeUpRow(1_000_000, map[string]float64{subjectWeft: 10})
 	row.Series = append(row.Series, Series{Subject: subjectWeft, Mode: string(inPlace), Median: 20, Wrong: new(3)})
-	for c, want := range map[collective]string{
-		allReduce: "10.00 100.00 150.00 0 20.00 50.00 75.00 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 112.5\n",
-		allGather: "10.00 100.00 75.00 0 20.00 50.00 37.50 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 56.25\n",
-		allToAll:  "10.00 100.00 75.00 0 20.00 50.00 37.50 3\n",
-		broadcast: "10.00 100.00 100.00 0 20.00 50.00 50.00 3\n",
-		reduce:    "10.00 100.00 100.00 0 20.00 50.00 50.00 3\n",
+	for c, want := range map[plan.Collective]string{
+		plan.AllReduce: "10.00 100.00 150.00 0 20.00 50.00 75.00 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 112.5\n",
+		plan.AllGather: "10.00 100.00 75.00 0 20.00 50.00 37.50 3\n# Out of bounds values : 3 FAILED\n# Avg bus bandwidth : 56.25\n",
+		plan.AllToAll:  "10.00 100.00 75.00 0 20.00 50.00 37.50 3\n",
+		plan.Broadcast: "10.00 100.00 100.00 0 20.00 50.00 50.00 3\n",
+		plan.Reduce:    "10.00 100.00 100.00 0 20.00 50.00 50.00 3\n",
 	} {
 		assert.Contains(t, printed(func(r *report) {
-			r.row(&row, c.busFactor(4))
+			r.row(&row, c.BusFactor(4))
 			r.closing(sharedGPUResults(row))
 		}), want)
 	}

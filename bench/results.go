@@ -124,10 +124,10 @@ func percentile(times []float64, percent int) float64 {
 }
 
 // only returns the part of the results that is about one collective.
-func (r *Results) only(c collective) *Results {
+func (r *Results) only(c string) *Results {
 	part := *r
-	part.Config.Collective = string(c)
-	part.Rows = slices.DeleteFunc(slices.Clone(r.Rows), func(row Row) bool { return row.Collective != string(c) })
+	part.Config.Collective = c
+	part.Rows = slices.DeleteFunc(slices.Clone(r.Rows), func(row Row) bool { return row.Collective != c })
 	return &part
 }
 

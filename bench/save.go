@@ -68,7 +68,7 @@ func (r *Results) writeCSV(out io.Writer) error {
 			}
 			records = append(records, []string{
 				row.Collective, strconv.Itoa(row.Bytes), strconv.Itoa(row.Count), row.DType, row.Op, strconv.Itoa(row.Root), s.Subject, s.Mode,
-				number(s.Median), number(bandwidth), number(bandwidth * collective(row.Collective).busFactor(r.Config.Ranks)),
+				number(s.Median), number(bandwidth), number(bandwidth * collectiveOf(row.Collective).BusFactor(r.Config.Ranks)),
 				number(s.P50), number(s.P99), wrong, strconv.Itoa(r.Config.Ranks), strconv.Itoa(r.Config.MaxCTAs), layout, conditions,
 				hidden, tokens,
 			})

@@ -93,7 +93,7 @@ func (s *Study) add(c Curve, row *Row) {
 		return other.CTAs == c.CTAs && other.Case == c.Case && other.Layout == c.Layout
 	})
 	if at < 0 {
-		c.BusFactor = collective(c.Collective).busFactor(c.Ranks)
+		c.BusFactor = collectiveOf(c.Collective).BusFactor(c.Ranks)
 		at, s.Curves = len(s.Curves), append(s.Curves, c)
 	}
 	time := func(subject string) float64 {
@@ -108,7 +108,7 @@ func (s *Study) add(c Curve, row *Row) {
 }
 
 func (s *Study) sort() {
-	order := func(c Curve) int { return slices.Index(allBenchmarks, collective(c.Collective)) }
+	order := func(c Curve) int { return slices.Index(benchmarks(), c.Collective) }
 	slices.SortFunc(s.Curves, func(a, b Curve) int {
 		return cmp.Or(order(a)-order(b), cmp.Compare(a.DType, b.DType), cmp.Compare(a.Op, b.Op), a.Root-b.Root, a.Hidden-b.Hidden,
 			a.Ranks-b.Ranks, a.CTAs-b.CTAs)
@@ -121,7 +121,7 @@ func (s *Study) sort() {
 // String returns a phrase such as "reduce float sum root 1".
 func (c Case) String() string {
 	text := c.Collective + " " + c.DType
-	if collective(c.Collective).reduces() {
+	if collectiveOf(c.Collective).Reduces() {
 		text += " " + c.Op
 	}
 	if c.Hidden > 0 {

@@ -33,7 +33,7 @@ func (s span) holds(r *Row) bool {
 	return r.Bytes >= s.from && r.Bytes <= s.to && (s.tokens == 0 || r.Tokens <= s.tokens) && (s.aboveTokens == 0 || r.Tokens > s.aboveTokens)
 }
 
-func figures(c collective) []figure {
+func figures(c string) []figure {
 	if c == rmsNorm {
 		return normFigures()
 	}
@@ -102,8 +102,8 @@ func (s *Study) Summarize(out io.Writer) error {
 	line := func(cells ...string) { _, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) } // Flush reports a failure
 	line(strings.Join(s.Conditions, "; "))
 	line(`A mean is geometric, over the rows that have both times. "behind" counts those where Weft is slower by more than a tie.`)
-	for _, name := range allBenchmarks {
-		curves := slices.DeleteFunc(slices.Clone(s.Curves), func(c Curve) bool { return c.Collective != string(name) })
+	for _, name := range benchmarks() {
+		curves := slices.DeleteFunc(slices.Clone(s.Curves), func(c Curve) bool { return c.Collective != name })
 		if len(curves) > 0 {
 			line()
 			summarize(curves, line)
@@ -128,7 +128,7 @@ func summarize(curves []Curve, line func(cells ...string)) {
 		lines[0] = append(lines[0], fmt.Sprint(n, " ranks"))
 	}
 	lines[0] = append(lines[0], "behind", "worst", "at")
-	for _, f := range figures(collective(curves[0].Collective)) {
+	for _, f := range figures(curves[0].Collective) {
 		if cells := f.cells(curves, ranks); cells != nil {
 			lines = append(lines, cells)
 		}

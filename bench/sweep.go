@@ -51,9 +51,9 @@ func (s *sweep) run(ctx context.Context) error {
 	return nil
 }
 
-func (s *sweep) runRows(ctx context.Context, c collective) error {
+func (s *sweep) runRows(ctx context.Context, c string) error {
 	for _, w := range s.rows {
-		if w.Collective != c {
+		if w.Benchmark != c {
 			continue
 		}
 		if s.report.err != nil {
@@ -64,10 +64,10 @@ func (s *sweep) runRows(ctx context.Context, c collective) error {
 			return context.Cause(ctx)
 		}
 		if err != nil {
-			return fmt.Errorf("%s of %d bytes of %s: %w", w.Collective, w.bytes(), w.DType, err)
+			return fmt.Errorf("%s of %d bytes of %s: %w", c, w.bytes(), w.TypeName, err)
 		}
 		s.results.Rows = append(s.results.Rows, row)
-		s.report.row(&row, c.busFactor(w.Ranks))
+		s.report.row(&row, w.Collective.BusFactor(w.Ranks))
 	}
 	return nil
 }
@@ -76,11 +76,11 @@ func (s *sweep) runRows(ctx context.Context, c collective) error {
 func (s *sweep) ncclLacks(w *workload) string {
 	beforeHopper := func(dev Device) bool { return dev.Arch != 0 && dev.Arch < 90 }
 	switch {
-	case s.NCCL == nil || !w.Collective.reduces():
+	case s.NCCL == nil || !w.Collective.Reduces():
 		return ""
 	case w.reduction.bitwise:
 		return "NCCL has no bitwise ops"
-	case w.isFloat8() && slices.ContainsFunc(s.results.Devices, beforeHopper):
+	case w.DType.IsFloat() && w.DType.Size() == 1 && slices.ContainsFunc(s.results.Devices, beforeHopper):
 		return "NCCL reduces 8-bit floats only from sm_90 on"
 	default:
 		return ""
@@ -89,26 +89,27 @@ func (s *sweep) ncclLacks(w *workload) string {
 
 // breaksWindows reports whether NCCL's window set-ups must sit a row out. NCCL 2.32 picks a symmetric kernel for
 // these means, has none, and fails with "invalid device function".
-func breaksWindows(c collective, dtype, op string) bool {
+func breaksWindows(benchmark, dtype, op string) bool {
 	narrowFloat := func(t elementType) bool { return t.name == dtype && t.dtype.IsFloat() && t.dtype.Size() < 8 }
-	return c == allReduce && op == mean && slices.ContainsFunc(elementTypes(), narrowFloat)
+	return benchmark == "allreduce" && op == "avg" && slices.ContainsFunc(elementTypes, narrowFloat)
 }
 
 // lacksWindows reports whether NCCL ran the row, and only in its plain set-up for that reason.
 func (r *Row) lacksWindows() bool {
-	return breaksWindows(collective(r.Collective), r.DType, r.Op) && r.best(subjectNCCL, outOfPlace) != nil
+	return breaksWindows(r.Collective, r.DType, r.Op) && r.best(subjectNCCL, outOfPlace) != nil
 }
 
 // tailor returns what a subject runs of w. With no modes it sits the row out.
 func (s *sweep) tailor(name string, w workload) workload {
 	w.Modes = []mode{outOfPlace}
-	if w.Collective == rmsNorm {
-		w.Norm = normRoleOf(name)
+	copyFrom := largeBytes
+	if w.Benchmark == rmsNorm {
+		w.Norm, copyFrom = normRoleOf(name), normCopyBytes
 	}
 	switch isNCCL := strings.HasPrefix(name, subjectNCCL); {
 	case isNCCL && s.ncclLacks(&w) != "":
 		w.Modes = nil
-	case (name == subjectNCCLWindows || name == subjectNCCLWide) && breaksWindows(w.Collective, w.DType, w.Op):
+	case (name == subjectNCCLWindows || name == subjectNCCLWide) && breaksWindows(w.Benchmark, w.TypeName, w.OpName):
 		w.Modes = nil
 	case name == subjectWeft || isNCCL:
 		w.PrescalesMeans = isNCCL
@@ -128,7 +129,7 @@ func (s *sweep) tailor(name string, w workload) workload {
 		w.Modes, w.RotationBytes = []mode{onHost}, 0
 	case name == subjectUnfused || name == subjectNorm:
 		w.RotationBytes = 0
-	case name == subjectCopy && w.bytes() < w.Collective.copyFrom():
+	case name == subjectCopy && w.bytes() < copyFrom:
 		w.Modes = nil
 	default: // a bound has no result to check, and is not slowed by --unalign
 		w.Checks, w.Unalign, w.RotationBytes = 0, 0, 0
@@ -143,10 +144,10 @@ func (s *sweep) tailor(name string, w workload) workload {
 // temperature reaches them all.
 func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
 	row := Row{
-		Collective: string(w.Collective), Bytes: w.bytes(), Count: w.Count, DType: w.DType, Op: w.Op, Root: w.Root, Calls: w.Calls,
+		Collective: w.Benchmark, Bytes: w.bytes(), Count: w.Count, DType: w.TypeName, Op: w.OpName, Root: w.Root, Calls: w.Calls,
 		NCCLLacks: s.ncclLacks(&w), Hidden: w.Hidden, Tokens: w.tokens(),
 	}
-	if !w.Collective.reduces() {
+	if !w.Collective.Reduces() {
 		row.Op = "none"
 	}
 	var owners []contender // of each series

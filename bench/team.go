@@ -11,6 +11,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
 // rank is a thread with a stream of its own. One thread driving several ranks
@@ -33,7 +34,7 @@ type team struct {
 	processes *procgroup.Group // reaches the teams of other processes, if there are any
 	timeout   time.Duration    // of a wait for them
 	threads   sync.WaitGroup
-	patterns  patterns
+	patterns  reference.Cache
 	compute   []*computeLoad // by device, if repeats run beside one
 	// abort hears of a failure while other ranks may still wait for the failed one.
 	abort func(cause error)

@@ -1,84 +1,83 @@
 package bench
 
 import (
-	"encoding/binary"
-	"math"
+	"strings"
 
 	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 	"github.com/weft-gpu/weft/internal/sys/nccl"
 )
 
-// elementType is a dtype with its name in nccl-tests.
-type elementType struct {
-	name      string
-	dtype     cftdev.DType
-	nccl      nccl.DataType
-	precision int // every whole number below 2^precision is exact
-	signed    bool
+// rmsNorm names the benchmark of AllReduce, a residual add and RMSNorm.
+const rmsNorm = "rmsnorm"
+
+// noRoot is the root of a collective that has none, as nccl-tests prints it.
+const noRoot = -1
+
+// benchmarks lists the names that a sweep takes: each collective's in lower case, and then rmsnorm.
+func benchmarks() (names []string) {
+	for _, c := range plan.DataCollectives() {
+		names = append(names, strings.ToLower(c.String()))
+	}
+	return append(names, rmsNorm)
 }
 
-func elementTypes() []elementType {
-	return []elementType{
-		{"int8", cftdev.Int8, nccl.Int8, 7, true},
-		{"uint8", cftdev.Uint8, nccl.Uint8, 8, false},
-		{"int32", cftdev.Int32, nccl.Int32, 31, true},
-		{"uint32", cftdev.Uint32, nccl.Uint32, 32, false},
-		{"int64", cftdev.Int64, nccl.Int64, 62, true},
-		{"uint64", cftdev.Uint64, nccl.Uint64, 62, false},
-		{"half", cftdev.Float16, nccl.Float16, 11, true},
-		{"float", cftdev.Float32, nccl.Float32, 24, true},
-		{"double", cftdev.Float64, nccl.Float64, 53, true},
-		{"bfloat16", cftdev.BFloat16, nccl.BFloat16, 8, true},
-		{"f8e4m3", cftdev.Float8E4M3, nccl.Float8E4M3, 4, true},
-		{"f8e5m2", cftdev.Float8E5M2, nccl.Float8E5M2, 3, true},
+// collectiveOf returns the collective that a benchmark calls, or for an unknown name the invalid one.
+func collectiveOf(name string) plan.Collective {
+	if name == rmsNorm {
+		return plan.AllReduce
 	}
+	c, _ := plan.ParseCollective(name, plan.DataCollectives())
+	return c
+}
+
+// elementType is a dtype with its name in nccl-tests.
+type elementType struct {
+	name  string
+	dtype cftdev.DType
+	nccl  nccl.DataType
+}
+
+var elementTypes = []elementType{
+	{"int8", cftdev.Int8, nccl.Int8},
+	{"uint8", cftdev.Uint8, nccl.Uint8},
+	{"int32", cftdev.Int32, nccl.Int32},
+	{"uint32", cftdev.Uint32, nccl.Uint32},
+	{"int64", cftdev.Int64, nccl.Int64},
+	{"uint64", cftdev.Uint64, nccl.Uint64},
+	{"half", cftdev.Float16, nccl.Float16},
+	{"float", cftdev.Float32, nccl.Float32},
+	{"double", cftdev.Float64, nccl.Float64},
+	{"bfloat16", cftdev.BFloat16, nccl.BFloat16},
+	{"f8e4m3", cftdev.Float8E4M3, nccl.Float8E4M3},
+	{"f8e5m2", cftdev.Float8E5M2, nccl.Float8E5M2},
 }
 
 func (t elementType) names() []string { return []string{t.name, t.dtype.String()} }
 
-// ParseDType returns the dtype with a name from nccl-tests, such as "half", or from
-// [cftdev.DType.String]. It ignores case, and does not block.
-func ParseDType(name string) (cftdev.DType, error) {
-	t, err := find("dtype", elementTypes(), name)
-	return t.dtype, err
+// reduction is an op with its name in nccl-tests.
+type reduction struct {
+	name      string
+	op        collectives.Op
+	reference reference.Op
+	nccl      nccl.Op
+	// bitwise ops serve only integers, and NCCL has none.
+	bitwise bool
 }
 
-func (t elementType) isFloat8() bool { return t.dtype.IsFloat() && t.dtype.Size() == 1 }
-
-// floatLayout returns where a float's fields start, and its exponent's bias.
-func (t elementType) floatLayout() (signAt, exponentAt, bias int) {
-	signAt, exponentAt = 8*t.dtype.Size()-1, t.precision-1
-	return signAt, exponentAt, 1<<(signAt-exponentAt-1) - 1
+// reductions lists sum first.
+var reductions = []reduction{
+	{"sum", collectives.Sum, reference.Sum, nccl.Sum, false},
+	{"prod", collectives.Prod, reference.Prod, nccl.Prod, false},
+	{"max", collectives.Max, reference.Max, nccl.Max, false},
+	{"min", collectives.Min, reference.Min, nccl.Min, false},
+	{"avg", collectives.Avg, reference.Avg, nccl.Avg, false},
+	{"mulsum", collectives.ScaledSum(2), reference.ScaledSum, 0, false},
+	{"and", collectives.And, reference.And, 0, true},
+	{"or", collectives.Or, reference.Or, 0, true},
+	{"xor", collectives.Xor, reference.Xor, 0, true},
 }
 
-// appendQuotient appends n/d as one element. An integer is truncated toward zero and wraps.
-// A float is rounded to nearest even, and must be zero or in its type's normal range.
-func (t elementType) appendQuotient(tile []byte, n, d int64) []byte {
-	bits := uint64(n / d)
-	if t.dtype.IsFloat() && n != 0 {
-		signAt, exponentAt, bias := t.floatLayout()
-		bits = math.Float64bits(float64(n) / float64(d))
-		sign, magnitude := bits>>63, bits&^(1<<63)
-		if dropped := 52 - exponentAt; dropped > 0 {
-			magnitude = (magnitude + 1<<(dropped-1) - 1 + magnitude>>dropped&1) >> dropped
-		}
-		bits = sign<<signAt | (magnitude - uint64(1023-bias)<<exponentAt)
-	}
-	var word [8]byte
-	binary.LittleEndian.PutUint64(word[:], bits)
-	return append(tile, word[:t.dtype.Size()]...)
-}
-
-// decodeFloat is exact for zeros and normal numbers. It gives subnormals as tiny values,
-// and infinities and NaNs as huge ones.
-func (t elementType) decodeFloat(element []byte) float64 {
-	var word [8]byte
-	copy(word[:], element[:t.dtype.Size()])
-	signAt, exponentAt, bias := t.floatLayout()
-	bits := binary.LittleEndian.Uint64(word[:])
-	magnitude := bits &^ (1 << signAt)
-	if magnitude != 0 {
-		magnitude = (magnitude + uint64(1023-bias)<<exponentAt) << (52 - exponentAt)
-	}
-	return math.Float64frombits(bits>>signAt<<63 | magnitude)
-}
+func (r reduction) names() []string { return []string{r.name} }

@@ -113,7 +113,7 @@ func TestComparisonRunsEverySetUp(t *testing.T) {
 
 func TestNCCLSitsOutWhatItLacks(t *testing.T) {
 	config := comparisonConfig("works")
-	config.Collective, config.Root, config.Sizes = string(reduce), 1, config.Sizes[:1]
+	config.Collective, config.Root, config.Sizes = reduce, 1, config.Sizes[:1]
 	config.DTypes, config.Ops = []string{"int8"}, []string{"xor", "mulsum"}
 	results, output, err := runSweep(t, config)
 	require.NoError(t, err)

@@ -5,6 +5,10 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
 const (
@@ -34,79 +38,64 @@ func (m mode) isPlacement() bool { return m == outOfPlace || m == inPlace }
 // workload is one row of a sweep, the same for every library. It travels to the
 // workers as JSON.
 type workload struct {
-	Collective     collective
-	DType, Op      string
-	Ranks          int
-	Root           int
-	Count          int // elements; see inShares
-	Hidden         int // the length of a row of rmsnorm
-	Norm           normRole
-	Unalign        int
-	Calls, Replays int
-	Warmup, Checks int
-	Blocking       int
-	Threads        int // nccl-tests' threads in all processes, of which Average makes one time
-	Average        string
-	Seed           uint64
-	RotationBytes  int // how much memory a rotation must cover
-	Modes          []mode
-	Timeout        time.Duration
-	// PrescalesMeans says that the library multiplies each input of a mean by a rounded 1/ranks.
-	PrescalesMeans bool
+	reference.Call
+	// Benchmark, TypeName and OpName are the names that the row is printed with.
+	Benchmark, TypeName, OpName string
+	Hidden                      int // the length of a row of rmsnorm
+	Norm                        normRole
+	Unalign                     int
+	Calls, Replays              int
+	Warmup, Checks              int
+	Blocking                    int
+	Threads                     int // nccl-tests' threads in all processes, of which Average makes one time
+	Average                     string
+	Seed                        uint64
+	RotationBytes               int // how much memory a rotation must cover
+	Modes                       []mode
+	Timeout                     time.Duration
 	// FirstCallUntimed asks for a warm-up even if Warmup is 0.
 	FirstCallUntimed bool
-	elementType      `json:"-"`
+	element          elementType
 	reduction        reduction
 }
 
-// resolve fills the fields that JSON leaves out.
+// resolve fills the fields that follow from the names.
 func (w *workload) resolve() error {
 	var typeErr, opErr error
-	w.elementType, typeErr = find("dtype", elementTypes(), w.DType)
-	w.reduction, opErr = find("op", reductions(), w.Op)
+	w.element, typeErr = find("dtype", elementTypes, w.TypeName)
+	w.reduction, opErr = find("op", reductions, w.OpName)
+	w.Collective, w.DType, w.Op = collectiveOf(w.Benchmark), device.DType(w.element.dtype), w.reduction.reference
 	return errors.Join(typeErr, opErr)
 }
 
 // setSize rounds as nccl-tests does: a rank's share is a multiple of 16 bytes.
 func (w *workload) setSize(bytes int) {
-	if w.Collective.inShares() {
+	if w.Collective.PerRank() {
 		bytes = bytes / w.Ranks &^ 15
 	}
-	w.Count = bytes / w.dtype.Size()
-}
-
-// counts returns the elements that one rank gives and gets.
-func (w *workload) counts() (in, out int) {
-	switch w.Collective {
-	case allGather:
-		return w.Count, w.Count * w.Ranks
-	case reduceScatter:
-		return w.Count * w.Ranks, w.Count
-	case allToAll:
-		return w.Count * w.Ranks, w.Count * w.Ranks
-	default:
-		return w.Count, w.Count
-	}
+	w.Count = bytes / w.DType.Size()
 }
 
 // bytes is the size of the larger buffer.
-func (w *workload) bytes() int { return max(w.counts()) * w.dtype.Size() }
+func (w *workload) bytes() int { return max(w.Counts()) * w.DType.Size() }
 
 // traffic is the bytes that all ranks together must read and write.
 func (w *workload) traffic() int {
-	if w.Collective == rmsNorm { // of the norm kernel: the input, the residual twice, and the output
+	if w.Benchmark == rmsNorm { // of the norm kernel: the input, the residual twice, and the output
 		return 4 * w.Ranks * w.bytes()
 	}
-	if w.Collective.hasRoot() {
-		return (w.Ranks + 1) * w.bytes()
+	all := func(b plan.Buffer) int {
+		if b.RootOnly {
+			return b.Parts(w.Ranks)
+		}
+		return w.Ranks * b.Parts(w.Ranks)
 	}
-	in, out := w.counts()
-	return w.Ranks * (in + out) * w.dtype.Size()
+	return (all(w.Collective.Input()) + all(w.Collective.Output())) * w.Count * w.DType.Size()
 }
 
 // slotBytes is the distance between the buffers of two rotating calls.
 func (w *workload) slotBytes() int {
-	if w.Collective == rmsNorm {
+	if w.Benchmark == rmsNorm {
 		return 2 * w.bufferBytes()
 	}
 	return w.bufferBytes()
@@ -114,7 +103,7 @@ func (w *workload) slotBytes() int {
 
 // bufferBytes is the room that one buffer takes.
 func (w *workload) bufferBytes() int {
-	return max(1, divideUp(w.bytes()+w.Unalign*w.dtype.Size(), slotAlign)) * slotAlign
+	return max(1, divideUp(w.bytes()+w.Unalign*w.DType.Size(), slotAlign)) * slotAlign
 }
 
 // rotatingSlots follow slot 0, which the other modes use.
@@ -164,7 +153,7 @@ func defaultSizes(gpu bool) []int {
 
 func (s *settings) roots() ([]int, error) {
 	switch {
-	case !collective(s.Collective).hasRoot():
+	case !collectiveOf(s.Collective).Rooted():
 		return []int{noRoot}, nil
 	case s.Root >= s.Ranks:
 		return nil, fmt.Errorf("--root: %d is not one of the %d ranks, which count from 0", s.Root, s.Ranks)
@@ -198,12 +187,14 @@ func (s *settings) workloads(m *machine) ([]workload, error) {
 		for _, root := range roots {
 			for _, size := range slices.Repeat(s.shapes(p.dtype.Size()), cycles) {
 				w := workload{
-					Collective: collective(s.Collective), DType: p.elementType.name, Op: p.reduction.name,
-					elementType: p.elementType, reduction: p.reduction,
-					Ranks: s.Ranks, Root: root, Unalign: s.Unalign, Calls: s.calls(m.gpu(), size.bytes), Replays: s.Replays,
+					Call: reference.Call{Ranks: s.Ranks, Root: root}, Benchmark: s.Collective, TypeName: p.elementType.name, OpName: p.reduction.name,
+					Unalign: s.Unalign, Calls: s.calls(m.gpu(), size.bytes), Replays: s.Replays,
 					Warmup: s.Warmup, Checks: s.Checks, Seed: uint64(len(rows)), Timeout: s.Timeout,
 					FirstCallUntimed: s.HostTime || s.BesideCompute, Hidden: size.hidden,
 					Blocking: s.Blocking, Threads: s.threads(m), Average: s.Average,
+				}
+				if err := w.resolve(); err != nil {
+					return nil, err
 				}
 				if s.NCCL != nil {
 					w.RotationBytes = m.rotationBytes()

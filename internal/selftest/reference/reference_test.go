@@ -24,6 +24,13 @@ func allReduce(t device.DType, op Op, ranks, count int) Call {
 	return Call{Collective: plan.AllReduce, DType: t, Op: op, Ranks: ranks, Count: count}
 }
 
+func opsOf(t device.DType) []Op {
+	if t.IsFloat() {
+		return []Op{Sum, Prod, Max, Min, Avg, ScaledSum}
+	}
+	return append(opsOf(device.Float32), And, Or, Xor)
+}
+
 func seeded() *rand.Rand { return rand.New(rand.NewPCG(1, 1)) }
 
 func TestNarrowEncodings(t *testing.T) {
@@ -73,27 +80,35 @@ func TestFloatResultsAreExactInAnyOrder(t *testing.T) {
 func TestEveryRankShowsInEveryReduction(t *testing.T) {
 	const ranks = 16
 	for _, dtype := range dtypes {
-		for i, op := range ops {
-			if dtype.IsFloat() && slices.Contains([]Op{And, Or, Xor}, Op(i)) {
-				continue
-			}
+		for _, op := range opsOf(dtype) {
 			reduced := func(values []int64) []byte {
 				total := values[0]
 				for _, value := range values[1:] {
-					total = op.combine(total, value)
+					total = ops[op].combine(total, value)
 				}
 				return AppendQuotient(nil, dtype, total, 1)
 			}
-			d, values, missed := &drawer{allReduce(dtype, Op(i), ranks, 1), seeded(), dtype.IsSigned()}, make([]int64, ranks), map[int]bool{}
+			d, values, missed := &drawer{allReduce(dtype, op, ranks, 1), seeded(), dtype.IsSigned()}, make([]int64, ranks), map[int]bool{}
 			for round := 0; round < 1000 && len(missed) < ranks; round++ {
-				op.draw(d, values)
+				ops[op].draw(d, values)
 				for rank := range values {
 					if !bytes.Equal(reduced(values), reduced(slices.Concat(values[:rank], values[rank+1:]))) {
 						missed[rank] = true
 					}
 				}
 			}
-			assert.Len(t, missed, ranks, "%v, op %d", dtype, i)
+			assert.Len(t, missed, ranks, "%v, op %d", dtype, op)
+		}
+	}
+}
+
+func TestNoResultOfTheLargestJobLooksLikePoison(t *testing.T) {
+	for _, dtype := range dtypes {
+		for _, op := range opsOf(dtype) {
+			for _, ranks := range []int{64, 72} {
+				p := Draw(allReduce(dtype, op, ranks, 100), LongPeriod, seeded())
+				assert.Equal(t, 100, p.CountWrong(Poison()[:len(p.reduced)], p.reduced), p.Call)
+			}
 		}
 	}
 }

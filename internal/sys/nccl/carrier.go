@@ -104,7 +104,7 @@ func (c *Carrier) Exchange(ctx context.Context, s Stream, sends, receives []Mess
 
 // AllGather enqueues a gather of so many bytes from each rank.
 func (c *Carrier) AllGather(ctx context.Context, s Stream, dst, src Ptr, bytes int) error {
-	return c.enqueue(ctx, func() error { return c.comm.AllGather(s, dst, src, bytes, Uint8) })
+	return c.enqueue(ctx, func() error { return c.comm.Enqueue(c.comm.library.allGather, s, dst, src, bytes, Uint8, 0, 0) })
 }
 
 // enqueue returns once NCCL's own thread has carried a call out, since later work on the stream must follow it.

@@ -30,15 +30,13 @@ func (v Version) String() string {
 
 // Library is a loaded libnccl.
 type Library struct {
-	path    string
-	version Version
+	shared    *dl.Library
+	version   Version
+	allGather *Collective
 
 	errorString, lastError, uniqueID, initRank, asyncError unsafe.Pointer
 	initRankConfig, abort, memAlloc, windowRegister        unsafe.Pointer
-	allReduce, allGather, reduceScatter, broadcast, reduce unsafe.Pointer
 	send, receive, groupStart, groupEnd, preMulSum         unsafe.Pointer
-	// allToAll is nil in a library that is too old for it.
-	allToAll unsafe.Pointer
 }
 
 // Load opens the library at path. With no path it takes the file that
@@ -76,7 +74,7 @@ func load(names []string) (*Library, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Library{path: shared.Path()}
+	l := &Library{shared: shared}
 	getVersion, err := shared.Lookup("ncclGetVersion")
 	if err != nil {
 		return nil, err
@@ -85,7 +83,7 @@ func load(names []string) (*Library, error) {
 		return nil, err
 	}
 	if l.version < firstWithWindows {
-		return nil, fmt.Errorf("%s is version %s, and symmetric windows need %s or later", l.path, l.version, firstWithWindows)
+		return nil, fmt.Errorf("%s is version %s, and symmetric windows need %s or later", l.Path(), l.version, firstWithWindows)
 	}
 	for _, symbol := range []struct {
 		name    string
@@ -100,11 +98,6 @@ func load(names []string) (*Library, error) {
 		{"ncclCommGetAsyncError", &l.asyncError},
 		{"ncclMemAlloc", &l.memAlloc},
 		{"ncclCommWindowRegister", &l.windowRegister},
-		{"ncclAllReduce", &l.allReduce},
-		{"ncclAllGather", &l.allGather},
-		{"ncclReduceScatter", &l.reduceScatter},
-		{"ncclBroadcast", &l.broadcast},
-		{"ncclReduce", &l.reduce},
 		{"ncclSend", &l.send},
 		{"ncclRecv", &l.receive},
 		{"ncclGroupStart", &l.groupStart},
@@ -115,14 +108,12 @@ func load(names []string) (*Library, error) {
 			return nil, err
 		}
 	}
-	if address, err := shared.Lookup("ncclAlltoAll"); err == nil {
-		l.allToAll = address
-	}
+	l.allGather = l.Collective("AllGather", false, false)
 	return l, nil
 }
 
 // Path returns the file that was loaded.
-func (l *Library) Path() string { return l.path }
+func (l *Library) Path() string { return l.shared.Path() }
 
 // Version returns the library's version.
 func (l *Library) Version() Version { return l.version }
@@ -133,5 +124,5 @@ func (l *Library) CheckSharedGPU() error {
 		return nil
 	}
 	return fmt.Errorf("%s is version %s, and ranks that share a GPU need NCCL %s or later; %s",
-		l.path, l.version, firstWithSharedGPUs, howToInstall)
+		l.Path(), l.version, firstWithSharedGPUs, howToInstall)
 }

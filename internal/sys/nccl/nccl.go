@@ -28,19 +28,13 @@ static int weft_nccl_window_register(void *f, uintptr_t comm, uintptr_t memory, 
 	const int coll_symmetric = 1;
 	return ((int (*)(uintptr_t, uintptr_t, size_t, uintptr_t *, int))f)(comm, memory, bytes, window, coll_symmetric);
 }
-static int weft_nccl_reduce(void *f, uintptr_t src, uintptr_t dst, size_t count, int type, int op,
-                            uintptr_t comm, uintptr_t stream) {
-	return ((int (*)(uintptr_t, uintptr_t, size_t, int, int, uintptr_t, uintptr_t))f)(
-		src, dst, count, type, op, comm, stream);
-}
-static int weft_nccl_gather(void *f, uintptr_t src, uintptr_t dst, size_t count, int type,
-                            uintptr_t comm, uintptr_t stream) {
-	return ((int (*)(uintptr_t, uintptr_t, size_t, int, uintptr_t, uintptr_t))f)(src, dst, count, type, comm, stream);
-}
-static int weft_nccl_reduce_to(void *f, uintptr_t src, uintptr_t dst, size_t count, int type, int op, int root,
-                               uintptr_t comm, uintptr_t stream) {
-	return ((int (*)(uintptr_t, uintptr_t, size_t, int, int, int, uintptr_t, uintptr_t))f)(
-		src, dst, count, type, op, root, comm, stream);
+// Between its type and its communicator a collective takes so many more ints: its op, its root, or both.
+static int weft_nccl_collective(void *f, uintptr_t src, uintptr_t dst, size_t count, int type, int more, int first, int second,
+                                uintptr_t comm, uintptr_t stream) {
+	typedef uintptr_t P;
+	if (more == 0) return ((int (*)(P, P, size_t, int, P, P))f)(src, dst, count, type, comm, stream);
+	if (more == 1) return ((int (*)(P, P, size_t, int, int, P, P))f)(src, dst, count, type, first, comm, stream);
+	return ((int (*)(P, P, size_t, int, int, int, P, P))f)(src, dst, count, type, first, second, comm, stream);
 }
 static int weft_nccl_transfer(void *f, uintptr_t memory, size_t count, int type, int peer,
                               uintptr_t comm, uintptr_t stream) {
@@ -193,45 +187,47 @@ func (c *Comm) RegisterWindow(memory Ptr, bytes int) error {
 	return nil
 }
 
-// AllReduce enqueues a reduction of count elements.
-func (c *Comm) AllReduce(s Stream, dst, src Ptr, count int, t DataType, op Op) error {
-	return c.library.check("ncclAllReduce", C.weft_nccl_reduce(c.library.allReduce,
-		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(op), c.handle, C.uintptr_t(s)))
+const allToAll = "ncclAlltoAll"
+
+// Collective is one of a library's collective calls.
+type Collective struct {
+	symbol         string
+	address        unsafe.Pointer
+	missing        error
+	hasOp, hasRoot bool
 }
 
-// ReduceScatter enqueues a reduction that leaves count elements on each rank.
-func (c *Comm) ReduceScatter(s Stream, dst, src Ptr, count int, t DataType, op Op) error {
-	return c.library.check("ncclReduceScatter", C.weft_nccl_reduce(c.library.reduceScatter,
-		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(op), c.handle, C.uintptr_t(s)))
-}
-
-// AllGather enqueues a gather of count elements from each rank.
-func (c *Comm) AllGather(s Stream, dst, src Ptr, count int, t DataType) error {
-	return c.library.check("ncclAllGather", C.weft_nccl_gather(c.library.allGather,
-		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), c.handle, C.uintptr_t(s)))
-}
-
-// Broadcast enqueues a copy of root's count elements to every rank.
-func (c *Comm) Broadcast(s Stream, dst, src Ptr, count int, t DataType, root int) error {
-	// The root stands where a reduction has its op.
-	return c.library.check("ncclBroadcast", C.weft_nccl_reduce(c.library.broadcast,
-		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(root), c.handle, C.uintptr_t(s)))
-}
-
-// Reduce enqueues a reduction of count elements that only root gets.
-func (c *Comm) Reduce(s Stream, dst, src Ptr, count int, t DataType, op Op, root int) error {
-	return c.library.check("ncclReduce", C.weft_nccl_reduce_to(c.library.reduce,
-		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(op), C.int(root), c.handle, C.uintptr_t(s)))
-}
-
-// AllToAll enqueues an exchange of count elements with each rank. Where the library has no call
-// for that, it is a group of sends and receives.
-func (c *Comm) AllToAll(s Stream, dst, src Ptr, count int, t DataType) error {
-	l := c.library
-	if l.allToAll != nil {
-		return l.check("ncclAlltoAll", C.weft_nccl_gather(l.allToAll,
-			C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), c.handle, C.uintptr_t(s)))
+// Collective finds the call with a name such as "AllReduce". If the library lacks it, [Comm.Enqueue] says so.
+func (l *Library) Collective(name string, hasOp, hasRoot bool) *Collective {
+	k := &Collective{symbol: "nccl" + name, hasOp: hasOp, hasRoot: hasRoot}
+	if name == "AllToAll" {
+		k.symbol = allToAll
 	}
+	k.address, k.missing = l.shared.Lookup(k.symbol)
+	return k
+}
+
+// Enqueue makes a call whose buffers have parts of count elements. It ignores an op or a root that the call lacks.
+func (c *Comm) Enqueue(k *Collective, s Stream, dst, src Ptr, count int, t DataType, op Op, root int) error {
+	if k.missing != nil && k.symbol == allToAll {
+		return c.allToAllByGroup(s, dst, src, count, t)
+	} else if k.missing != nil {
+		return fmt.Errorf("%w: this call needs a newer NCCL than %s", k.missing, c.library.version)
+	}
+	more, ints := 0, [2]C.int{}
+	if k.hasOp {
+		more, ints[0] = 1, C.int(op)
+	}
+	if k.hasRoot {
+		ints[more] = C.int(root)
+		more++
+	}
+	return c.library.check(k.symbol, C.weft_nccl_collective(k.address,
+		C.uintptr_t(src), C.uintptr_t(dst), C.size_t(count), C.int(t), C.int(more), ints[0], ints[1], c.handle, C.uintptr_t(s)))
+}
+
+func (c *Comm) allToAllByGroup(s Stream, dst, src Ptr, count int, t DataType) error {
+	l := c.library
 	return c.group(func() (err error) {
 		for peer := 0; peer < c.ranks && err == nil; peer++ {
 			part := Ptr(peer * count * t.size())

@@ -81,19 +81,22 @@ func TestArgumentsReachTheLibrary(t *testing.T) {
 	require.NoError(t, comm.RegisterWindow(memory, 1<<33))
 	assert.ErrorContains(t, comm.RegisterWindow(memory, 1), "does not support symmetric windows")
 
-	const stream, dst, src = 0x5, 0xd, 0xa
-	assert.ErrorContains(t, comm.AllReduce(stream, dst, src, 1<<32, nccl.BFloat16, nccl.Avg),
-		"allreduce src=0xa dst=0xd count=4294967296 type=9 op=4 comm=0x43 stream=0x5")
-	assert.ErrorContains(t, comm.ReduceScatter(stream, dst, src, 6, nccl.Float32, nccl.Min),
-		"reducescatter src=0xa dst=0xd count=6 type=7 op=3 comm=0x43 stream=0x5")
-	assert.ErrorContains(t, comm.AllGather(stream, dst, src, 6, nccl.Int64),
-		"allgather src=0xa dst=0xd count=6 type=4 op=-1 comm=0x43 stream=0x5")
-	assert.ErrorContains(t, comm.Broadcast(stream, dst, src, 6, nccl.Float8E5M2, 2),
-		"broadcast root=2 src=0xa dst=0xd count=6 type=11 op=-1 comm=0x43 stream=0x5")
-	assert.ErrorContains(t, comm.Reduce(stream, dst, src, 6, nccl.Uint64, nccl.Prod, 2),
-		"reduce root=2 src=0xa dst=0xd count=6 type=5 op=1 comm=0x43 stream=0x5")
-	assert.ErrorContains(t, comm.AllToAll(stream, dst, src, 6, nccl.Int8),
-		"alltoall src=0xa dst=0xd count=6 type=0 op=-1 comm=0x43 stream=0x5")
+	for want, call := range map[string]*nccl.Collective{
+		"allreduce %s op=4":         library.Collective("AllReduce", true, false),
+		"reducescatter %s op=4":     library.Collective("ReduceScatter", true, false),
+		"allgather %s op=-1":        library.Collective("AllGather", false, false),
+		"broadcast root=2 %s op=-1": library.Collective("Broadcast", false, true),
+		"reduce root=2 %s op=4":     library.Collective("Reduce", true, true),
+		"alltoall %s op=-1":         library.Collective("AllToAll", false, false),
+	} {
+		assert.ErrorContains(t, comm.Enqueue(call, 0x5, 0xd, 0xa, 1<<32, nccl.BFloat16, nccl.Avg, 2),
+			fmt.Sprintf(want, "src=0xa dst=0xd count=4294967296 type=9")+" comm=0x43 stream=0x5")
+	}
+	assert.ErrorContains(t, comm.Enqueue(library.Collective("Scan", true, false), 0x5, 0xd, 0xa, 1, nccl.Int8, nccl.Sum, 0),
+		"has no symbol ncclScan: this call needs a newer NCCL than 2.30.0")
+	assert.Equal(t, []int{7, 4, 11, 5, 0, 3, 1}, []int{
+		int(nccl.Float32), int(nccl.Int64), int(nccl.Float8E5M2), int(nccl.Uint64), int(nccl.Int8), int(nccl.Min), int(nccl.Prod),
+	}, "the values of nccl.h")
 	assert.ErrorContains(t, comm.Err(), "invalid argument")
 
 	op, err := comm.PreMulSum([]byte{0, 64}, nccl.Float16)
@@ -108,6 +111,6 @@ func TestAnOldLibraryExchangesWithSendsAndReceives(t *testing.T) {
 	require.NoError(t, err)
 	comm, err := library.InitRank(id, 1, 2)
 	require.NoError(t, err)
-	assert.ErrorContains(t, comm.AllToAll(0x5, 0xd00, 0xa00, 8, nccl.Uint32),
+	assert.ErrorContains(t, comm.Enqueue(library.Collective("AllToAll", false, false), 0x5, 0xd00, 0xa00, 8, nccl.Uint32, 0, 0),
 		"group; send 0xa00 8 3 0 0x21 0x5; recv 0xd00 8 3 0 0x21 0x5; send 0xa20 8 3 1 0x21 0x5; recv 0xd20 8 3 1 0x21 0x5")
 }
