@@ -2,12 +2,9 @@ package bench
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
 
-	"github.com/weft-gpu/weft/internal/job/workerpipe"
+	"github.com/weft-gpu/weft/internal/job/worker"
 )
 
 // request has one of its fields set. The first is a Start, and each gets one reply.
@@ -35,70 +32,33 @@ type workerSpec struct {
 // ServeWorker runs one NCCL set-up for the [Run] that started this process. It
 // returns when that Run ends or dies, even if NCCL hangs. The process must then
 // exit, which releases the GPU.
-func ServeWorker() error { return serveOnPipes(openNCCL) }
+func ServeWorker() error { return serve(openNCCL) }
 
 type driverOpener func(context.Context, *team, *workerSpec) (*driver, error)
 
-func serveOnPipes(open driverOpener) error {
-	requests, replies, ok := workerpipe.Inherited()
-	if !ok {
-		return errors.New("a worker is started by the benchmark, not by hand")
-	}
-	return serve(requests, replies, open)
+func serve(open driverOpener) error {
+	w := &server{open: open}
+	return worker.Serve(func(next request, send func(reply)) {
+		// A rank's failure is sent at once, since the other ranks may never return from NCCL.
+		fail := func(cause error) { send(reply{Error: cause.Error()}) }
+		if answer, err := w.handle(context.Background(), next, fail); err != nil {
+			fail(err)
+		} else {
+			send(answer)
+		}
+	})
 }
 
-func serve(in io.Reader, out io.Writer, open driverOpener) error {
-	requests, replies, closed := make(chan request), make(chan reply), make(chan error, 1)
-	go func() {
-		decoder := json.NewDecoder(in)
-		for {
-			var next request
-			if err := decoder.Decode(&next); err != nil {
-				closed <- err
-				return
-			}
-			requests <- next
-		}
-	}()
-	// A failure is sent at once, since the other ranks may never return from NCCL.
-	fail := func(cause error) { replies <- reply{Error: cause.Error()} }
-	go func() {
-		w := worker{open: open, fail: fail}
-		for next := range requests {
-			answer, err := w.handle(context.Background(), next)
-			if err != nil {
-				fail(err)
-				return
-			}
-			replies <- answer
-		}
-	}()
-	encoder := json.NewEncoder(out)
-	for {
-		select {
-		case answer := <-replies:
-			if err := encoder.Encode(answer); err != nil || answer.Error != "" {
-				return err
-			}
-		case err := <-closed:
-			if errors.Is(err, io.EOF) {
-				return nil
-			}
-			return fmt.Errorf("reading a request: %w", err)
-		}
-	}
-}
-
-type worker struct {
+// server is the state of a worker process.
+type server struct {
 	open   driverOpener
-	fail   func(error)
 	driver *driver
 }
 
-func (w *worker) handle(ctx context.Context, next request) (answer reply, err error) {
+func (w *server) handle(ctx context.Context, next request, fail func(error)) (answer reply, err error) {
 	switch {
 	case next.Start != nil:
-		err = w.start(ctx, next.Start)
+		err = w.start(ctx, next.Start, fail)
 	case next.Prepare != nil && w.driver != nil:
 		if err = next.Prepare.resolve(); err == nil {
 			answer.Wrong, err = w.driver.prepare(ctx, *next.Prepare)
@@ -111,12 +71,12 @@ func (w *worker) handle(ctx context.Context, next request) (answer reply, err er
 	return answer, err
 }
 
-func (w *worker) start(ctx context.Context, spec *workerSpec) error {
+func (w *server) start(ctx context.Context, spec *workerSpec, fail func(error)) error {
 	m, err := openMachine(spec.Devices, "auto", len(spec.Devices))
 	if err != nil {
 		return err
 	}
-	t, err := newTeam(m.ranks, w.fail)
+	t, err := newTeam(m.ranks, fail)
 	if err != nil {
 		return err
 	}

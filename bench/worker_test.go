@@ -2,7 +2,6 @@ package bench
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -34,7 +33,7 @@ func TestMain(m *testing.M) {
 	if len(os.Args) != 3 || os.Args[1] != standInCommand {
 		os.Exit(m.Run())
 	}
-	serveAs := func() error { return serveOnPipes(standInOpener(os.Args[2])) }
+	serveAs := func() error { return serve(standInOpener(os.Args[2])) }
 	if os.Args[2] == "nccl" {
 		serveAs = ServeWorker
 	}
@@ -181,14 +180,6 @@ func TestThePeerIsCheckedToo(t *testing.T) {
 	_, output, err := runSweep(t, comparisonConfig("is wrong"))
 	require.EqualError(t, err, "wrong elements in NCCL's results: 2")
 	assert.Contains(t, output, "# Out of bounds values : 2 FAILED")
-}
-
-func TestAHungWorkerExitsWithItsParent(t *testing.T) {
-	p, err := startProcess(standIn("hangs at the start"), append(os.Environ(), "NCCL_SYM_CTAS=1"))
-	require.NoError(t, err)
-	require.NoError(t, json.NewEncoder(p.requests).Encode(request{Start: &workerSpec{Devices: []string{"cpu"}}}))
-	p.end(time.Minute) // closes the pipes, as the parent's death does
-	assert.True(t, p.command.ProcessState.Success(), "it was not killed")
 }
 
 func TestRequestsOutOfOrderAreRefused(t *testing.T) {

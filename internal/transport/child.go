@@ -2,34 +2,27 @@ package transport
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"runtime/debug"
-	"strings"
-	"time"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/job/worker"
 	"github.com/weft-gpu/weft/internal/transport/links"
 )
 
 const (
-	// childVariable holds the child's request.
+	// childVariable makes this program a probe process. It holds the parent's process ID.
 	childVariable = "WEFT_FABRIC_PROBE"
-	// replyDescriptor is where the child answers, since other packages' inits may write to its output.
-	replyDescriptor = 3
 	// childTimeouts is how many set-up timeouts a child may take: it also makes contexts and compiles.
 	childTimeouts = 6
-	// killGrace is how long a killed child is waited for. One that is stuck in the driver may never end.
-	killGrace     = time.Second
-	maxReplyBytes = 16 << 10
-	// maxReasonRunes leaves room for escapes. A dead context fails every later call, and the first says why.
+	// maxReasonRunes keeps the start of an error. A dead context fails every later call, and the first says why.
 	maxReasonRunes = 2000
 )
 
@@ -44,29 +37,23 @@ type reply struct {
 }
 
 func init() {
-	if text := os.Getenv(childVariable); text != "" {
-		os.Exit(serve(text))
+	parent := os.Getenv(childVariable)
+	if parent == "" {
+		return
 	}
+	if parent != strconv.Itoa(os.Getppid()) || worker.Serve(answer) != nil {
+		fmt.Fprintf(os.Stderr, "%s is for Weft's own use: unset it\n", childVariable)
+		os.Exit(2)
+	}
+	os.Exit(0)
 }
 
-// serve is all that the child does. It returns the exit status.
-func serve(text string) int {
-	var r request
-	timeout, err := device.SetupTimeout()
-	if err = errors.Join(err, json.Unmarshal([]byte(text), &r)); err != nil || len(r.GPUs) == 0 {
-		fmt.Fprintf(os.Stderr, "%s is for Weft's own use: unset it\n", childVariable)
-		return 2
-	}
-	// The parent ends a child that hangs, unless it has died first.
-	time.AfterFunc(childTimeouts*timeout+killGrace, func() { os.Exit(1) })
-	answer := reply{Passed: true}
+func answer(r request, send func(reply)) {
 	if err := r.check(); err != nil {
-		answer = reply{Reason: fmt.Sprintf("%.*s", maxReasonRunes, err)}
+		send(reply{Reason: fmt.Sprintf("%.*s", maxReasonRunes, err)})
+	} else {
+		send(reply{Passed: true})
 	}
-	if err := json.NewEncoder(os.NewFile(replyDescriptor, "reply")).Encode(answer); err != nil {
-		return 1
-	}
-	return 0
 }
 
 // check leaves the devices open after a failure, because closing one waits for a kernel that may never end.
@@ -94,56 +81,30 @@ func askChild(ctx context.Context, r request) error {
 	if err != nil {
 		return err
 	}
-	// Files need no reader while the child runs, and no process that it leaves behind can hold them up.
-	var files [3]*os.File
-	for i := range files {
-		descriptor, err := unix.MemfdCreate("weft-probe", unix.MFD_CLOEXEC)
-		if err != nil {
-			return os.NewSyscallError("memfd_create", err)
-		}
-		files[i] = os.NewFile(uintptr(descriptor), "weft-probe")
-		defer func() { _ = files[i].Close() }() // held in memory
-	}
-	replyFile, errorFile := files[0], files[1]
-	child, err := startChild(r, replyFile, errorFile, files[2])
+	child, err := startChild()
 	if err != nil {
 		return fmt.Errorf("cannot start the probe process: %w", err)
 	}
-	var exit error
-	ended := make(chan struct{})
-	go func() {
-		defer close(ended)
-		exit = child.Wait()
-	}()
-	bounded, cancel := context.WithTimeoutCause(ctx, childTimeouts*timeout,
-		fmt.Errorf("the probe process had not ended after %v", childTimeouts*timeout))
+	limit := childTimeouts * timeout
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the probe process had not ended after %v", limit))
 	defer cancel()
-	select {
-	case <-ended:
-	case <-bounded.Done():
-		_ = child.Process.Kill() // it may just have ended
-		select {
-		case <-ended:
-		case <-time.After(killGrace):
-		}
-		return context.Cause(bounded)
-	}
-
-	var answer reply
-	answered := json.Unmarshal(head(replyFile), &answer) == nil
+	child.Send(r)
+	result, err := child.Receive(ctx)
+	exit := child.Stop(ctx, limit)
 	switch {
-	case answered && !answer.Passed:
-		return errors.New(answer.Reason)
-	case exit != nil:
-		line, _, _ := strings.Cut(strings.TrimSpace(string(head(errorFile))), "\n")
-		return fmt.Errorf("the probe process crashed (%w) and said %.200q", exit, line)
-	case !answered:
+	case !exit.Success && ctx.Err() != nil:
+		return context.Cause(ctx)
+	case err == nil && !result.Passed:
+		return errors.New(result.Reason)
+	case !exit.Success:
+		return fmt.Errorf("the probe process crashed (%s) and said %.200q", exit.Status, exit.FirstLine())
+	case err != nil:
 		return errors.New("the probe process ended without a verdict")
 	}
 	return nil
 }
 
-func startChild(r request, replyFile, errorFile, bundleFile *os.File) (*exec.Cmd, error) {
+func startChild() (*worker.Process[request, reply], error) {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		for _, setting := range info.Settings {
 			// The executable is then some other program, which would do its own work again.
@@ -152,36 +113,26 @@ func startChild(r request, replyFile, errorFile, bundleFile *os.File) (*exec.Cmd
 			}
 		}
 	}
-	name, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
-	text, err := json.Marshal(r)
-	if err != nil {
-		return nil, err
-	}
-	child := &exec.Cmd{
-		Path:       "/proc/self/exe", // still this program if its file has been replaced
-		Args:       []string{name},
-		Env:        append(os.Environ(), childVariable+"="+string(text)),
-		Stderr:     errorFile,
-		ExtraFiles: []*os.File{replyFile},
-	}
-	// The child never runs main, where a program passes its bundle.
+	command := worker.Self()
+	command.Env = append(os.Environ(), fmt.Sprintf("%s=%d", childVariable, os.Getpid()))
+	command.Stdout = io.Discard // What other packages' inits print does not explain a crash.
+	// The child never runs main, where a program passes its bundle, so it gets the link check's kernel in a file.
 	bundle, err := kernelcache.Excerpt(links.Source().Name)
-	if err == nil && bundle != nil {
-		child.ExtraFiles = append(child.ExtraFiles, bundleFile)
-		child.Env = append(child.Env, fmt.Sprintf("%s=/proc/self/fd/%d", kernelcache.BundleVariable, replyDescriptor+1))
-		_, err = bundleFile.Write(bundle)
-	}
 	if err != nil {
 		return nil, err
 	}
-	return child, child.Start()
-}
-
-// head returns as much of the start of a file as can be read.
-func head(file *os.File) []byte {
-	text, _ := io.ReadAll(io.NewSectionReader(file, 0, maxReplyBytes))
-	return text
+	if bundle != nil {
+		descriptor, err := unix.MemfdCreate("weft-probe", unix.MFD_CLOEXEC)
+		if err != nil {
+			return nil, os.NewSyscallError("memfd_create", err)
+		}
+		file := os.NewFile(uintptr(descriptor), "weft-probe")
+		defer func() { _ = file.Close() }()
+		if _, err := file.Write(bundle); err != nil {
+			return nil, err
+		}
+		command.ExtraFiles = []*os.File{file}
+		command.Env = append(command.Env, fmt.Sprintf("%s=/proc/self/fd/%d", kernelcache.BundleVariable, worker.FirstExtraFile))
+	}
+	return worker.Start[request, reply](command)
 }

@@ -2,153 +2,84 @@ package doctor
 
 import (
 	"context"
-	"encoding/json"
+	"errors"
 	"fmt"
-	"os"
-	"os/exec"
+	"strings"
 	"time"
 
-	"github.com/weft-gpu/weft/internal/job/workerpipe"
+	jobworker "github.com/weft-gpu/weft/internal/job/worker"
 )
 
-// exitGrace is how long a worker gets to exit, and then to die. One that is stuck in the driver may never end.
-const exitGrace = 1500 * time.Millisecond
+var errHung = errors.New("the worker process hung")
 
-// post is a role that one worker after another fills.
-type post struct {
-	role    string
-	child   *child // nil until the next probe
-	records []WorkerRecord
-}
-
-// child is the parent's end of a worker.
+// child is a worker process with a role. It is started on demand, and again after a probe that goes wrong.
 type child struct {
-	command          *exec.Cmd
-	requests, pipe   *os.File
-	messages         chan message // closed when the pipe ends
-	ended, dismissed chan struct{}
-	output           excerpt
-	began            time.Time
-	probes           []string
+	role    string
+	process *jobworker.Process[request, message] // nil until the next probe
+	began   time.Time
+	probes  []string
+	records []WorkerRecord // of the processes that have ended
 }
 
-func startChild(arguments []string) (_ *child, err error) {
-	c := &child{began: time.Now(), messages: make(chan message), ended: make(chan struct{}), dismissed: make(chan struct{})}
-	c.command = &exec.Cmd{
-		Path: "/proc/self/exe", // still this program if its file has been replaced
-		Args: append([]string{os.Args[0]}, arguments...), Env: workerEnvironment(),
-		Stdout: &c.output, Stderr: &c.output, WaitDelay: exitGrace / 2,
-	}
-	if c.requests, c.pipe, err = workerpipe.Start(c.command); err != nil {
-		return nil, err
-	}
-	go func() {
-		defer close(c.ended)
-		_ = c.command.Wait() // ProcessState says how it went.
-	}()
-	go c.listen()
-	return c, nil
-}
-
-func (c *child) listen() {
-	defer close(c.messages)
-	for decoder := json.NewDecoder(c.pipe); ; {
-		var m message
-		if decoder.Decode(&m) != nil {
-			return
-		}
-		select {
-		case c.messages <- m:
-		case <-c.dismissed:
-			return
-		}
-	}
-}
-
-// ask runs a probe. A worker does not outlive one that goes wrong, since its contexts may be dead or busy.
-func (p *post) ask(ctx context.Context, arguments []string, r request) (a answer) {
+// ask runs a probe. If that goes wrong it stops the worker, whose contexts may be dead or busy.
+func (c *child) ask(ctx context.Context, arguments []string, r request) (a answer) {
 	if a.stopped = context.Cause(ctx); a.stopped != nil {
 		return a
 	}
-	if p.child == nil {
-		var err error
-		if p.child, err = startChild(arguments); err != nil {
+	if c.process == nil {
+		command := jobworker.Self(arguments...)
+		command.Env = workerEnvironment()
+		process, err := jobworker.Start[request, message](command)
+		if err != nil {
 			a.stopped = fmt.Errorf("a worker process cannot be started: %w", err)
 			return a
 		}
+		c.process, c.began, c.probes = process, time.Now(), nil
 	}
-	p.child.probes = append(p.child.probes, string(r.Probe))
-	_ = json.NewEncoder(p.child.requests).Encode(r) // If the worker has died, its messages end.
+	c.probes = append(c.probes, string(r.Probe))
+	c.process.Send(r)
 
-	limit := r.Stall * time.Duration(slow)
-	for {
-		var stalled <-chan time.Time
-		if limit > 0 {
-			stalled = time.After(limit)
-		}
-		select {
-		case m, open := <-p.child.messages:
-			switch {
-			case !open:
-				a.death = describeDeath(p.dismiss(exitGrace))
-				return a
-			case m.Done != nil:
-				if a.outcome = *m.Done; a.Error != "" {
-					p.dismiss(exitGrace)
-				}
-				return a
-			case m.Doing != "":
-				limit = r.Stall * time.Duration(m.Pace)
+	for limit := r.Stall * time.Duration(slow); ; {
+		m, err := c.receive(ctx, limit)
+		switch {
+		case err != nil:
+			if _, crashed := errors.AsType[*jobworker.CrashError](err); crashed || errors.Is(err, errHung) {
+				a.death = err.Error()
+			} else {
+				a.stopped = err
 			}
-			a.note(m)
-		case <-stalled:
-			p.dismiss(0)
-			a.death = fmt.Sprintf("the worker process hung, and was killed after %v", limit)
+			c.stop()
 			return a
-		case <-ctx.Done():
-			p.dismiss(0)
-			a.stopped = context.Cause(ctx)
+		case m.Done != nil:
+			if a.outcome = *m.Done; a.Error != "" {
+				c.stop()
+			}
 			return a
+		case m.Doing != "":
+			limit = r.Stall * time.Duration(m.Pace)
 		}
+		a.note(m)
 	}
 }
 
-func describeDeath(w WorkerRecord) string {
-	text := fmt.Sprintf("the worker process crashed (%s)", w.Exit)
-	if len(w.Output) > 0 {
-		text += fmt.Sprintf(" and said: %.200s", w.Output[0])
+// receive kills a worker that is silent for limit, unless that is 0.
+func (c *child) receive(ctx context.Context, limit time.Duration) (message, error) {
+	if limit > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w, and was killed after %v", errHung, limit))
+		defer cancel()
 	}
-	return text
+	return c.process.Receive(ctx)
 }
 
-// dismiss ends the worker, if there is one, and kills it after grace.
-func (p *post) dismiss(grace time.Duration) WorkerRecord {
-	c := p.child
-	if c == nil {
-		return WorkerRecord{}
+// stop ends the process, if there is one, and records it for the report.
+func (c *child) stop() {
+	if c.process == nil {
+		return
 	}
-	if grace > 0 {
-		_ = c.requests.Close() // That tells it to exit, as the parent's death would.
-	}
-	if !c.endsWithin(grace) {
-		_ = c.command.Process.Kill() // It may just have ended.
-	}
-	record := WorkerRecord{Role: p.role, Probes: c.probes, Exit: fmt.Sprintf("process %d had not ended %v after SIGKILL", c.command.Process.Pid, exitGrace)}
-	if c.endsWithin(exitGrace) {
-		record.Exit = c.command.ProcessState.String()
-	}
-	close(c.dismissed)
-	_, _ = c.requests.Close(), c.pipe.Close()
-	record.Seconds, record.Output = seconds(time.Since(c.began)), c.output.lines()
-	p.child, p.records = nil, append(p.records, record)
-	return record
-}
-
-func (c *child) endsWithin(limit time.Duration) bool {
-	select {
-	case <-c.ended:
-		return true
-	case <-time.After(limit):
-		return false
-	}
+	exit := c.process.Stop(context.Background(), jobworker.Grace)
+	lines := strings.FieldsFunc(strings.ReplaceAll(exit.Output, "\t", "    "), func(r rune) bool { return r == '\n' })
+	c.process, c.records = nil, append(c.records, WorkerRecord{
+		Role: c.role, Probes: c.probes, Exit: exit.Status, Seconds: seconds(time.Since(c.began)), Output: escapeAll(lines),
+	})
 }

@@ -53,7 +53,7 @@ type exam struct {
 	lap     time.Time // when the latest check ended
 
 	// cuda holds the contexts. libraries has NVML, NVRTC and NCCL, so that their faults cost no context.
-	cuda, libraries, compiler post
+	cuda, libraries, compiler child
 	warming                   *warming
 
 	driver   *driverFacts // nil if it does not work
@@ -82,7 +82,7 @@ func Run(ctx context.Context, config Config, out io.Writer) (*Report, error) {
 	}
 	began := time.Now()
 	e := &exam{settings: s, report: newReport(s.Config, began), printer: printer{out: out}, lap: began}
-	e.cuda, e.libraries, e.compiler = post{role: "cuda"}, post{role: "libraries"}, post{role: "compiler"}
+	e.cuda, e.libraries, e.compiler = child{role: "cuda"}, child{role: "libraries"}, child{role: "compiler"}
 	late := fmt.Errorf("%w of %v ran out", errTimeout, s.Timeout)
 	whole, cancel := context.WithTimeoutCause(ctx, s.Timeout, late)
 	defer cancel()
@@ -102,7 +102,7 @@ func Run(ctx context.Context, config Config, out io.Writer) (*Report, error) {
 			l.run(e, most)
 		}
 	}
-	e.dismissWorkers()
+	e.stopWorkers()
 	e.report.conclude(time.Since(began))
 	e.printer.footer(&e.report)
 	return &e.report, e.printer.err
@@ -133,24 +133,24 @@ func (e *exam) onDevices(ctx context.Context, r request) answer {
 	return e.ask(ctx, &e.cuda, r)
 }
 
-func (e *exam) ask(ctx context.Context, p *post, r request) answer {
+func (e *exam) ask(ctx context.Context, c *child, r request) answer {
 	r.Stall = e.Stall
-	return p.ask(ctx, e.Worker, r)
+	return c.ask(ctx, e.Worker, r)
 }
 
 func (e *exam) onGPUs() bool { return len(e.gpus) > 0 }
 
 func (e *exam) forces(t device.Transport) bool { return e.forced == t }
 
-func (e *exam) dismissWorkers() {
+func (e *exam) stopWorkers() {
 	e.warming.stop()
-	posts := []*post{&e.cuda, &e.libraries, &e.compiler}
+	children := []*child{&e.cuda, &e.libraries, &e.compiler}
 	var ended sync.WaitGroup
-	for _, p := range posts {
-		ended.Go(func() { p.dismiss(exitGrace) })
+	for _, c := range children {
+		ended.Go(c.stop)
 	}
 	ended.Wait()
-	for _, p := range posts {
-		e.report.Workers = append(e.report.Workers, p.records...)
+	for _, c := range children {
+		e.report.Workers = append(e.report.Workers, c.records...)
 	}
 }

@@ -110,14 +110,3 @@ func TestForeignTextStaysText(t *testing.T) {
 	require.NoError(t, (&Report{GPUs: []gpuFacts{{Name: "a\u009b\U000e0001"}}}).WriteJSON(&encoded))
 	assert.Contains(t, encoded.String(), `"a\u009b\udb40\udc01"`)
 }
-
-func TestAnExcerptKeepsBothEnds(t *testing.T) {
-	var e excerpt
-	for _, text := range []string{"cause\n", strings.Repeat("noise\n", 100_000), "last words\n"} {
-		_, err := io.WriteString(&e, text)
-		require.NoError(t, err)
-	}
-	text := strings.Join(e.lines(), "\n")
-	assert.Regexp(t, `(?s)^cause\n.*\(\d+ bytes left out\).*\nlast words$`, text)
-	assert.Less(t, len(text), 3*excerptBytes)
-}

@@ -2,16 +2,12 @@ package doctor
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
-	"os"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
-	"github.com/weft-gpu/weft/internal/job/workerpipe"
+	jobworker "github.com/weft-gpu/weft/internal/job/worker"
 	"github.com/weft-gpu/weft/internal/selftest/exercise"
 	"github.com/weft-gpu/weft/internal/sys/cuda"
 	"github.com/weft-gpu/weft/topology"
@@ -19,7 +15,7 @@ import (
 
 // worker runs probes in a child process. It frees nothing: closing a device waits for kernels that may never end.
 type worker struct {
-	messages *json.Encoder
+	send     func(message)
 	discover func(visible []string) (*topology.Snapshot, error)
 
 	ranks   []*cftdev.Device
@@ -33,26 +29,11 @@ type worker struct {
 func Serve() error { return serve(topology.Discover) }
 
 func serve(discover func([]string) (*topology.Snapshot, error)) error {
-	in, out, ok := workerpipe.Inherited()
-	if !ok {
-		return errors.New("a worker is started by weft doctor, not by hand")
-	}
-	w := &worker{messages: json.NewEncoder(out), discover: discover}
-	requests := make(chan request)
-	go func() {
-		for r := range requests {
-			w.send(message{Done: w.handle(context.Background(), r)})
-		}
-	}()
-	for decoder := json.NewDecoder(in); ; {
-		var r request
-		if err := decoder.Decode(&r); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("reading a request: %w", err)
-		}
-		requests <- r
-	}
+	w := &worker{discover: discover}
+	return jobworker.Serve(func(r request, send func(message)) {
+		w.send = send
+		send(message{Done: w.handle(context.Background(), r)})
+	})
 }
 
 func (w *worker) handle(ctx context.Context, r request) *outcome {
@@ -69,14 +50,6 @@ func (w *worker) handle(ctx context.Context, r request) *outcome {
 		}
 	}
 	return o
-}
-
-// send exits if it cannot, which the parent reports unless it is the one that has gone.
-func (w *worker) send(m message) {
-	if err := w.messages.Encode(m); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
 }
 
 // begin tells the parent of an operation before it can crash or hang.

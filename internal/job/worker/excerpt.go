@@ -1,15 +1,14 @@
-package doctor
+package worker
 
 import (
 	"fmt"
-	"strings"
 	"sync"
 )
 
 // excerptBytes is how much an excerpt keeps of each end.
 const excerptBytes = 2 << 10
 
-// excerpt keeps both ends of what is written to it: a crash gives its cause first, and a hang its last words last.
+// excerpt keeps both ends of what is written to it. The start explains a crash, and the end shows where a hang began.
 type excerpt struct {
 	mu         sync.Mutex
 	head, tail []byte
@@ -27,14 +26,12 @@ func (e *excerpt) Write(text []byte) (int, error) {
 	return len(text), nil
 }
 
-// lines returns the escaped lines that are not blank.
-func (e *excerpt) lines() []string {
+func (e *excerpt) String() string {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	gap := ""
 	if e.dropped > 0 {
 		gap = fmt.Sprintf("\n(%d bytes left out)\n", e.dropped)
 	}
-	text := strings.ReplaceAll(string(e.head)+gap+string(e.tail), "\t", "    ")
-	return escapeAll(strings.FieldsFunc(text, func(c rune) bool { return c == '\n' }))
+	return string(e.head) + gap + string(e.tail)
 }
