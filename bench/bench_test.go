@@ -19,7 +19,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/cftdev"
-	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
@@ -31,15 +30,39 @@ var (
 	allCollectives = benchmarks()[:len(plan.DataCollectives())]
 )
 
-func smallConfig(c string) Config {
-	return Config{Collective: c, Devices: []string{"cpu"}, Sizes: []int{1024}, Calls: 1, Checks: 1}
+type testConfig struct {
+	Config
+	hooks hooks
+}
+
+// best returns the fastest series whose subject starts with prefix, or nil.
+func best(row Row, prefix string, m mode) (found *Series) {
+	for i, s := range row.Series {
+		if strings.HasPrefix(s.Subject, prefix) && s.Mode == string(m) && (found == nil || s.Median < found.Median) {
+			found = &row.Series[i]
+		}
+	}
+	return found
+}
+
+func summaryOf(t *testing.T, results *Results) string {
+	t.Helper()
+	studies, err := Pool(results)
+	require.NoError(t, err)
+	var text strings.Builder
+	require.NoError(t, studies[0].Summarize(&text))
+	return text.String()
+}
+
+func smallConfig(c string) testConfig {
+	return testConfig{Config: Config{Collective: c, Devices: []string{"cpu"}, Sizes: []int{1024}, Calls: 1, Checks: 1}}
 }
 
 // runSweep also returns the printed text.
-func runSweep(t *testing.T, config Config) (*Results, string, error) {
+func runSweep(t *testing.T, config testConfig) (*Results, string, error) {
 	t.Helper()
 	var out strings.Builder
-	results, err := Run(t.Context(), config, &out)
+	results, err := runWith(t.Context(), config.Config, config.hooks, &out)
 	return results, out.String(), err
 }
 
@@ -110,19 +133,19 @@ func TestTableHasTheShapeOfNCCLTests(t *testing.T) {
 }
 
 func TestSettingsGiveRightResults(t *testing.T) {
-	for name, change := range map[string]func(*Config){
-		"every type and op": func(c *Config) { c.DTypes, c.Ops = []string{"all"}, everyOp },
-		"graphs":            func(c *Config) { c.Replays, c.Calls, c.Checks = 2, 2, 2 },
-		"plain, unaligned":  func(c *Config) { c.PlainBuffers, c.Unalign = true, 3 },
-		"every root":        func(c *Config) { c.AllRoots = true },
-		"deterministic":     func(c *Config) { c.Deterministic = true },
-		"one rank":          func(c *Config) { c.Ranks = 1 },
-		"several periods":   func(c *Config) { c.DTypes, c.Sizes = []string{"uint8"}, []int{7 * reference.LongPeriod} },
+	for name, change := range map[string]func(*testConfig){
+		"every type and op": func(c *testConfig) { c.DTypes, c.Ops = []string{"all"}, everyOp },
+		"graphs":            func(c *testConfig) { c.Replays, c.Calls, c.Checks = 2, 2, 2 },
+		"plain, unaligned":  func(c *testConfig) { c.PlainBuffers, c.Unalign = true, 3 },
+		"every root":        func(c *testConfig) { c.AllRoots = true },
+		"deterministic":     func(c *testConfig) { c.Deterministic = true },
+		"one rank":          func(c *testConfig) { c.Ranks = 1 },
+		"several periods":   func(c *testConfig) { c.DTypes, c.Sizes = []string{"uint8"}, []int{7 * reference.LongPeriod} },
 	} {
 		for _, c := range allCollectives {
 			t.Run(name+"/"+c, func(t *testing.T) {
 				config := smallConfig(c)
-				config.Ranks = 3
+				config.Ranks, config.hooks.repeats = 3, 1
 				change(&config)
 				results, _, err := runSweep(t, config)
 				require.NoError(t, err)
@@ -141,7 +164,7 @@ func TestSettingsGiveRightResults(t *testing.T) {
 func TestResultsAreExactUnderEveryAlgorithm(t *testing.T) {
 	for _, algorithm := range []string{"ring", "tree", "multimem", "hierarchical"} {
 		config := smallConfig(allReduce)
-		config.Ranks, config.Sizes, config.Algorithm = 6, []int{256}, algorithm
+		config.Ranks, config.Sizes, config.Algorithm, config.hooks.repeats = 6, []int{256}, algorithm, 1
 		config.DTypes, config.Ops = []string{"bfloat16", "f8e5m2"}, []string{"all"}
 		if algorithm == "hierarchical" {
 			config.GroupSize, config.Inner, config.Outer = 2, "multimem", "tree"
@@ -200,28 +223,11 @@ func TestRowsGoByTypeThenOpThenRoot(t *testing.T) {
 
 func TestAllSkipsWhatCannotGoTogether(t *testing.T) {
 	for lists, want := range map[[2]string]int{{"all", "all"}: 12 * 6, {"half", "all,xor"}: 6, {"int8", "all,xor"}: 7, {"all", "xor"}: 6} {
-		config := Config{Collective: allReduce, DTypes: []string{lists[0]}, Ops: strings.Split(lists[1], ",")}
-		pairings, err := config.pairings()
+		all := settings{Config: Config{DTypes: []string{lists[0]}, Ops: strings.Split(lists[1], ",")}}
+		one, err := all.only(allReduce)
 		require.NoError(t, err)
-		assert.Len(t, pairings, want, lists)
+		assert.Len(t, one.pairings, want, lists)
 	}
-}
-
-func TestNames(t *testing.T) {
-	for name, want := range map[string]cftdev.DType{"Half": cftdev.Float16, "FLOAT16": cftdev.Float16, "f8e5m2": cftdev.Float8E5M2} {
-		got, err := ParseDType(name)
-		require.NoError(t, err)
-		assert.Equal(t, want, got)
-	}
-	for name, want := range map[string]collectives.Op{"PROD": collectives.Prod, "mulsum": collectives.ScaledSum(2)} {
-		got, err := ParseOp(name)
-		require.NoError(t, err)
-		assert.Equal(t, want, got)
-	}
-	_, err := ParseDType("all")
-	assert.ErrorContains(t, err, `dtype: unknown value "all"; use int8, `)
-	_, err = ParseOp("")
-	assert.ErrorContains(t, err, `op: unknown value ""; use sum, `)
 }
 
 func TestALibraryThatDoesNothingFails(t *testing.T) {
@@ -272,7 +278,7 @@ func TestAStalledSweepEnds(t *testing.T) {
 				return err
 			}}
 		}
-		_, err := Run(ctx, config, io.Discard)
+		_, err := runWith(ctx, config.Config, config.hooks, io.Discard)
 		cancel(nil)
 		if interrupt {
 			require.ErrorIs(t, err, interrupted)
@@ -321,40 +327,40 @@ func TestResultsAreSaved(t *testing.T) {
 
 func TestBadConfigsAreRefusedBeforeAnyOutput(t *testing.T) {
 	dir := t.TempDir()
-	for want, change := range map[string]func(*Config){
-		`collective: unknown value "scan"`:    func(c *Config) { c.Collective = "scan" },
-		`--datatype: unknown value "int16"`:   func(c *Config) { c.DTypes = []string{"float32", "int16"} },
-		`--op: unknown value "mod"`:           func(c *Config) { c.Ops = []string{"mod"} },
-		"--op: xor needs an integer type":     func(c *Config) { c.DTypes, c.Ops = []string{"int8", "half"}, []string{"xor"} },
-		"--root: 2 is not one of the 2 ranks": func(c *Config) { c.Collective, c.Root = "reduce", 2 },
-		"--root: -1 is negative":              func(c *Config) { c.Root = -1 },
-		"--inner":                             func(c *Config) { c.Inner = "star" },
-		"--outer":                             func(c *Config) { c.Outer = "star" },
-		"--group-size: -1 is negative":        func(c *Config) { c.GroupSize = -1 },
-		"the number of rows":                  func(c *Config) { c.Sizes, c.Ops, c.DTypes = make([]int, maxSizes), everyOp, []string{"all"} },
-		"--algo":                              func(c *Config) { c.Algorithm = "star" },
-		"--algo: f8e4m3 avg: AllReduce: ring": func(c *Config) {
+	for want, change := range map[string]func(*testConfig){
+		`collective: unknown value "scan"`:    func(c *testConfig) { c.Collective = "scan" },
+		`--datatype: unknown value "int16"`:   func(c *testConfig) { c.DTypes = []string{"float32", "int16"} },
+		`--op: unknown value "mod"`:           func(c *testConfig) { c.Ops = []string{"mod"} },
+		"--op: xor needs an integer type":     func(c *testConfig) { c.DTypes, c.Ops = []string{"int8", "half"}, []string{"xor"} },
+		"--root: 2 is not one of the 2 ranks": func(c *testConfig) { c.Collective, c.Root = "reduce", 2 },
+		"--root: -1 is negative":              func(c *testConfig) { c.Root = -1 },
+		"--inner":                             func(c *testConfig) { c.Inner = "star" },
+		"--outer":                             func(c *testConfig) { c.Outer = "star" },
+		"--group-size: -1 is negative":        func(c *testConfig) { c.GroupSize = -1 },
+		"the number of rows":                  func(c *testConfig) { c.Sizes, c.Ops, c.DTypes = make([]int, maxSizes), everyOp, []string{"all"} },
+		"--algo":                              func(c *testConfig) { c.Algorithm = "star" },
+		"--algo: f8e4m3 avg: AllReduce: ring": func(c *testConfig) {
 			c.Ranks, c.Algorithm, c.DTypes, c.Ops = 3, "ring", []string{"f8e4m3"}, []string{"avg"}
 		},
-		"ring is not deterministic":            func(c *Config) { c.Ranks, c.Algorithm, c.Deterministic = 3, "ring", true },
-		"--protocol":                           func(c *Config) { c.Protocol = "pigeon" },
-		`--transport: unknown value "tcp"`:     func(c *Config) { c.Transport = "tcp" },
-		"--transport: mapped is not available": func(c *Config) { c.Transport = "mapped" },
-		"--device: auto cannot be part":        func(c *Config) { c.Devices = []string{"cpu", "auto"} },
-		"tpu":                                  func(c *Config) { c.Devices = []string{"tpu"} },
-		"--ngpus: 17 is above the limit of 16": func(c *Config) { c.Ranks = 17 },
-		"--iters: -1 is negative":              func(c *Config) { c.Calls = -1 },
-		"--minbytes: -1 is negative":           func(c *Config) { c.Sizes = []int{8, -1} },
-		"--maxbytes: 2199023255552 is above":   func(c *Config) { c.Sizes = []int{2 * maxBytes} },
-		"--maxbytes: the buffers of 16 ranks":  func(c *Config) { c.Sizes, c.Ranks = []int{maxBytes}, 16 },
-		"--output_file: cannot write in":       func(c *Config) { c.JSONPath = filepath.Join(dir, "absent", "r.json") },
-		"is not a regular file":                func(c *Config) { c.JSONPath = dir },
-		"--host-time: times calls that use no": func(c *Config) { c.HostTime, c.Replays = true, 1 },
-		"--beside-compute: needs a GPU":        func(c *Config) { c.BesideCompute = true },
-		`collective: unknown value ""`:         func(c *Config) { c.Collective = "allreduce," },
-		"NCCL.Worker":                          func(c *Config) { c.NCCL = &NCCLConfig{} },
-		"--vs nccl: NCCL needs an NVIDIA GPU":  func(c *Config) { c.NCCL = absentNCCL(dir) },
-		"no such file); install NCCL":          func(c *Config) { c.NCCL = absentNCCL(dir) },
+		"ring is not deterministic":            func(c *testConfig) { c.Ranks, c.Algorithm, c.Deterministic = 3, "ring", true },
+		"--protocol":                           func(c *testConfig) { c.Protocol = "pigeon" },
+		`--transport: unknown value "tcp"`:     func(c *testConfig) { c.Transport = "tcp" },
+		"--transport: mapped is not available": func(c *testConfig) { c.Transport = "mapped" },
+		"--device: auto cannot be part":        func(c *testConfig) { c.Devices = []string{"cpu", "auto"} },
+		"tpu":                                  func(c *testConfig) { c.Devices = []string{"tpu"} },
+		"--ngpus: 17 is above the limit of 16": func(c *testConfig) { c.Ranks = 17 },
+		"--iters: -1 is negative":              func(c *testConfig) { c.Calls = -1 },
+		"--minbytes: -1 is negative":           func(c *testConfig) { c.Sizes = []int{8, -1} },
+		"--maxbytes: 2199023255552 is above":   func(c *testConfig) { c.Sizes = []int{2 * maxBytes} },
+		"--maxbytes: the buffers of 16 ranks":  func(c *testConfig) { c.Sizes, c.Ranks = []int{maxBytes}, 16 },
+		"--output_file: cannot write in":       func(c *testConfig) { c.JSONPath = filepath.Join(dir, "absent", "r.json") },
+		"is not a regular file":                func(c *testConfig) { c.JSONPath = dir },
+		"--host-time: times calls that use no": func(c *testConfig) { c.HostTime, c.Replays = true, 1 },
+		"--beside-compute: needs a GPU":        func(c *testConfig) { c.BesideCompute = true },
+		`collective: unknown value ""`:         func(c *testConfig) { c.Collective = "allreduce," },
+		"NCCL.Worker":                          func(c *testConfig) { c.NCCL = &NCCLConfig{} },
+		"--vs nccl: NCCL needs an NVIDIA GPU":  func(c *testConfig) { c.NCCL = absentNCCL(dir) },
+		"no such file); install NCCL":          func(c *testConfig) { c.NCCL = absentNCCL(dir) },
 	} {
 		config := smallConfig(allReduce)
 		change(&config)

@@ -44,7 +44,8 @@ type trial interface {
 // pattern is the trial of a plain collective.
 type pattern struct {
 	*reference.Pattern
-	w *workload
+	w       *workload
+	repeats []*repeatCounter
 }
 
 func (d *driver) trial(m mode, round uint64) trial {
@@ -53,7 +54,7 @@ func (d *driver) trial(m mode, round uint64) trial {
 	}
 	call := d.w.Call
 	call.InPlace = m == inPlace
-	return pattern{d.team.patterns.Get(call, d.w.Seed, round), d.w}
+	return pattern{d.team.patterns.Get(call, d.w.Seed, round), d.w, d.team.repeats}
 }
 
 func (p pattern) stage(r *rank, raw bufferPair, m mode) error {
@@ -118,8 +119,8 @@ func fill(r *rank, dst cftdev.Buffer, tile []byte) error {
 func (p pattern) countWrong(ctx context.Context, r *rank, data cftdev.Buffer, tile []byte) (int, error) {
 	count := func(chunk []byte, _ int) int { return p.CountWrong(chunk, tile) }
 	// Data that repeats itself exactly is right if its first tile is, so the rest need not cross the bus.
-	if r.repeats != nil && data.Len() > chunkBytes {
-		periodic, err := r.repeats.holds(r, data, len(tile))
+	if p.repeats != nil && data.Len() > chunkBytes {
+		periodic, err := p.repeats[r.slot].holds(r, data, len(tile))
 		if err != nil {
 			return 0, err
 		}
@@ -165,7 +166,7 @@ func (t *team) addRepeatCounters(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		r.repeats = &repeatCounter{kernels[i], matches}
+		t.repeats = append(t.repeats, &repeatCounter{kernels[i], matches})
 	}
 	return nil
 }

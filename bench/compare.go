@@ -2,7 +2,6 @@ package bench
 
 import (
 	"fmt"
-	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,10 +36,10 @@ func (r *report) comparison(results *Results, rows []Row) {
 				wrong = strconv.Itoa(row.wrong(subjectNCCL))
 			}
 		}
-		table(strconv.Itoa(row.Bytes), row.DType, row.Op, strconv.Itoa(row.Root), formatTime(weft),
+		table(row.cells(formatTime(weft),
 			formatTime(best), setup, formatRatio(best, weft), formatTime(plain), formatRatio(plain, weft), wrong,
 			formatTime(row.best(subjectFloor, outOfPlace)), formatTime(row.best(subjectCopy, outOfPlace)),
-			formatTime(coldWeft), formatTime(coldBest), formatRatio(coldBest, coldWeft))
+			formatTime(coldWeft), formatTime(coldBest), formatRatio(coldBest, coldWeft))...)
 	}
 	r.comment("")
 	r.warnings(rows)
@@ -105,37 +104,19 @@ func (r *report) mean(span string, rows []Row) {
 	if len(rows) == 0 {
 		return
 	}
-	var best, plain, cold geometricMean
+	r.comment(fmt.Sprintf("  %s %s, %s (%d measured): best %s, plain %s, rotating %s", rows[0].DType, rows[0].Op, span, len(rows),
+		meanRatio(rows, timeOf(subjectNCCL), timeOf(subjectWeft)), meanRatio(rows, timeOf(subjectNCCLPlain), timeOf(subjectWeft)),
+		meanRatio(rows, coldTimeOf(subjectNCCL), coldTimeOf(subjectWeft))))
+}
+
+// meanRatio has no value if a ratio is missing, because a mean over other sizes than its label says would mislead.
+func meanRatio(rows []Row, theirs, ours func(*Row) *Series) string {
+	var ratios []sample
 	for _, row := range rows {
-		weft := row.best(subjectWeft, outOfPlace)
-		best.add(row.best(subjectNCCL, outOfPlace), weft)
-		plain.add(row.best(subjectNCCLPlain, outOfPlace), weft)
-		cold.add(row.cold(subjectNCCL), row.cold(subjectWeft))
+		if theirs(&row) == nil {
+			return "-"
+		}
+		ratios = append(ratios, sample{value: theirs(&row).Median / ours(&row).Median})
 	}
-	r.comment(fmt.Sprintf("  %s %s, %s (%d measured): best %s, plain %s, rotating %s",
-		rows[0].DType, rows[0].Op, span, len(rows), best, plain, cold))
-}
-
-// geometricMean of ratios. It has no value if one of them is missing, because a
-// mean over other sizes than its label says would mislead.
-type geometricMean struct {
-	logSum  float64
-	count   int
-	missing bool
-}
-
-func (g *geometricMean) add(theirs, ours *Series) {
-	if theirs == nil {
-		g.missing = true
-		return
-	}
-	g.logSum += math.Log(theirs.Median / ours.Median)
-	g.count++
-}
-
-func (g geometricMean) String() string {
-	if g.missing {
-		return "-"
-	}
-	return fmt.Sprintf("%.2f", math.Exp(g.logSum/float64(g.count)))
+	return geometricMeanOf(ratios)
 }

@@ -1,17 +1,14 @@
 package bench
 
 import (
-	"cmp"
-	"context"
 	"errors"
-	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/weft-gpu/weft/bench/internal/probes"
 	"github.com/weft-gpu/weft/collectives"
-	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/job/launch"
 )
 
 // Config describes a sweep. Only Collective is required. Errors name a field by
@@ -96,116 +93,52 @@ type Config struct {
 	Timestamps bool `json:"-"`
 	// NCCL, if set, adds the comparison with NCCL and the floor.
 	NCCL *NCCLConfig `json:"nccl,omitempty"`
-	// JSONPath, if set, is the file that receives the [Results] of a finished sweep. They also
+	// JSONPath, if set, is the file that receives the Results of a finished sweep. They also
 	// go to a CSV file beside it.
 	JSONPath string `json:"-"`
-
-	hooks hooks
 }
 
 // NCCLConfig says how to run NCCL.
 type NCCLConfig struct {
 	// Library is the path of libnccl. The default is WEFT_NCCL_LIB, or a search.
 	Library string `json:"library"`
-	// Worker is the command line of a program that calls [ServeWorker].
+	// Worker is the command line of a program that calls bench.ServeWorker.
 	Worker []string `json:"-"`
-}
-
-// hooks let tests inject faults and compare without a GPU.
-type hooks struct {
-	wrapWeft     func(library) library
-	wrapFused    func(fusedCall) fusedCall
-	standInPeers bool // the workers do not run NCCL, so they need no GPU
-}
-
-const (
-	maxRanks   = probes.MaxRanks
-	maxBytes   = 1 << 40
-	maxSizes   = 1 << 16
-	maxRows    = 1 << 20
-	maxCalls   = 100_000
-	maxUnalign = 1 << 20
-	maxCTAs    = 256
-	maxTimeout = 24 * time.Hour
-	// maxModelBytes bounds a size times the ranks, to fit the checking model's books.
-	maxModelBytes = 8 << 20
-)
-
-type named interface{ names() []string }
-
-// find returns the entry that has the given name, in any case.
-func find[T named](what string, known []T, name string) (T, error) {
-	var names []string
-	for _, entry := range known {
-		if slices.Contains(entry.names(), strings.ToLower(name)) {
-			return entry, nil
-		}
-		names = append(names, entry.names()[0])
-	}
-	var none T
-	return none, fmt.Errorf("%s: unknown value %.64q; use %s", what, name, strings.Join(names, ", "))
-}
-
-func isAll(name string) bool { return strings.EqualFold(name, "all") }
-
-// choose returns the entries that have the given names, each once. "all" stands for those of all.
-func choose[T named](flag string, known, all []T, given []string) ([]T, error) {
-	var chosen []T
-	for _, name := range given {
-		picks := all
-		if !isAll(name) {
-			pick, err := find(flag, known, name)
-			if err != nil {
-				return nil, fmt.Errorf("%w or all", err)
-			}
-			picks = []T{pick}
-		}
-		for _, pick := range picks {
-			if !slices.ContainsFunc(chosen, func(entry T) bool { return entry.names()[0] == pick.names()[0] }) {
-				chosen = append(chosen, pick)
-			}
-		}
-	}
-	return chosen, nil
 }
 
 // settings is a valid Config with its names resolved.
 type settings struct {
 	Config
+	names                   []string  // of the collectives, each once
 	pairings                []pairing // set by only
 	algorithm, inner, outer collectives.Algorithm
 	protocol                collectives.Protocol
 }
 
-func (c Config) resolve() (settings, error) { return c.resolveUpTo(maxRanks) }
-
-// resolveFor is resolve for one of so many processes.
-func (c Config) resolveFor(processes int) (settings, error) {
-	if processes <= 1 {
-		return c.resolve()
+// Validate returns the errors of a run that depend on neither the devices nor the other processes of a launcher's job.
+// It does not wait for them.
+func (c Config) Validate() error {
+	job, _ := launch.Place(os.Getenv) // A run reports malformed variables.
+	if _, err := resolve(c, job.Size); err != nil || job.Rank != 0 {
+		return err
 	}
-	if err := c.checkJob(processes); err != nil {
-		return settings{}, err
-	}
-	return c.resolveUpTo(maxJobRanks)
+	_, err := outputsFor(c.JSONPath)
+	return err
 }
 
-func (c Config) resolveIn(ctx context.Context, processes *procgroup.Group) (settings, error) {
-	if processes == nil {
-		return c.resolve()
+// resolve checks a Config for one of so many processes, and fills in its defaults.
+func resolve(c Config, processes int) (settings, error) {
+	mostRanks := maxRanks
+	if processes > 1 {
+		if err := c.checkJob(processes); err != nil {
+			return settings{}, err
+		}
+		mostRanks = maxJobRanks
 	}
-	s, err := c.resolveFor(processes.Size())
-	if err != nil {
-		return s, err
-	}
-	return s, s.compare(ctx, processes)
-}
-
-func (c Config) resolveUpTo(mostRanks int) (settings, error) {
-	c.fillDefaults()
-	s := settings{Config: c}
+	fillDefaults(&c)
+	s := settings{Config: c, names: c.collectives()}
 	var pairingErr, algorithmErr, innerErr, outerErr, protocolErr error
-	for _, name := range c.collectives() {
+	for _, name := range s.names {
 		if _, err := s.only(name); err != nil {
 			pairingErr = err
 		}
@@ -239,14 +172,8 @@ func (s settings) only(c string) (_ *settings, err error) {
 	return &s, err
 }
 
-func inFlag(flag string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%s: %w", flag, err)
-}
-
-func (c *Config) fillDefaults() {
+// fillDefaults fills in the defaults that do not depend on the devices.
+func fillDefaults(c *Config) {
 	for _, name := range []*string{&c.Transport, &c.Algorithm, &c.Inner, &c.Outer, &c.Protocol} {
 		if *name == "" {
 			*name = "auto"
@@ -279,92 +206,32 @@ func (c *Config) fillDefaults() {
 	}
 }
 
-func (c *Config) checkLimits(mostRanks int) error {
-	problems := []error{
-		oneOf("--transport", c.Transport, "auto", "fabric", "mapped", "cpu"),
-		oneOf("--average", cmp.Or(c.Average, slowest), slowest, "mean", "min", "first"),
-		upTo(c.ranksFlag(), c.Ranks, mostRanks),
-		upTo("--nthreads", c.Threads, mostRanks),
-		upTo("--run_cycles", c.Cycles, maxCalls),
-		upTo("--blocking", c.Blocking, meetUntimed),
-		upTo("--device: the number of devices", len(c.Devices), mostRanks),
-		upTo("--root", c.Root, mostRanks-1),
-		upTo("--group-size", c.GroupSize, mostRanks),
-		upTo("--max-ctas", c.MaxCTAs, maxCTAs),
-		upTo("--iters", c.Calls, maxCalls),
-		upTo("--warmup_iters", c.Warmup, maxCalls),
-		upTo("--check", c.Checks, maxCalls),
-		upTo("--cudagraph", c.Replays, maxCalls),
-		upTo("--unalign", c.Unalign, maxUnalign),
-		upTo("--timeout", c.Timeout, maxTimeout),
-		upTo("the number of sizes", len(c.Sizes), maxSizes),
-	}
-	for _, name := range c.collectives() {
-		problems = append(problems, oneOf("collective", name, benchmarks()...))
-	}
-	if c.HostTime && c.Replays > 0 {
-		problems = append(problems, errors.New("--host-time: times calls that use no graph, so it needs --cudagraph 0"))
-	}
-	if c.Blocking > 0 && c.Replays > 0 {
-		problems = append(problems, fmt.Errorf("--blocking: %d waits between calls, which a graph cannot; give --cudagraph 0 or --blocking 0", c.Blocking))
-	}
-	if c.Threads > 1 && (c.Ranks == 0 || c.Ranks%c.Threads != 0) {
-		problems = append(problems, fmt.Errorf("--nthreads: %d does not divide %d ranks", c.Threads, c.Ranks))
-	}
-	if len(c.Sizes) > 0 {
-		problems = append(problems, upTo("--maxbytes", slices.Max(c.Sizes), maxBytes))
-		if smallest := slices.Min(c.Sizes); smallest < 0 {
-			problems = append(problems, upTo("--minbytes", smallest, maxBytes))
-		}
-	}
-	if c.NCCL != nil && len(c.NCCL.Worker) == 0 {
-		problems = append(problems, errors.New("NCCL.Worker: no command is given"))
-	}
-	return errors.Join(append(problems, c.checkModel(), c.checkNorm())...)
-}
+func (c *Config) isNorm() bool { return c.Collective == rmsNorm }
 
-// ranksFlag names what sets Ranks.
-func (c *Config) ranksFlag() string {
-	if c.Threads > 1 {
-		return "--nthreads times --ngpus"
+func (c *Config) fillNormDefaults() {
+	hidden, tokens := []int{4096, 8192}, []int{1, 2, 4, 8, 16, 32, 64, 128, 256}
+	if c.CheckModel {
+		hidden, tokens = []int{1024}, []int{1, 4, 16}
 	}
-	return "--ngpus"
-}
-
-func (c *Config) checkModel() error {
-	switch ranks := max(c.Ranks, len(c.Devices), 2); {
-	case !c.CheckModel && c.Seed != 0:
-		return errors.New("--seed: has no effect without --check-model")
-	case !c.CheckModel:
-		return nil
-	case c.NCCL != nil || slices.ContainsFunc(c.Devices, func(name string) bool { return name != "cpu" }):
-		return errors.New("--check-model: runs only on cpu, so it takes no other --device and no --vs")
-	case c.isNorm():
-		const widestElement = 4
-		return upTo(fmt.Sprintf("--tokens times --hidden, with --check-model on %d ranks", ranks),
-			slices.Max(c.Tokens)*slices.Max(c.Hidden), maxModelBytes/ranks/widestElement)
-	default:
-		return upTo(fmt.Sprintf("--maxbytes, with --check-model on %d ranks", ranks), slices.Max(c.Sizes), maxModelBytes/ranks)
+	if len(c.Hidden) == 0 {
+		c.Hidden = hidden
+	}
+	if len(c.Tokens) == 0 {
+		c.Tokens = tokens
+	}
+	if len(c.DTypes) == 0 {
+		c.DTypes = []string{"bfloat16"}
 	}
 }
 
-func oneOf[T ~string](flag string, value T, known ...T) error {
-	var names []string
-	for _, name := range known {
-		if name == value {
-			return nil
-		}
-		names = append(names, string(name))
+// choices returns the options that decide which plan a call gets.
+func (s *settings) choices() []collectives.Option {
+	options := []collectives.Option{
+		collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol),
+		collectives.WithLevels(s.inner, s.outer), collectives.WithDeterministic(s.Deterministic),
 	}
-	return fmt.Errorf("%s: unknown value %.64q; use one of %s", flag, value, strings.Join(names, ", "))
-}
-
-func upTo[T int | time.Duration](flag string, value, limit T) error {
-	switch {
-	case value < 0:
-		return fmt.Errorf("%s: %v is negative", flag, value)
-	case value > limit:
-		return fmt.Errorf("%s: %v is above the limit of %v", flag, value, limit)
+	if s.GroupSize > 0 {
+		options = append(options, collectives.WithGroupSize(s.GroupSize))
 	}
-	return nil
+	return options
 }

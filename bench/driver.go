@@ -38,7 +38,7 @@ type driver struct {
 	rounds         uint64           // seeds the data of the next check
 	normKernels    []*device.Kernel // by slot
 	normThreads    int
-	normTerms      reference.Cache // apart from the team's, which have another number of terms
+	normTerms      reference.Cache // separate from the team's, since the residual is one more term
 }
 
 // arena is a rank's memory, as bytes and as the workload's elements.
@@ -110,7 +110,7 @@ func (d *driver) prepare(ctx context.Context, w workload) (map[mode]int, error) 
 	}
 	wrong := map[mode]int{}
 	for _, m := range w.Modes {
-		if m.isPlacement() && w.Checks > 0 {
+		if isPlacement(m) && w.Checks > 0 {
 			n, err := d.check(ctx, m)
 			if err != nil {
 				return nil, err
@@ -133,7 +133,7 @@ func (d *driver) addLoops(ctx context.Context, m mode) error {
 		timed.calls = 1
 	}
 	d.loops[m] = timed
-	if err := d.capture(ctx, timed); err != nil || !m.isPlacement() {
+	if err := d.capture(ctx, timed); err != nil || !isPlacement(m) {
 		return err
 	}
 	if d.leadIns[m] = timed; d.w.leadInCalls() == timed.calls {

@@ -30,12 +30,12 @@ func floorShape(c plan.Collective, ranks int) (sources, destinations int) {
 
 // openFloor adds the bounds: the floor, on a GPU at two widths, and on one device a copy.
 func (s *sweep) openFloor(ctx context.Context, arenaBytes int) (err error) {
-	if s.isNorm() {
+	if s.Collective == rmsNorm {
 		s.openNormBounds()
 		return nil
 	}
 	f := floor{threads: probes.FloorThreads}
-	for _, benchmark := range s.collectives() {
+	for _, benchmark := range s.names {
 		c, name := collectiveOf(benchmark), fmt.Sprintf("floor of %s on %d ranks", benchmark, s.Ranks)
 		if f.kernels[c], err = s.team.load(ctx, name, probes.Floor(floorShape(c, s.Ranks))); err != nil {
 			return err

@@ -82,7 +82,7 @@ func TestFloorMovesEveryByte(t *testing.T) {
 		Collective: strings.Join(allCollectives, ","), Ranks: 3, Root: 1, DTypes: []string{"int32"},
 		Devices: []string{testdev.Open(t).Info().ID}, Sizes: []int{1000, chunkBytes + 1000}, Calls: 1, Replays: 1, Floor: true,
 	}
-	settings, err := config.resolve()
+	settings, err := resolve(config, 1)
 	require.NoError(t, err)
 	s := &sweep{settings: settings}
 	require.NoError(t, s.open(t.Context()))
@@ -107,15 +107,15 @@ func TestComparisonWithRealNCCL(t *testing.T) {
 	if err != nil {
 		testdev.Skip(t, testdev.NCCL, err.Error())
 	}
-	results, output, err := runSweep(t, Config{
+	results, output, err := runSweep(t, testConfig{Config: Config{
 		Collective: allReduce, Ranks: 2, Sizes: []int{4096}, DTypes: []string{"all"}, Ops: everyOp,
 		Calls: 2, Checks: 1, Replays: 1, NCCL: &NCCLConfig{Worker: standIn("nccl")},
-	})
+	}})
 	require.NoError(t, err, output)
 	for _, row := range results.Rows {
 		if row.NCCLLacks == "" {
-			assert.Equal(t, new(0), row.best(subjectNCCL, outOfPlace).Wrong)
+			assert.Equal(t, new(0), best(row, subjectNCCL, outOfPlace).Wrong)
 		}
-		assert.Positive(t, row.best(subjectFloor, outOfPlace).Median)
+		assert.Positive(t, best(row, subjectFloor, outOfPlace).Median)
 	}
 }

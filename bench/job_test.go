@@ -46,7 +46,7 @@ func runRank(fault, path string) {
 	if fault == "differs" && os.Getenv("WEFT_RANK") == "1" {
 		config.Sizes = []int{2048}
 	}
-	_, err := Run(context.Background(), config, io.Discard)
+	_, err := runWith(context.Background(), config.Config, config.hooks, io.Discard)
 	fmt.Printf("%q\n", fmt.Sprint(err))
 }
 
@@ -78,7 +78,7 @@ func TestOneProcessFailsThemAll(t *testing.T) {
 		}
 		results, err := Load(path)
 		require.NoError(t, err)
-		assert.Equal(t, 2, results.wrong(subjectWeft), "one in each placement")
+		assert.EqualError(t, verdict(results), want, "one in each placement")
 	}
 }
 
@@ -90,22 +90,4 @@ func TestAJobsTimeIsItsSlowestProcess(t *testing.T) {
 		// The sleep after the timed call comes before only rank 1's stop event.
 		assert.Greater(t, series.Median, microseconds(dawdle)/2)
 	}
-}
-
-func TestHeaderAndConditionsLabelSharedGPUs(t *testing.T) {
-	results := sharedGPUResults()
-	alone := results.conditions()
-	results.Job = &Job{Launcher: "srun", Processes: 3, Hosts: 2, Ranks: []Place{
-		{"a", "cuda:0", true, true}, {"a", "cuda:0", true, false}, {"b", "cuda:1", false, false},
-	}}
-	results.Transport.Warnings = []string{"they take turns"}
-	header := printed(func(r *report) { r.header(results, "") })
-	for _, line := range []string{
-		"3 processes on 2 hosts, one rank each, started by srun", `cuda:0 on "a", sharing the GPU under MPS`,
-		`cuda:0 on "a", sharing the GPU without MPS`, `cuda:1 on "b"`, "they take turns",
-	} {
-		assert.Contains(t, header, line+"\n")
-	}
-	assert.NotContains(t, alone, "process")
-	assert.Contains(t, results.conditions(), "a process per rank, on 2 hosts; time-sliced without MPS")
 }

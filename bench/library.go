@@ -33,18 +33,6 @@ type weftLibrary struct {
 	timeout time.Duration
 }
 
-// choices returns the options that decide which plan a call gets.
-func (s *settings) choices() []collectives.Option {
-	options := []collectives.Option{
-		collectives.WithAlgorithm(s.algorithm), collectives.WithProtocol(s.protocol),
-		collectives.WithLevels(s.inner, s.outer), collectives.WithDeterministic(s.Deterministic),
-	}
-	if s.GroupSize > 0 {
-		options = append(options, collectives.WithGroupSize(s.GroupSize))
-	}
-	return options
-}
-
 func openWeft(ctx context.Context, m *machine, s *settings) (*weftLibrary, error) {
 	transport, err := collectives.ParseTransport(cmp.Or(s.Transport, "auto"))
 	if err != nil {

@@ -19,7 +19,7 @@ const (
 	leastMicroseconds, mostMicroseconds = 1e-6, 86400e6
 )
 
-// Load reads results that [Run] saved, from a file of at most 16 MiB. An error names the file and the
+// Load reads results that a sweep saved, from a file of at most 16 MiB. An error names the file and the
 // place in it. Load blocks while it reads.
 func Load(path string) (*Results, error) {
 	file, err := os.Open(path)
@@ -53,7 +53,7 @@ func readResults(r io.Reader) (*Results, error) {
 // validate checks what a report relies on, and brings names to their usual spelling.
 func (r *Results) validate() error {
 	c := &r.Config
-	c.fillDefaults()
+	fillDefaults(c)
 	r.Transport.Name = strings.ToLower(r.Transport.Name)
 	mostRanks := maxRanks
 	if r.Job != nil {
@@ -85,11 +85,11 @@ func (r *Results) validate() error {
 }
 
 func (r *Row) validate(mostRanks int) error {
-	dtype, typeErr := find("dtype", elementTypes, r.DType)
+	dtype, typeErr := parseDType(r.DType)
 	r.DType, r.Op = dtype.name, strings.ToLower(r.Op)
 	opErr := oneOf("op", r.Op, "none")
 	if collectiveOf(r.Collective).Reduces() {
-		_, opErr = find("op", reductions, r.Op)
+		_, opErr = parseOp(r.Op)
 	}
 	err := cmp.Or(oneOf("collective", r.Collective, benchmarks()...), typeErr, opErr,
 		within("bytes", r.Bytes, 0, maxBytes), within("count", r.Count, min(r.Bytes, 1), r.Bytes), within("root", r.Root, noRoot, mostRanks-1))
@@ -131,11 +131,4 @@ func (s *Series) validate(movesData bool) error {
 		problems = append(problems, within("wrong", *s.Wrong, 0, maxJobRanks*maxBytes))
 	}
 	return cmp.Or(problems...)
-}
-
-func within[T int | float64](place string, value, least, most T) error {
-	if value < least || value > most {
-		return fmt.Errorf("%s: %v is not from %v to %v", place, value, least, most)
-	}
-	return nil
 }

@@ -22,8 +22,6 @@ type machine struct {
 	job        *Job // nil if all ranks are in this process
 }
 
-var errAutoInList = errors.New("--device: auto cannot be part of a list")
-
 // openMachine opens the devices that ranks land on. Zero ranks is the default number.
 func openMachine(names []string, transport string, ranks int) (*machine, error) {
 	m := &machine{}
@@ -175,4 +173,17 @@ func (m *machine) close() error {
 		err = errors.Join(err, dev.Close())
 	}
 	return err
+}
+
+// Device is hardware that ranks ran on.
+type Device struct {
+	ID              string `json:"id"`
+	Name            string `json:"name"`
+	Ranks           int    `json:"ranks"`
+	Arch            int    `json:"arch,omitempty"`
+	Multiprocessors int    `json:"multiprocessors,omitempty"`
+	MemoryBytes     int64  `json:"memory_bytes,omitempty"`
+	CacheBytes      int64  `json:"cache_bytes,omitempty"`
+	// ComputeSMs is how many multiprocessors the compute kernel filled.
+	ComputeSMs int `json:"compute_sms,omitempty"`
 }

@@ -21,7 +21,7 @@ func TestAListOfCollectivesSharesOneSetUp(t *testing.T) {
 	var rows []string
 	for _, row := range results.Rows {
 		rows = append(rows, row.Collective+" "+row.Op)
-		assert.Equal(t, new(0), row.best(subjectNCCL, outOfPlace).Wrong)
+		assert.Equal(t, new(0), best(row, subjectNCCL, outOfPlace).Wrong)
 	}
 	assert.Equal(t, []string{"reducescatter sum", "reducescatter max", "allgather none"}, rows)
 	assert.Regexp(t, `(?s)^# weft bench reducescatter\n.*Avg bus bandwidth.*# weft bench allgather\n.*Avg bus bandwidth`, output)
@@ -41,9 +41,9 @@ func TestHostTimeIsTheTimeInsideACall(t *testing.T) {
 	results, output, err := runSweep(t, config)
 	require.NoError(t, err)
 	row := results.Rows[0]
-	assert.GreaterOrEqual(t, row.best(subjectWeft, onHost).Median, microseconds(delay))
-	assert.Len(t, row.best(subjectLaunch, onHost).Repeats, repeats)
-	assert.Len(t, row.best(subjectNCCL, onHost).Repeats, repeats)
+	assert.GreaterOrEqual(t, best(row, subjectWeft, onHost).Median, microseconds(delay))
+	assert.Len(t, best(row, subjectLaunch, onHost).Repeats, repeats)
+	assert.Len(t, best(row, subjectNCCL, onHost).Repeats, repeats)
 	assert.Contains(t, output, "Weft - bare")
 }
 
@@ -53,7 +53,7 @@ func TestSingleCallsAreEachTimed(t *testing.T) {
 	results, output, err := runSweep(t, config)
 	require.NoError(t, err)
 	for _, subject := range []string{subjectWeft, subjectNCCL} {
-		series := results.Rows[0].best(subject, single)
+		series := best(results.Rows[0], subject, single)
 		assert.Equal(t, 3*repeats, series.Samples)
 		assert.Positive(t, series.P50)
 		assert.GreaterOrEqual(t, series.P99, series.P50)
@@ -65,12 +65,6 @@ func TestSingleCallsAreEachTimed(t *testing.T) {
 		times[i] = float64(200 - i)
 	}
 	assert.Equal(t, []float64{100, 198, 200}, []float64{percentile(times, 50), percentile(times, 99), percentile(times[:14], 99)})
-}
-
-func TestBoundsTable(t *testing.T) {
-	results := sharedGPUResults(madeUpRow(64<<20, map[string]float64{"weft": 900, "floor-1x": 500, "copy": 600}))
-	results.Config.NCCL, results.Config.Floor = nil, true
-	assert.Contains(t, printed(func(r *report) { r.tables(results) }), "# 67108864 float sum -1 900.0 500.0 1.80 600.0 1.50\n")
 }
 
 func TestLongOutputsAreCheckedThroughout(t *testing.T) {
@@ -99,14 +93,14 @@ func TestLongOutputsAreCheckedThroughout(t *testing.T) {
 func TestRepeatCounter(t *testing.T) {
 	team, err := newTeam([]*cftdev.Device{testdev.Open(t)}, func(error) {})
 	require.NoError(t, err)
-	defer func() { assert.NoError(t, team.close()) }()
+	defer func() { assert.NoError(t, team.shut()) }()
 	require.NoError(t, team.addRepeatCounters(t.Context()))
 	r := team.ranks[0]
 	data, err := r.device.Alloc(cftdev.Uint8, 3<<20)
 	require.NoError(t, err)
 	require.NoError(t, fill(r, data, []byte("seven b")))
 	for period, want := range map[int]bool{7: true, 7000: true, 8: false} {
-		got, err := r.repeats.holds(r, data.Slice(1, data.Len()), period)
+		got, err := team.repeats[0].holds(r, data.Slice(1, data.Len()), period)
 		require.NoError(t, err)
 		assert.Equal(t, want, got, period)
 	}
@@ -123,7 +117,7 @@ func TestLeadInsAreShortAtLargeSizes(t *testing.T) {
 
 func TestBesideCompute(t *testing.T) {
 	testdev.RequireGPU(t)
-	config := Config{Collective: allReduce, Ranks: 4, MaxCTAs: 4, Sizes: []int{1 << 20}, Replays: 1, BesideCompute: true}
+	config := testConfig{Config: Config{Collective: allReduce, Ranks: 4, MaxCTAs: 4, Sizes: []int{1 << 20}, Replays: 1, BesideCompute: true}}
 	results, output, err := runSweep(t, config)
 	require.NoError(t, err)
 	dev := results.Devices[0]
@@ -131,7 +125,7 @@ func TestBesideCompute(t *testing.T) {
 	assert.Contains(t, output, "a compute-bound kernel fills")
 
 	s := &sweep{}
-	s.settings, err = config.resolve()
+	s.settings, err = resolve(config.Config, 1)
 	require.NoError(t, err)
 	require.NoError(t, s.open(t.Context()))
 	err = s.team.besideCompute(t.Context(), 50*time.Millisecond, func() error { return s.team.compute[0].stream.Sync(t.Context()) })
@@ -146,9 +140,6 @@ func TestComputeLeavesAnSMForEveryCTA(t *testing.T) {
 	_, err = computeSMs(128, 8, 16)
 	assert.ErrorContains(t, err, "give a lower --max-ctas")
 
-	results := sharedGPUResults()
-	results.Devices[0].Multiprocessors, results.Devices[0].ComputeSMs = 132, left
-	assert.Contains(t, printed(func(r *report) { r.header(results, "") }), "kernel fills 68 of the 132 SMs of cuda:0")
 	assert.Equal(t, "A=1 NCCL_CGA_CLUSTER_SIZE=0", strings.Join(withoutClusters([]string{"NCCL_CGA_CLUSTER_SIZE=4", "A=1"}), " "))
 }
 

@@ -14,16 +14,9 @@ import (
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
-const (
-	normEpsilon = 1e-5
-	// maxHidden is AllReduceRMSNorm's limit.
-	maxHidden = 16384
-	maxTokens = 1 << 20
-	// From normCopyBytes the norm kernel has a copy beside it.
-	normCopyBytes = 2 << 20
-)
+const normEpsilon = 1e-5
 
-// normRole is how a subject of rmsnorm comes by its norm. With none, it only calls its library.
+// normRole says what computes the norm for a subject of rmsnorm. A subject with no role only calls its library.
 type normRole string
 
 const (
@@ -47,57 +40,6 @@ func normRoleOf(subject string) normRole {
 
 // fusedCall is AllReduceRMSNorm on a rank.
 type fusedCall func(r *rank, dst, src cftdev.Buffer, norm collectives.RMSNorm) error
-
-func (c *Config) isNorm() bool { return c.Collective == rmsNorm }
-
-func (c *Config) fillNormDefaults() {
-	hidden, tokens := []int{4096, 8192}, []int{1, 2, 4, 8, 16, 32, 64, 128, 256}
-	if c.CheckModel {
-		hidden, tokens = []int{1024}, []int{1, 4, 16}
-	}
-	if len(c.Hidden) == 0 {
-		c.Hidden = hidden
-	}
-	if len(c.Tokens) == 0 {
-		c.Tokens = tokens
-	}
-	if len(c.DTypes) == 0 {
-		c.DTypes = []string{"bfloat16"}
-	}
-}
-
-func (c *Config) checkNorm() error {
-	switch {
-	case !c.isNorm() && slices.Contains(c.collectives(), rmsNorm):
-		return errors.New("collective: rmsnorm cannot be in a list")
-	case !c.isNorm() && len(c.Hidden)+len(c.Tokens) > 0:
-		return errors.New("--hidden and --tokens: only rmsnorm has them")
-	case !c.isNorm():
-		return nil
-	case len(c.Sizes) > 0:
-		return errors.New("--minbytes and --maxbytes: rmsnorm takes --hidden and --tokens instead")
-	}
-	return errors.Join(
-		within("--hidden", slices.Min(c.Hidden), 1, maxHidden), upTo("--hidden", max(slices.Max(c.Hidden), 0), maxHidden),
-		within("--tokens", slices.Min(c.Tokens), 1, maxTokens), upTo("--tokens", max(slices.Max(c.Tokens), 0), maxTokens),
-		upTo("the number of sizes", len(c.Hidden)*len(c.Tokens), maxSizes),
-	)
-}
-
-// shape is a row's size. Only rmsnorm has a hidden size.
-type shape struct{ bytes, hidden int }
-
-func (c *Config) shapes(elementBytes int) (shapes []shape) {
-	for _, bytes := range c.Sizes {
-		shapes = append(shapes, shape{bytes: bytes})
-	}
-	for _, hidden := range c.Hidden {
-		for _, tokens := range c.Tokens {
-			shapes = append(shapes, shape{tokens * hidden * elementBytes, hidden})
-		}
-	}
-	return shapes
-}
 
 func (w *workload) tokens() int {
 	if w.Hidden == 0 {
@@ -160,8 +102,8 @@ func (d *driver) enqueueNorm(r *rank, dst, src cftdev.Buffer, norm collectives.R
 	return (*device.Stream)(r.stream).Launch(&launch)
 }
 
-// fillForTiming gives every operand values below 1/1000. A residual stops growing once a step is under half
-// of its last place, and with such inputs and weights that happens within the range of float16, even in place.
+// fillForTiming keeps the residual finite, although every timed call adds to it. With operands below 1/1000 an
+// addition soon rounds away to nothing, well within the range of float16, even in place.
 func (d *driver) fillForTiming(ctx context.Context) error {
 	const period, steps, divisor = 8191, 8, 8192
 	tile := make([]byte, 0, period*d.w.DType.Size())

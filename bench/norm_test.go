@@ -17,8 +17,8 @@ import (
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
-func normConfig(hidden int, tokens ...int) Config {
-	return Config{Collective: rmsNorm, Devices: []string{"cpu"}, Hidden: []int{hidden}, Tokens: tokens, Calls: 1}
+func normConfig(hidden int, tokens ...int) testConfig {
+	return testConfig{Config: Config{Collective: rmsNorm, Devices: []string{"cpu"}, Hidden: []int{hidden}, Tokens: tokens, Calls: 1}}
 }
 
 // On a GPU this is also the test of norm.cu.
@@ -61,7 +61,7 @@ func TestAWrongResidualOrNormIsCounted(t *testing.T) {
 func TestTheResidualStopsGrowing(t *testing.T) {
 	config := normConfig(16, 1)
 	config.DTypes, config.Calls, config.Floor = []string{"half"}, 5000, true
-	settings, err := config.resolve()
+	settings, err := resolve(config.Config, 1)
 	require.NoError(t, err)
 	s := &sweep{settings: settings}
 	require.NoError(t, s.open(t.Context()))
@@ -93,31 +93,28 @@ func TestTheNormIsComparedSavedAndPooled(t *testing.T) {
 	results, err := Load(config.JSONPath)
 	require.NoError(t, err)
 	for i, row := range results.Rows {
-		assert.Equal(t, new(0), row.best(subjectNCCLWide, outOfPlace).Wrong)
-		row.best(subjectWeft, outOfPlace).Median, row.best(subjectUnfused, outOfPlace).Median = 4, 3-float64(i)
+		assert.Equal(t, new(0), best(row, subjectNCCLWide, outOfPlace).Wrong)
+		best(row, subjectWeft, outOfPlace).Median, best(row, subjectUnfused, outOfPlace).Median = 4, 3-float64(i)
 		for _, name := range []string{subjectNCCLPlain, subjectNCCLWindows, subjectNCCLWide} {
-			row.best(name, outOfPlace).Median = []float64{4, 16}[i]
+			best(row, name, outOfPlace).Median = []float64{4, 16}[i]
 		}
 	}
-	studies, err := Pool(results)
-	require.NoError(t, err)
-	var summary strings.Builder
-	require.NoError(t, studies[0].Summarize(&summary))
-	assert.Regexp(t, `NCCL best \+ norm / Weft +to 256 tokens +2 +2\.00 `, summary.String())
-	assert.Contains(t, summary.String(), "over 1 rows: arithmetic mean +1.00 us, worst +1.00 us at bfloat16 sum hidden 256, 2 ranks, 1 tokens")
+	summary := summaryOf(t, results)
+	assert.Regexp(t, `NCCL best \+ norm / Weft +to 256 tokens +2 +2\.00 `, summary)
+	assert.Contains(t, summary, "over 1 rows: arithmetic mean +1.00 us, worst +1.00 us at bfloat16 sum hidden 256, 2 ranks, 1 tokens")
 }
 
 func TestBadNormSweepsAreRefused(t *testing.T) {
-	for want, spoil := range map[string]func(*Config){
-		"--hidden: 0 is not from 1":    func(c *Config) { c.Hidden = []int{8, 0} },
-		"--hidden: 16385":              func(c *Config) { c.Hidden = []int{8, 16385} },
-		"--tokens: -1":                 func(c *Config) { c.Tokens = []int{-1} },
-		`unknown value "int8"`:         func(c *Config) { c.DTypes = []string{"int8"} },
-		`unknown value "max"`:          func(c *Config) { c.Ops = []string{"max"} },
-		"takes --hidden and --tokens":  func(c *Config) { c.Sizes = []int{8} },
-		"rmsnorm cannot be in a list":  func(c *Config) { c.Collective += ",reduce" },
-		"only rmsnorm has them":        func(c *Config) { c.Collective = "reduce" },
-		"with --check-model on 2 rank": func(c *Config) { c.CheckModel, c.Tokens = true, []int{1 << 20} },
+	for want, spoil := range map[string]func(*testConfig){
+		"--hidden: 0 is not from 1":    func(c *testConfig) { c.Hidden = []int{8, 0} },
+		"--hidden: 16385":              func(c *testConfig) { c.Hidden = []int{8, 16385} },
+		"--tokens: -1":                 func(c *testConfig) { c.Tokens = []int{-1} },
+		`unknown value "int8"`:         func(c *testConfig) { c.DTypes = []string{"int8"} },
+		`unknown value "max"`:          func(c *testConfig) { c.Ops = []string{"max"} },
+		"takes --hidden and --tokens":  func(c *testConfig) { c.Sizes = []int{8} },
+		"rmsnorm cannot be in a list":  func(c *testConfig) { c.Collective += ",reduce" },
+		"only rmsnorm has them":        func(c *testConfig) { c.Collective = "reduce" },
+		"with --check-model on 2 rank": func(c *testConfig) { c.CheckModel, c.Tokens = true, []int{1 << 20} },
 	} {
 		config := normConfig(8, 1)
 		spoil(&config)

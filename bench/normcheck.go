@@ -27,7 +27,7 @@ func (d *driver) normPattern(round uint64) *normPattern {
 		terms.Ranks = 1
 	}
 	terms.Ranks++
-	p := &normPattern{pattern: pattern{d.normTerms.Get(terms.Call, terms.Seed, round), &terms}}
+	p := &normPattern{pattern: pattern{d.normTerms.Get(terms.Call, terms.Seed, round), &terms, d.team.repeats}}
 	random := rand.New(rand.NewPCG(terms.Seed, round))
 	for range terms.Hidden {
 		sixteenths := 8 + random.Int64N(16)

@@ -53,19 +53,14 @@ func (r *report) normComparison(results *Results, rows []Row) {
 	}
 }
 
-func timeOf(subject string) func(*Row) *Series {
-	return func(r *Row) *Series { return r.best(subject, outOfPlace) }
-}
-
 func normFigures() []figure {
-	cold := func(subject string) func(*Row) *Series { return func(r *Row) *Series { return r.cold(subject) } }
 	batches := span{name: "to 256 tokens", to: maxBytes, tokens: 256}
 	larger := span{name: "above 256 tokens", to: maxBytes, aboveTokens: 256}
 	return []figure{
 		{"NCCL best + norm / Weft", batches, timeOf(subjectNCCL), timeOf(subjectWeft), true},
 		{"NCCL best + norm / Weft", larger, timeOf(subjectNCCL), timeOf(subjectWeft), true},
 		{"NCCL plain + norm / Weft", batches, timeOf(subjectNCCLPlain), timeOf(subjectWeft), true},
-		{"NCCL best + norm / Weft, rotating", batches, cold(subjectNCCL), cold(subjectWeft), true},
+		{"NCCL best + norm / Weft, rotating", batches, coldTimeOf(subjectNCCL), coldTimeOf(subjectWeft), true},
 		{"norm alone / copy", span{name: "from 2 MiB", from: normCopyBytes, to: maxBytes}, timeOf(subjectNorm), timeOf(subjectCopy), false},
 		{"norm alone / copy", span{name: "from 32 MiB", from: largeBytes, to: maxBytes}, timeOf(subjectNorm), timeOf(subjectCopy), false},
 	}

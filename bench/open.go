@@ -32,13 +32,14 @@ func (s *sweep) open(ctx context.Context) (err error) {
 		s.machine.reason = "the checking model runs on cpu"
 	}
 	s.Ranks = len(s.machine.everyRank)
-	if s.Average == slowest || s.threads(s.machine) == 1 {
+	if s.Average == slowest || s.threads() == 1 {
 		s.Average = "" // The time is the slowest rank's, so the results pool with the default's.
 	}
-	if len(s.Sizes) == 0 && !s.isNorm() {
+	if len(s.Sizes) == 0 && s.Collective != rmsNorm {
 		s.Sizes = defaultSizes(s.machine.gpu())
 	}
-	s.describeMachine()
+	s.results = Results{Format: resultsFormat, Version: resultsVersion, Started: time.Now().UTC().Truncate(time.Second), Job: s.machine.job}
+	s.results.Devices, s.results.Versions = s.machine.describe()
 	if s.NCCL != nil && !s.hooks.standInPeers {
 		if err := s.findNCCL(); err != nil {
 			return err
@@ -75,7 +76,7 @@ func (s *sweep) open(ctx context.Context) (err error) {
 }
 
 func (s *sweep) listRows() error {
-	for _, c := range s.collectives() {
+	for _, c := range s.names {
 		one, err := s.only(c)
 		if err != nil {
 			return err
@@ -84,18 +85,13 @@ func (s *sweep) listRows() error {
 		if err != nil {
 			return err
 		}
-		rows, err := one.workloads(s.machine)
+		rows, err := s.workloads(one)
 		if err != nil {
 			return err
 		}
 		s.results.LeftOut, s.rows = append(s.results.LeftOut, leftOut...), append(s.rows, rows...)
 	}
 	return upTo("the number of rows", len(s.rows), maxRows)
-}
-
-func (s *sweep) describeMachine() {
-	s.results = Results{Format: resultsFormat, Version: resultsVersion, Started: time.Now().UTC().Truncate(time.Second), Job: s.machine.job}
-	s.results.Devices, s.results.Versions = s.machine.describe()
 }
 
 func (s *sweep) findNCCL() error {
@@ -121,7 +117,7 @@ func (s *sweep) memoryNeeded(ranks, arenaBytes int) int {
 	const workerBytes, ncclSetups = 3 << 30, 3
 	buffers := ranks * 2 * arenaBytes
 	total := buffers
-	if s.Floor && !s.isNorm() && len(s.machine.devices) > 1 {
+	if s.Floor && s.Collective != rmsNorm && len(s.machine.devices) > 1 {
 		total += buffers
 	}
 	if s.NCCL != nil {
@@ -139,9 +135,11 @@ func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
 	}
 	s.MaxCTAs = s.weft.comms[0].MaxCTAs()
 	used := s.weft.comms[0].TransportInfo()
-	s.results.Transport = Transport{used.Transport.String(), used.HardwareMulticast, used.HardwareCounting, used.Skipped, used.Warnings}
-	steering := s.weft.comms[0].TuningInfo()
-	s.results.Tuning = Tuning{steering.Table, steering.Profile, steering.Skipped}
+	s.results.Transport = Transport{
+		Name: used.Transport.String(), Multicast: used.HardwareMulticast, Counted: used.HardwareCounting, Skipped: used.Skipped, Warnings: used.Warnings,
+	}
+	tuning := s.weft.comms[0].TuningInfo()
+	s.results.Tuning = Tuning{Table: tuning.Table, Profile: tuning.Profile, Skipped: tuning.Skipped}
 	if s.team, err = newTeam(s.machine.ranks, s.weft.abort); err != nil {
 		return err
 	}
@@ -165,7 +163,7 @@ func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
 		return fmt.Errorf("allocating buffers: %w", err)
 	}
 	s.addDriver(subjectWeft, d)
-	if s.isNorm() {
+	if s.Collective == rmsNorm {
 		if d.fused = s.weft.fused; s.hooks.wrapFused != nil {
 			d.fused = s.hooks.wrapFused(d.fused)
 		}
@@ -217,7 +215,7 @@ func (s *sweep) startWorkers(ctx context.Context, arenaBytes int) error {
 		}
 	}
 	if len(s.results.Failures) == len(setups) {
-		return fmt.Errorf("--vs nccl: no set-up started (NCCL_DEBUG=WARN shows more):\n%w", s.results.verdict())
+		return fmt.Errorf("--vs nccl: no set-up started (NCCL_DEBUG=WARN shows more):\n%w", verdict(&s.results))
 	}
 	return nil
 }
@@ -237,7 +235,7 @@ func (s *sweep) close() error {
 		problems = append(problems, d.close())
 	}
 	if s.team != nil {
-		problems = append(problems, s.team.close())
+		problems = append(problems, s.team.shut())
 	}
 	if s.machine != nil {
 		problems = append(problems, s.machine.close())

@@ -13,13 +13,7 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// P2P measures the latency and bandwidth between every pair of ranks, all in this process, and checks every
-// payload. It prints nothing. It blocks for seconds, or until ctx ends, and the devices should be idle meanwhile.
-//
-// A wrong payload, a failed pair, or having no pair with peer access is an error that comes with complete results.
-// An outlier is no error, and nor is a pair without peer access beside others that have it. When the run stops
-// early, the results hold what it has measured and are not saved. They are nil if it could not start
-// and had ruled out no pair. If a kernel never ends, P2P says so and leaves the devices open: the process should exit.
+// P2P is bench.P2P.
 func P2P(ctx context.Context, config P2PConfig) (results *P2PResults, err error) {
 	if ctx == nil {
 		return nil, errors.New("ctx is nil")
@@ -29,9 +23,9 @@ func P2P(ctx context.Context, config P2PConfig) (results *P2PResults, err error)
 	}
 	files, err := outputsFor(config.JSONPath)
 	if err != nil {
-		return nil, inFlag("--output_file", err)
+		return nil, err
 	}
-	// A random start keeps what an earlier run left in the memory from passing this one.
+	// The seed is random, so that data left in memory by an earlier run cannot pass this run's checks.
 	s := &survey{P2PConfig: config, seed: rand.Uint64()}
 	defer func() {
 		err = errors.Join(err, unlessStalled(cmp.Or(s.hooks.closeLimit, closeLimit), "closing the devices", s.close))
@@ -42,10 +36,10 @@ func P2P(ctx context.Context, config P2PConfig) (results *P2PResults, err error)
 		}
 		return nil, err
 	}
-	if err := s.run(ctx); err != nil {
+	if err := s.measureAll(ctx); err != nil {
 		return s.results, errors.Join(err, s.results.verdict())
 	}
-	return s.results, errors.Join(inFlag("--output_file", files.save(s.results)), s.results.verdict())
+	return s.results, errors.Join(save(files, s.results, (*P2PResults).writeCSV), s.results.verdict())
 }
 
 // survey is one run of P2P.
@@ -54,7 +48,7 @@ type survey struct {
 	results  *P2PResults
 	machine  *machine
 	network  network
-	team     *team
+	team     *crew
 	stations []*station // by rank
 	seed     uint64     // of the latest payload
 }
@@ -82,7 +76,7 @@ func (s *survey) open(ctx context.Context) (err error) {
 	if err := s.network.connect(ctx, s.results); err != nil {
 		return err
 	}
-	if s.team, err = newTeam(s.machine.ranks, s.abort); err != nil {
+	if s.team, err = newCrew(s.machine.ranks, s.abort); err != nil {
 		return err
 	}
 	if len(s.network.islands) == 0 {
@@ -129,7 +123,7 @@ func (s *survey) classOf(p pair) string {
 	}
 }
 
-func (s *survey) run(ctx context.Context) error {
+func (s *survey) measureAll(ctx context.Context) error {
 	for _, m := range allMeasures {
 		if err := s.fillMatrix(ctx, m); err != nil {
 			return fmt.Errorf("measuring %s: %w", m, err)
@@ -175,7 +169,7 @@ func (s *survey) measurePairs(ctx context.Context, m measure, wanted []pair) err
 		for _, p := range together {
 			kept := s.results.cell(p).figure(m)
 			switch figure, known := figures[p]; {
-			case s.results.wrongIndex(m, p) >= 0: // Lost data may travel at any speed.
+			case s.results.wrongIndex(m, p) >= 0: // The time of a wrong payload means nothing.
 				*kept = nil
 			case known && slices.Contains(wanted, p) && (*kept == nil || m.speed(figure) > m.speed(**kept)):
 				*kept = &figure
@@ -271,7 +265,7 @@ func (s *survey) close() (err error) {
 	return errors.Join(err, s.network.close()) // last, because closing the devices has waited for the kernels
 }
 
-// unlessStalled leaves a call to itself after a time, since the driver waits for a stalled kernel without end.
+// unlessStalled stops waiting for a call after a time, since the driver would wait for a stalled kernel for ever.
 func unlessStalled(limit time.Duration, doing string, call func() error) error {
 	ended := make(chan error, 1)
 	go func() { ended <- call() }()

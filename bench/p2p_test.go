@@ -297,7 +297,7 @@ func TestP2PKernelsPassTheCheckingModel(t *testing.T) {
 			launch.Check = &cpurt.Check{Model: model, Rank: st.index}
 			return true
 		}
-		err := s.run(t.Context())
+		err := s.measureAll(t.Context())
 		require.Nil(t, model.Violation())
 		require.NoError(t, errors.Join(err, s.results.verdict()))
 		assert.NotEmpty(t, model.Transfers(0))

@@ -43,7 +43,7 @@ type P2PConfig struct {
 	// Class, if set, names the kind of path between two different GPUs, given as "cuda:GPU-<uuid>". A pair is
 	// compared only with those of its class. Pairs for which it returns "" are one class, as all are without it.
 	Class func(from, to string) string `json:"-"`
-	// Progress, if set, hears of each step before it begins, in words for people.
+	// Progress, if set, is called before each step, with a description of it.
 	Progress func(step string) `json:"-"`
 	// JSONPath, if set, is the file that receives the [P2PResults] of a finished run. They also go to a CSV
 	// file beside it.

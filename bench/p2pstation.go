@@ -90,11 +90,11 @@ type laneReport struct {
 	// elapsed runs from the start of the launch's first CTA, so it includes any wait for a multiprocessor.
 	elapsed time.Duration
 	matches int
-	// fault reads between the names of the rank and its peer. It is empty if there was none.
+	// fault is a phrase such as "timed out waiting for", to go between the rank and its peer. It is empty if there was none.
 	fault string
 }
 
-// collect waits for the rank's launches, of which the last had so many CTAs and lanes. It leaves the station fresh.
+// collect waits for the rank's launches, of which the last had so many CTAs and lanes. It resets the station for the next.
 func (s *station) collect(ctx context.Context, ctas, lanes int) ([]laneReport, error) {
 	limit := s.config.Timeout + stallLimit
 	bounded, cancel := context.WithTimeout(ctx, limit)

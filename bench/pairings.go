@@ -78,3 +78,36 @@ func (s *settings) dropUnserved() (reasons []string, err error) {
 	s.pairings = served
 	return reasons, nil
 }
+
+// shape is a row's size. Only rmsnorm has a hidden size.
+type shape struct{ bytes, hidden int }
+
+// shapes lists the sizes of the rows for one dtype.
+func (s *settings) shapes(elementBytes int) (shapes []shape) {
+	for _, bytes := range s.Sizes {
+		shapes = append(shapes, shape{bytes: bytes})
+	}
+	for _, hidden := range s.Hidden {
+		for _, tokens := range s.Tokens {
+			shapes = append(shapes, shape{tokens * hidden * elementBytes, hidden})
+		}
+	}
+	return shapes
+}
+
+// roots lists the roots that have rows.
+func (s *settings) roots() ([]int, error) {
+	switch {
+	case !collectiveOf(s.Collective).Rooted():
+		return []int{noRoot}, nil
+	case s.Root >= s.Ranks:
+		return nil, fmt.Errorf("--root: %d is not one of the %d ranks, which count from 0", s.Root, s.Ranks)
+	case !s.AllRoots:
+		return []int{s.Root}, nil
+	}
+	roots := make([]int, s.Ranks)
+	for rank := range roots {
+		roots[rank] = rank
+	}
+	return roots, nil
+}

@@ -55,9 +55,9 @@ func (r *report) header(results *Results, reason string) {
 	}
 	r.field("Ranks", describeRanks(results))
 	if job := results.Job; job != nil {
-		r.field("Processes", job.describe())
+		r.field("Processes", describeJob(job))
 		for rank, place := range job.Ranks {
-			r.field(fmt.Sprint("  rank ", rank), place.describe())
+			r.field(fmt.Sprint("  rank ", rank), describePlace(place))
 		}
 	}
 	for _, warning := range results.Transport.Warnings {
@@ -200,19 +200,19 @@ func describeRanks(results *Results) string {
 
 func describeLaunch(results *Results) string {
 	c, gpu := &results.Config, results.Transport.Name != "cpu"
-	small, large := c.calls(gpu, 0), c.calls(gpu, largeBytes)
-	calls := fmt.Sprint(small, " calls")
+	small, large := calls(c, gpu, 0), calls(c, gpu, largeBytes)
+	loop := fmt.Sprint(small, " calls")
 	if large != small {
-		calls += fmt.Sprintf(" (%d from %d MiB)", large, largeBytes>>20)
+		loop += fmt.Sprintf(" (%d from %d MiB)", large, largeBytes>>20)
 	}
 	threads := "; a thread and a stream per rank"
 	if results.Job != nil {
 		threads = "; a process and a stream per rank"
 	}
 	if c.Replays == 0 {
-		return "eager, so times include the launches (-G 1 replays a graph): " + calls + threads
+		return "eager, so times include the launches (-G 1 replays a graph): " + loop + threads
 	}
-	return fmt.Sprintf("graph replay (-G %d) of %s%s", c.Replays, calls, threads)
+	return fmt.Sprintf("graph replay (-G %d) of %s%s", c.Replays, loop, threads)
 }
 
 func (r *report) columns(lead string, cells []string, timestamp string) {
@@ -279,4 +279,24 @@ func (r *report) closing(results *Results) {
 	r.comment(fmt.Sprintf("Avg bus bandwidth    : %.6g", r.busTotal/float64(r.busCount)))
 	r.busTotal, r.busCount = 0, 0
 	r.comment("")
+}
+
+func describeJob(j *Job) string {
+	hosts := fmt.Sprint(j.Hosts, " hosts")
+	if j.Hosts == 1 {
+		hosts = "1 host"
+	}
+	return fmt.Sprintf("%d processes on %s, one rank each, started by %s", j.Processes, hosts, j.Launcher)
+}
+
+func describePlace(p Place) string {
+	text := fmt.Sprintf("%s on %q", p.Device, p.Host)
+	switch {
+	case !p.SharesGPU:
+		return text
+	case p.MPS:
+		return text + ", sharing the GPU under MPS"
+	default:
+		return text + ", sharing the GPU without MPS"
+	}
 }

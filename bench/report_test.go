@@ -44,11 +44,14 @@ func printed(write func(*report)) string {
 }
 
 func TestHeaderStatesTheConditions(t *testing.T) {
-	output := printed(func(r *report) { r.header(sharedGPUResults(), "a GPU is present") })
-	assert.Empty(t, tableRows(t, output), "a line break in a path stays a comment")
+	results := sharedGPUResults()
+	results.Devices[0].Multiprocessors, results.Devices[0].ComputeSMs = 132, 68
+	output := printed(func(r *report) { r.header(results, "a GPU is present") })
+	assert.NotRegexp(t, `(?m)^[^#]`, output, "a line break in a path stays a comment")
 	for _, want := range []string{
 		"Test GPU, sm_90", "a GPU is present", "Transport mapped; emulated multicast", "fabric: too old", "4 ranks sharing one GPU", "device events",
 		"graph replay (-G 1) of 100 calls (10 from 32 MiB)", "32 per rank", "symmetric (-R 2)", "nccl 2.32.3", "Tuning no table",
+		"kernel fills 68 of the 132 SMs of cuda:0",
 	} {
 		assert.Contains(t, output, want)
 	}
@@ -100,7 +103,7 @@ func TestComparisonTable(t *testing.T) {
 		madeUpRow(0, map[string]float64{"weft": 1}),
 	)
 	output := printed(func(r *report) { r.tables(results) })
-	assert.Empty(t, tableRows(t, output))
+	assert.NotRegexp(t, `(?m)^[^#]`, output)
 	for _, want := range []string{
 		"# 1024 float sum -1 2.00 8.00 windows 4.00 16.00 8.00 0 1.50 - 3.00 27.00 9.00\n",
 		"# 134217728 float sum -1 400.0 400.0 wide 1.00= 800.0 2.00 0 390.0 300.0 400.0 400.0 1.00=\n",
@@ -124,4 +127,28 @@ func TestTies(t *testing.T) {
 
 func TestMedian(t *testing.T) {
 	assert.InDelta(t, 3, median([]float64{9, 1, 3, 100, 2}), 0)
+}
+
+func TestBoundsTable(t *testing.T) {
+	results := sharedGPUResults(madeUpRow(64<<20, map[string]float64{"weft": 900, "floor-1x": 500, "copy": 600}))
+	results.Config.NCCL, results.Config.Floor = nil, true
+	assert.Contains(t, printed(func(r *report) { r.tables(results) }), "# 67108864 float sum -1 900.0 500.0 1.80 600.0 1.50\n")
+}
+
+func TestHeaderAndConditionsLabelSharedGPUs(t *testing.T) {
+	results := sharedGPUResults()
+	alone := results.conditions()
+	results.Job = &Job{Launcher: "srun", Processes: 3, Hosts: 2, Ranks: []Place{
+		{Host: "a", Device: "cuda:0", SharesGPU: true, MPS: true}, {Host: "a", Device: "cuda:0", SharesGPU: true}, {Host: "b", Device: "cuda:1"},
+	}}
+	results.Transport.Warnings = []string{"they take turns"}
+	header := printed(func(r *report) { r.header(results, "") })
+	for _, line := range []string{
+		"3 processes on 2 hosts, one rank each, started by srun", `cuda:0 on "a", sharing the GPU under MPS`,
+		`cuda:0 on "a", sharing the GPU without MPS`, `cuda:1 on "b"`, "they take turns",
+	} {
+		assert.Contains(t, header, line+"\n")
+	}
+	assert.NotContains(t, alone, "process")
+	assert.Contains(t, results.conditions(), "a process per rank, on 2 hosts; time-sliced without MPS")
 }

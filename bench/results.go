@@ -1,12 +1,16 @@
 package bench
 
 import (
+	"errors"
+	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strings"
 	"time"
 )
 
+// The name and version of the JSON form.
 const resultsFormat, resultsVersion = "weft-bench", 1
 
 // The values of [Series.Subject].
@@ -21,6 +25,18 @@ const (
 	subjectNorm        = "norm"      // the kernel that follows NCCL, alone
 	subjectCopy        = "copy"
 	subjectLaunch      = "launch" // of an empty kernel
+)
+
+// mode is what a repeat times, and where it keeps its buffers.
+type mode string
+
+// The values of [Series.Mode].
+const (
+	outOfPlace mode = "out-of-place"
+	inPlace    mode = "in-place"
+	rotating   mode = "rotating" // out of place, and never in L2 when a call starts
+	single     mode = "single"   // out of place, with each call timed
+	onHost     mode = "host"     // out of place, timing only the host's enqueueing
 )
 
 // Results is everything that a sweep measured. docs/bench.md describes its JSON form.
@@ -66,19 +82,6 @@ type Tuning struct {
 	Skipped []string `json:"skipped,omitempty"`
 }
 
-// Device is hardware that ranks ran on.
-type Device struct {
-	ID              string `json:"id"`
-	Name            string `json:"name"`
-	Ranks           int    `json:"ranks"`
-	Arch            int    `json:"arch,omitempty"`
-	Multiprocessors int    `json:"multiprocessors,omitempty"`
-	MemoryBytes     int64  `json:"memory_bytes,omitempty"`
-	CacheBytes      int64  `json:"cache_bytes,omitempty"`
-	// ComputeSMs is how many multiprocessors the compute kernel filled.
-	ComputeSMs int `json:"compute_sms,omitempty"`
-}
-
 // Row is one collective, size, dtype, op and root. Bytes and Count are nccl-tests' size and count.
 type Row struct {
 	Collective string `json:"collective"`
@@ -118,13 +121,8 @@ type Series struct {
 
 func median(times []float64) float64 { return slices.Sorted(slices.Values(times))[len(times)/2] }
 
-// percentile returns the smallest time that so many in a hundred do not exceed.
-func percentile(times []float64, percent int) float64 {
-	return slices.Sorted(slices.Values(times))[divideUp(len(times)*percent, 100)-1]
-}
-
-// only returns the part of the results that is about one collective.
-func (r *Results) only(c string) *Results {
+// resultsOf returns the part of the results that is about one collective.
+func resultsOf(r *Results, c string) *Results {
 	part := *r
 	part.Config.Collective = c
 	part.Rows = slices.DeleteFunc(slices.Clone(r.Rows), func(row Row) bool { return row.Collective != c })
@@ -173,4 +171,29 @@ func (r *Results) wrong(prefix string) int {
 func tied(a, b float64) bool {
 	gap := math.Abs(a - b)
 	return gap < 0.2 || gap < 0.05*max(a, b)
+}
+
+// lacksWindows reports whether NCCL ran the row, and only in its plain set-up for that reason.
+func (r *Row) lacksWindows() bool {
+	return breaksWindows(r.Collective, r.DType, r.Op) && r.best(subjectNCCL, outOfPlace) != nil
+}
+
+func microseconds(d time.Duration) float64 { return d.Seconds() * 1e6 }
+
+// verdict returns an error if an element was wrong or an NCCL set-up failed.
+func verdict(r *Results) error {
+	var problems []error
+	if n := r.wrong(subjectWeft) + r.wrong(subjectUnfused); n > 0 {
+		problems = append(problems, fmt.Errorf("wrong elements in Weft's results: %d", n))
+	}
+	if n := r.wrong(subjectNCCL); n > 0 {
+		problems = append(problems, fmt.Errorf("wrong elements in NCCL's results: %d", n))
+	}
+	if n := r.wrong(subjectNorm); n > 0 {
+		problems = append(problems, fmt.Errorf("wrong elements in the norm kernel's results: %d", n))
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.Failures)) {
+		problems = append(problems, fmt.Errorf("%s failed: %s", name, r.Failures[name]))
+	}
+	return errors.Join(problems...)
 }

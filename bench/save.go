@@ -6,42 +6,26 @@ import (
 	"errors"
 	"io"
 	"strconv"
-	"strings"
 
 	"github.com/weft-gpu/weft/internal/fileio/outfile"
 )
 
-// outputs are the files that receive a finished sweep. The zero value has none.
-type outputs struct{ json, csv string }
-
-func outputsFor(jsonPath string) (o outputs, err error) {
-	if jsonPath == "" {
-		return o, nil
-	}
-	if o.json, err = outfile.Target(jsonPath); err != nil {
-		return o, err
-	}
-	o.csv, err = outfile.Target(strings.TrimSuffix(jsonPath, ".json") + ".csv")
-	return o, err
-}
-
-// savable is results that have a CSV form beside their JSON one.
-type savable interface{ writeCSV(out io.Writer) error }
-
-func (o outputs) save(r savable) error {
+// save writes results as JSON, and their CSV form beside that.
+func save[T any](o outputs, results T, writeCSV func(T, io.Writer) error) error {
 	if o.json == "" {
 		return nil
 	}
 	writeJSON := func(out io.Writer) error {
 		encoder := json.NewEncoder(out)
 		encoder.SetIndent("", "  ")
-		return encoder.Encode(r)
+		return encoder.Encode(results)
 	}
-	return errors.Join(outfile.Replace(o.json, writeJSON), outfile.Replace(o.csv, r.writeCSV))
+	return inFlag("--output_file", errors.Join(outfile.Replace(o.json, writeJSON),
+		outfile.Replace(o.csv, func(out io.Writer) error { return writeCSV(results, out) })))
 }
 
 // writeCSV gives each series a line. What a series lacks is left empty.
-func (r *Results) writeCSV(out io.Writer) error {
+func writeCSV(r *Results, out io.Writer) error {
 	records := [][]string{{
 		"collective", "bytes", "count", "dtype", "op", "root", "subject", "mode", "median_us", "algbw_gbps", "busbw_gbps",
 		"p50_us", "p99_us", "wrong", "ranks", "max_ctas", "layout", "conditions", "hidden", "tokens",

@@ -158,8 +158,8 @@ func (r *Results) conditionParts() []string {
 	if job := r.Job; job != nil {
 		add(job.Hosts == 1, "a process per rank")
 		add(job.Hosts > 1, fmt.Sprintf("a process per rank, on %d hosts", job.Hosts))
+		add(slices.ContainsFunc(job.Ranks, func(p Place) bool { return p.SharesGPU && !p.MPS }), "time-sliced without MPS")
 	}
-	add(r.Job.timeSliced(), "time-sliced without MPS")
 	add(c.Replays > 0, "graph replay")
 	add(c.Replays == 0, "no graph")
 	add(c.Blocking > 0, describeBlocking(c))

@@ -33,24 +33,32 @@ func (s span) holds(r *Row) bool {
 	return r.Bytes >= s.from && r.Bytes <= s.to && (s.tokens == 0 || r.Tokens <= s.tokens) && (s.aboveTokens == 0 || r.Tokens > s.aboveTokens)
 }
 
+func timeOf(subject string) func(*Row) *Series {
+	return func(r *Row) *Series { return r.best(subject, outOfPlace) }
+}
+
+func hostTimeOf(subject string) func(*Row) *Series {
+	return func(r *Row) *Series { return r.best(subject, onHost) }
+}
+
+func coldTimeOf(subject string) func(*Row) *Series {
+	return func(r *Row) *Series { return r.cold(subject) }
+}
+
 func figures(c string) []figure {
 	if c == rmsNorm {
 		return normFigures()
 	}
-	series := func(subject string, m mode) func(*Row) *Series {
-		return func(r *Row) *Series { return r.best(subject, m) }
-	}
-	cold := func(subject string) func(*Row) *Series { return func(r *Row) *Series { return r.cold(subject) } }
-	weft, best, plain := series(subjectWeft, outOfPlace), series(subjectNCCL, outOfPlace), series(subjectNCCLPlain, outOfPlace)
-	floor, copied := series(subjectFloor, outOfPlace), series(subjectCopy, outOfPlace)
+	weft, best, plain := timeOf(subjectWeft), timeOf(subjectNCCL), timeOf(subjectNCCLPlain)
+	floor, copied := timeOf(subjectFloor), timeOf(subjectCopy)
 	all, small := span{name: "all", to: maxBytes}, span{name: "1 KiB to 4 MiB", from: latencyFrom, to: latencyTo}
 	return []figure{
 		{"NCCL best / Weft", small, best, weft, true},
 		{"NCCL best / Weft", all, best, weft, true},
 		{"NCCL plain / Weft", small, plain, weft, true},
 		{"NCCL plain / Weft", all, plain, weft, true},
-		{"NCCL best / Weft, rotating", small, cold(subjectNCCL), cold(subjectWeft), true},
-		{"NCCL / Weft, host time", all, series(subjectNCCL, onHost), series(subjectWeft, onHost), true},
+		{"NCCL best / Weft, rotating", small, coldTimeOf(subjectNCCL), coldTimeOf(subjectWeft), true},
+		{"NCCL / Weft, host time", all, hostTimeOf(subjectNCCL), hostTimeOf(subjectWeft), true},
 		{"Weft / floor", small, weft, floor, false},
 		{"Weft / floor", span{name: "from 256 MiB", from: bandwidthFrom, to: maxBytes}, weft, floor, false},
 		{"Weft / copy", span{name: "from 32 MiB", from: largeBytes, to: maxBytes}, weft, copied, false},
@@ -140,10 +148,7 @@ func summarize(curves []Curve, line func(cells ...string)) {
 		line(cells...)
 	}
 	summarizeExtra(curves, line)
-	host := figure{
-		span: span{to: maxBytes},
-		over: func(r *Row) *Series { return r.best(subjectWeft, onHost) }, under: func(r *Row) *Series { return r.best(subjectLaunch, onHost) },
-	}
+	host := figure{span: span{to: maxBytes}, over: hostTimeOf(subjectWeft), under: hostTimeOf(subjectLaunch)}
 	if extra := host.samples(curves, func(weft, bare float64) float64 { return weft - bare }); len(extra) > 0 {
 		worst := extra[len(extra)-1]
 		line(fmt.Sprintf("Host time above a bare launch, over %d rows: median %.2f us, worst %.2f us at %s",

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -14,6 +15,7 @@ import (
 // sweep is one run of the benchmark.
 type sweep struct {
 	settings
+	hooks   hooks
 	report  report
 	results Results
 	rows    []workload
@@ -31,6 +33,14 @@ type sweep struct {
 	slowestStep time.Duration
 }
 
+// hooks let tests inject faults and compare without a GPU.
+type hooks struct {
+	wrapWeft     func(library) library
+	wrapFused    func(fusedCall) fusedCall
+	standInPeers bool // the workers do not run NCCL, so they need no GPU
+	repeats      int  // in place of the usual number
+}
+
 // contender is a subject under its name in the results.
 type contender struct {
 	name string
@@ -39,14 +49,14 @@ type contender struct {
 
 // run prints a whole report for each collective.
 func (s *sweep) run(ctx context.Context) error {
-	for _, c := range s.collectives() {
-		s.report.header(s.results.only(c), s.machine.reason)
+	for _, c := range s.names {
+		s.report.header(resultsOf(&s.results, c), s.machine.reason)
 		err := s.runRows(ctx, c)
-		s.report.tables(s.results.only(c))
+		s.report.tables(resultsOf(&s.results, c))
 		if err != nil {
 			return err
 		}
-		s.report.closing(s.results.only(c))
+		s.report.closing(resultsOf(&s.results, c))
 	}
 	return nil
 }
@@ -87,19 +97,7 @@ func (s *sweep) ncclLacks(w *workload) string {
 	}
 }
 
-// breaksWindows reports whether NCCL's window set-ups must sit a row out. NCCL 2.32 picks a symmetric kernel for
-// these means, has none, and fails with "invalid device function".
-func breaksWindows(benchmark, dtype, op string) bool {
-	narrowFloat := func(t elementType) bool { return t.name == dtype && t.dtype.IsFloat() && t.dtype.Size() < 8 }
-	return benchmark == "allreduce" && op == "avg" && slices.ContainsFunc(elementTypes, narrowFloat)
-}
-
-// lacksWindows reports whether NCCL ran the row, and only in its plain set-up for that reason.
-func (r *Row) lacksWindows() bool {
-	return breaksWindows(r.Collective, r.DType, r.Op) && r.best(subjectNCCL, outOfPlace) != nil
-}
-
-// tailor returns what a subject runs of w. With no modes it sits the row out.
+// tailor returns what a subject runs of w. A subject with no modes skips the row.
 func (s *sweep) tailor(name string, w workload) workload {
 	w.Modes = []mode{outOfPlace}
 	copyFrom := largeBytes
@@ -173,7 +171,8 @@ func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
 		}
 	}
 	samples := make([][]float64, len(owners))
-	for range repeats {
+	turns := cmp.Or(s.hooks.repeats, repeats)
+	for range turns {
 		for i, c := range owners {
 			series := &row.Series[i]
 			err := s.step(ctx, c, func(ctx context.Context) error {
@@ -195,7 +194,7 @@ func (s *sweep) measure(ctx context.Context, w workload) (Row, error) {
 			series.Samples, series.P50, series.P99 = len(samples[i]), percentile(samples[i], 50), percentile(samples[i], 99)
 		}
 	}
-	row.Series = slices.DeleteFunc(row.Series, func(series Series) bool { return len(series.Repeats) < repeats })
+	row.Series = slices.DeleteFunc(row.Series, func(series Series) bool { return len(series.Repeats) < turns })
 	return row, nil
 }
 
@@ -213,12 +212,8 @@ func (s *sweep) step(ctx context.Context, c contender, work func(context.Context
 	if _, failed := s.results.Failures[c.name]; failed {
 		return nil
 	}
-	// A slow set-up is not a hung one, so the deadline grows with the work.
-	limit := s.Timeout
-	if limit == 0 {
-		limit = time.Minute
-	}
-	stepCtx, cancel := answerWithin(ctx, limit+20*s.slowestStep)
+	// The deadline grows with the work, so that a slow set-up is not taken for a hung one.
+	stepCtx, cancel := answerWithin(ctx, cmp.Or(s.Timeout, time.Minute)+20*s.slowestStep)
 	defer cancel()
 	err := work(stepCtx)
 	if err == nil || ctx.Err() != nil {
@@ -232,4 +227,9 @@ func (s *sweep) step(ctx context.Context, c contender, work func(context.Context
 func answerWithin(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, limit,
 		fmt.Errorf("the worker process gave no answer within %s and was ended; --timeout can allow more", limit.Round(time.Millisecond)))
+}
+
+// percentile returns the smallest time that so many in a hundred do not exceed.
+func percentile(times []float64, percent int) float64 {
+	return slices.Sorted(slices.Values(times))[divideUp(len(times)*percent, 100)-1]
 }

@@ -9,11 +9,11 @@ import (
 // tables prints, as comments, what was measured beyond nccl-tests' columns.
 func (r *report) tables(results *Results) {
 	rows, c := slices.DeleteFunc(slices.Clone(results.Rows), func(row Row) bool { return row.Count == 0 }), &results.Config
-	if len(rows) == 0 || !c.isNorm() && c.NCCL == nil && !c.Floor && !c.HostTime && !c.Percentiles {
+	if len(rows) == 0 || c.Collective != rmsNorm && c.NCCL == nil && !c.Floor && !c.HostTime && !c.Percentiles {
 		return
 	}
 	switch {
-	case c.isNorm():
+	case c.Collective == rmsNorm:
 		r.normComparison(results, rows)
 	case c.NCCL != nil:
 		r.comparison(results, rows)

@@ -15,18 +15,6 @@ import (
 // maxSingleCalls bounds the events that a rank holds.
 const maxSingleCalls = 200
 
-// slowest is the default of [Config.Average].
-const slowest = "max"
-
-// The values of [Config.Blocking] say what the ranks do once they have waited for a call.
-const (
-	meetTimed = iota + 1
-	meetNever
-	meetUntimed
-)
-
-func microseconds(d time.Duration) float64 { return d.Seconds() * 1e6 }
-
 func (d *driver) time(ctx context.Context, m mode) (times []float64, err error) {
 	ctx, cancel := procgroup.WithTimeout(ctx, d.w.Timeout)
 	defer cancel()

@@ -64,6 +64,6 @@ func TestWorkersBlockAndAverageAsWeftDoes(t *testing.T) {
 	results, _, err := runSweep(t, config)
 	require.NoError(t, err)
 	for _, subject := range []string{subjectWeft, subjectNCCL} {
-		assert.Positive(t, results.Rows[0].best(subject, rotating).Median)
+		assert.Positive(t, best(results.Rows[0], subject, rotating).Median)
 	}
 }

@@ -81,3 +81,9 @@ var reductions = []reduction{
 }
 
 func (r reduction) names() []string { return []string{r.name} }
+
+// parseDType finds an element type by either of its names.
+func parseDType(name string) (elementType, error) { return find("dtype", elementTypes, name) }
+
+// parseOp finds a reduction by its name.
+func parseOp(name string) (reduction, error) { return find("op", reductions, name) }

@@ -83,7 +83,7 @@ func withFault(l library, fault string) library {
 	}}
 }
 
-func comparisonConfig(fault string) Config {
+func comparisonConfig(fault string) testConfig {
 	config := smallConfig(allReduce)
 	config.Sizes, config.Replays, config.Calls = []int{faultyBytes / 2, faultyBytes}, 1, 2
 	config.NCCL, config.hooks.standInPeers = &NCCLConfig{Worker: standIn(fault)}, true
@@ -104,8 +104,8 @@ func TestComparisonRunsEverySetUp(t *testing.T) {
 	assert.Regexp(t, `float sum, all sizes \(2 measured\): best [\d.]+, plain [\d.]+, rotating [\d.]+`, output)
 	for _, row := range results.Rows {
 		for _, name := range []string{subjectWeft, subjectNCCLPlain, subjectNCCLWindows, subjectNCCLWide} {
-			assert.Equal(t, new(0), row.best(name, outOfPlace).Wrong, name)
-			assert.Len(t, row.best(name, rotating).Repeats, repeats, name)
+			assert.Equal(t, new(0), best(row, name, outOfPlace).Wrong, name)
+			assert.Len(t, best(row, name, rotating).Repeats, repeats, name)
 		}
 	}
 }
@@ -116,11 +116,11 @@ func TestNCCLSitsOutWhatItLacks(t *testing.T) {
 	config.DTypes, config.Ops = []string{"int8"}, []string{"xor", "mulsum"}
 	results, output, err := runSweep(t, config)
 	require.NoError(t, err)
-	assert.Nil(t, results.Rows[0].best(subjectNCCL, outOfPlace))
-	assert.Equal(t, new(0), results.Rows[1].best(subjectNCCL, outOfPlace).Wrong)
+	assert.Nil(t, best(results.Rows[0], subjectNCCL, outOfPlace))
+	assert.Equal(t, new(0), best(results.Rows[1], subjectNCCL, outOfPlace).Wrong)
 	assert.Contains(t, output, "# NOTE: NCCL has no bitwise ops")
 
-	s, w := &sweep{settings: settings{Config: config}}, testWorkload(t, reduce, "f8e4m3", "sum", 2, 1)
+	s, w := &sweep{settings: settings{Config: config.Config}}, testWorkload(t, reduce, "f8e4m3", "sum", 2, 1)
 	s.results.Devices = []Device{{Arch: 90}}
 	assert.Empty(t, s.ncclLacks(w))
 	s.results.Devices = []Device{{Arch: 90}, {Arch: 89}}
@@ -134,13 +134,13 @@ func TestWindowsSitOutTheMeansThatNCCLFailsOn(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, results.Rows, 6)
 	for _, row := range results.Rows {
-		assert.NotNil(t, row.best(subjectNCCLPlain, outOfPlace))
+		assert.NotNil(t, best(row, subjectNCCLPlain, outOfPlace))
 		for _, setUp := range []string{subjectNCCLWindows, subjectNCCLWide} {
-			assert.Equal(t, row.DType == "half" && row.Op == "avg", row.best(setUp, outOfPlace) == nil, "%s, %s %s", setUp, row.DType, row.Op)
+			assert.Equal(t, row.DType == "half" && row.Op == "avg", best(row, setUp, outOfPlace) == nil, "%s, %s %s", setUp, row.DType, row.Op)
 		}
 	}
 	assert.Equal(t, 1, strings.Count(output, "# NOTE: NCCL 2.32 fails on windows"))
-	assert.Contains(t, summary(t, results), "only NCCL's plain set-up ran")
+	assert.Contains(t, summaryOf(t, results), "only NCCL's plain set-up ran")
 }
 
 func TestAFailedSetUpIsReportedAndTheOthersGoOn(t *testing.T) {
@@ -163,8 +163,8 @@ func TestAFailedSetUpIsReportedAndTheOthersGoOn(t *testing.T) {
 			assert.Len(t, tableRows(t, output), 2)
 			assert.Contains(t, output, "# ERROR: nccl-wide failed")
 			assert.Contains(t, output, "INCOMPLETE")
-			assert.Nil(t, results.Rows[1].best(subjectNCCLWide, outOfPlace))
-			assert.NotNil(t, results.Rows[1].best(subjectNCCLWindows, outOfPlace))
+			assert.Nil(t, best(results.Rows[1], subjectNCCLWide, outOfPlace))
+			assert.NotNil(t, best(results.Rows[1], subjectNCCLWindows, outOfPlace))
 		})
 	}
 }

@@ -2,7 +2,6 @@ package bench
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -12,28 +11,14 @@ import (
 )
 
 const (
-	repeats = 7
-	// From largeBytes a call is bound by memory traffic, and a short loop is enough.
-	largeBytes = 32 << 20
-	// Calls of leadInBytes in all outlast the skew of the ranks' threads.
+	// Moving leadInBytes takes longer than the ranks' threads differ in starting.
 	leadInBytes = 512 << 20
 	// NCCL's windows start at multiples of slotAlign.
 	slotAlign = 4096
 )
 
-// mode is what a repeat times, and where it keeps its buffers.
-type mode string
-
-const (
-	outOfPlace mode = "out-of-place"
-	inPlace    mode = "in-place"
-	rotating   mode = "rotating" // out of place, and never in L2 when a call starts
-	single     mode = "single"   // out of place, with each call timed
-	onHost     mode = "host"     // out of place, timing only the host's enqueueing
-)
-
 // isPlacement says that a mode is checked. The others make the calls of outOfPlace.
-func (m mode) isPlacement() bool { return m == outOfPlace || m == inPlace }
+func isPlacement(m mode) bool { return m == outOfPlace || m == inPlace }
 
 // workload is one row of a sweep, the same for every library. It travels to the
 // workers as JSON.
@@ -62,8 +47,8 @@ type workload struct {
 // resolve fills the fields that follow from the names.
 func (w *workload) resolve() error {
 	var typeErr, opErr error
-	w.element, typeErr = find("dtype", elementTypes, w.TypeName)
-	w.reduction, opErr = find("op", reductions, w.OpName)
+	w.element, typeErr = parseDType(w.TypeName)
+	w.reduction, opErr = parseOp(w.OpName)
 	w.Collective, w.DType, w.Op = collectiveOf(w.Benchmark), device.DType(w.element.dtype), w.reduction.reference
 	return errors.Join(typeErr, opErr)
 }
@@ -126,19 +111,6 @@ func (w *workload) leadInCalls() int {
 
 func divideUp(a, b int) int { return (a + b - 1) / b }
 
-func (c *Config) calls(gpu bool, bytes int) int {
-	switch {
-	case c.Calls > 0:
-		return c.Calls
-	case !gpu:
-		return 2
-	case bytes >= largeBytes:
-		return 10
-	default:
-		return 100
-	}
-}
-
 func defaultSizes(gpu bool) []int {
 	last, factor := 1<<20, 4
 	if gpu {
@@ -151,53 +123,37 @@ func defaultSizes(gpu bool) []int {
 	return sizes
 }
 
-func (s *settings) roots() ([]int, error) {
-	switch {
-	case !collectiveOf(s.Collective).Rooted():
-		return []int{noRoot}, nil
-	case s.Root >= s.Ranks:
-		return nil, fmt.Errorf("--root: %d is not one of the %d ranks, which count from 0", s.Root, s.Ranks)
-	case !s.AllRoots:
-		return []int{s.Root}, nil
-	}
-	roots := make([]int, s.Ranks)
-	for rank := range roots {
-		roots[rank] = rank
-	}
-	return roots, nil
-}
-
 // threads counts nccl-tests' threads in all processes.
-func (c *Config) threads(m *machine) int {
-	if m.job != nil {
-		return m.job.Processes
+func (s *sweep) threads() int {
+	if job := s.machine.job; job != nil {
+		return job.Processes
 	}
-	return max(c.Threads, 1)
+	return max(s.Threads, 1)
 }
 
-// workloads lists the rows in nccl-tests' order: by dtype, then op, then root, then cycle, then size.
-func (s *settings) workloads(m *machine) ([]workload, error) {
-	roots, err := s.roots()
+// workloads lists one collective's rows in nccl-tests' order: by dtype, then op, then root, then cycle, then size.
+func (s *sweep) workloads(one *settings) ([]workload, error) {
+	roots, err := one.roots()
 	cycles := max(s.Cycles, 1)
-	if err := errors.Join(err, upTo("the number of rows", len(s.pairings)*len(roots)*cycles*len(s.shapes(1)), maxRows)); err != nil {
+	if err := errors.Join(err, upTo("the number of rows", len(one.pairings)*len(roots)*cycles*len(s.shapes(1)), maxRows)); err != nil {
 		return nil, err
 	}
 	var rows []workload
-	for _, p := range s.pairings {
+	for _, p := range one.pairings {
 		for _, root := range roots {
 			for _, size := range slices.Repeat(s.shapes(p.dtype.Size()), cycles) {
 				w := workload{
-					Call: reference.Call{Ranks: s.Ranks, Root: root}, Benchmark: s.Collective, TypeName: p.elementType.name, OpName: p.reduction.name,
-					Unalign: s.Unalign, Calls: s.calls(m.gpu(), size.bytes), Replays: s.Replays,
+					Call: reference.Call{Ranks: s.Ranks, Root: root}, Benchmark: one.Collective, TypeName: p.elementType.name, OpName: p.reduction.name,
+					Unalign: s.Unalign, Calls: calls(&s.Config, s.machine.gpu(), size.bytes), Replays: s.Replays,
 					Warmup: s.Warmup, Checks: s.Checks, Seed: uint64(len(rows)), Timeout: s.Timeout,
 					FirstCallUntimed: s.HostTime || s.BesideCompute, Hidden: size.hidden,
-					Blocking: s.Blocking, Threads: s.threads(m), Average: s.Average,
+					Blocking: s.Blocking, Threads: s.threads(), Average: s.Average,
 				}
 				if err := w.resolve(); err != nil {
 					return nil, err
 				}
 				if s.NCCL != nil {
-					w.RotationBytes = m.rotationBytes()
+					w.RotationBytes = s.machine.rotationBytes()
 				}
 				w.setSize(size.bytes)
 				rows = append(rows, w)

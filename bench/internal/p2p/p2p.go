@@ -1,4 +1,4 @@
-// Package p2p holds the kernels of "weft bench p2p". They use the device header, and build for every transport.
+// Package p2p measures the link between every pair of ranks. Its kernels use the device header, and build for every transport.
 package p2p
 
 /*
@@ -16,6 +16,7 @@ import (
 	"io/fs"
 	"unsafe"
 
+	"github.com/weft-gpu/weft/cftdev"
 	_ "github.com/weft-gpu/weft/cftdev/include" // Rebuilds this package when the header changes.
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
@@ -95,15 +96,12 @@ func init() { builtin.Add(func(device.Transport) []device.KernelSource { return 
 func sources() []device.KernelSource {
 	return []device.KernelSource{{
 		Name: "weft_p2p_signals", Text: `#include "source/signals.cuh"` + "\n", Headers: []fs.FS{source},
-		Threads: 1, SharedBytes: signalsSharedBytes, Host: cpurt.NewEntry(C.weft_p2p_signals_entry()),
+		Threads: 1, SharedBytes: cftdev.QueueBytes, Host: cpurt.NewEntry(C.weft_p2p_signals_entry()),
 	}, {
 		Name: "weft_p2p_payloads", Text: `#include "source/payloads.cuh"` + "\n", Headers: []fs.FS{source},
 		Threads: Threads, SharedBytes: SharedBytes, Host: cpurt.NewEntry(C.weft_p2p_payloads_entry()),
 	}}
 }
-
-// signalsSharedBytes holds a queue.
-const signalsSharedBytes = 32
 
 // Kernels are both kernels on one device.
 type Kernels struct{ signals, payloads *device.Kernel }
@@ -121,7 +119,7 @@ func Load(ctx context.Context, d *device.Device, t device.Transport) (Kernels, e
 func (k Kernels) Launch(args *Args, ctas, threads int) device.Launch {
 	lanes := int(args.LaneCount)
 	if args.Action.Waits() {
-		return device.Launch{Kernel: k.signals, CTAs: lanes, Threads: 1, SharedBytes: signalsSharedBytes, Args: args.Bytes()}
+		return device.Launch{Kernel: k.signals, CTAs: lanes, Threads: 1, SharedBytes: cftdev.QueueBytes, Args: args.Bytes()}
 	}
 	return device.Launch{Kernel: k.payloads, CTAs: max(1, ctas/lanes) * lanes, Threads: threads, SharedBytes: SharedBytes, Args: args.Bytes()}
 }
