@@ -1,0 +1,139 @@
+package params
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/weft-gpu/weft/bench/internal/probes"
+)
+
+// The limits of a sweep.
+const (
+	MaxRanks    = probes.MaxRanks
+	MaxJobRanks = 72    // Join's limit
+	MaxHidden   = 16384 // AllReduceRMSNorm's limit
+	MaxTokens   = 1 << 20
+	MaxBytes    = 1 << 40
+	MaxSizes    = 1 << 16
+	MaxRows     = 1 << 20
+	maxCalls    = 100_000
+	maxUnalign  = 1 << 20
+	MaxCTAs     = 256
+	MaxTimeout  = 24 * time.Hour
+	// maxModelBytes bounds a size times the ranks, so that the checking model's records fit in memory.
+	maxModelBytes = 8 << 20
+)
+
+func (c *Config) checkLimits(mostRanks int) error {
+	problems := []error{
+		OneOf("--transport", c.Transport, "auto", "fabric", "mapped", "cpu"),
+		OneOf("--average", cmp.Or(c.Average, Slowest), Slowest, "mean", "min", "first"),
+		UpTo(c.ranksFlag(), c.Ranks, mostRanks),
+		UpTo("--nthreads", c.Threads, mostRanks),
+		UpTo("--run_cycles", c.Cycles, maxCalls),
+		UpTo("--blocking", c.Blocking, MeetUntimed),
+		UpTo("--device: the number of devices", len(c.Devices), mostRanks),
+		UpTo("--root", c.Root, mostRanks-1),
+		UpTo("--group-size", c.GroupSize, mostRanks),
+		UpTo("--max-ctas", c.MaxCTAs, MaxCTAs),
+		UpTo("--iters", c.Calls, maxCalls),
+		UpTo("--warmup_iters", c.Warmup, maxCalls),
+		UpTo("--check", c.Checks, maxCalls),
+		UpTo("--cudagraph", c.Replays, maxCalls),
+		UpTo("--unalign", c.Unalign, maxUnalign),
+		UpTo("--timeout", c.Timeout, MaxTimeout),
+		UpTo("the number of sizes", len(c.Sizes), MaxSizes),
+	}
+	for _, name := range c.collectives() {
+		problems = append(problems, OneOf("collective", name, Benchmarks()...))
+	}
+	if c.HostTime && c.Replays > 0 {
+		problems = append(problems, errors.New("--host-time: times calls that use no graph, so it needs --cudagraph 0"))
+	}
+	if c.Blocking > 0 && c.Replays > 0 {
+		problems = append(problems, fmt.Errorf("--blocking: %d waits between calls, which a graph cannot; give --cudagraph 0 or --blocking 0", c.Blocking))
+	}
+	if c.Threads > 1 && (c.Ranks == 0 || c.Ranks%c.Threads != 0) {
+		problems = append(problems, fmt.Errorf("--nthreads: %d does not divide %d ranks", c.Threads, c.Ranks))
+	}
+	if len(c.Sizes) > 0 {
+		problems = append(problems, UpTo("--maxbytes", slices.Max(c.Sizes), MaxBytes))
+		if smallest := slices.Min(c.Sizes); smallest < 0 {
+			problems = append(problems, UpTo("--minbytes", smallest, MaxBytes))
+		}
+	}
+	if c.NCCL != nil && len(c.NCCL.Worker) == 0 {
+		problems = append(problems, errors.New("NCCL.Worker: no command is given"))
+	}
+	return errors.Join(append(problems, c.checkModel(), c.checkNorm())...)
+}
+
+// ranksFlag names what sets Ranks.
+func (c *Config) ranksFlag() string {
+	if c.Threads > 1 {
+		return "--nthreads times --ngpus"
+	}
+	return "--ngpus"
+}
+
+func (c *Config) checkModel() error {
+	switch ranks := max(c.Ranks, len(c.Devices), 2); {
+	case !c.CheckModel && c.Seed != 0:
+		return errors.New("--seed: has no effect without --check-model")
+	case !c.CheckModel:
+		return nil
+	case c.NCCL != nil || slices.ContainsFunc(c.Devices, func(name string) bool { return name != "cpu" }):
+		return errors.New("--check-model: runs only on cpu, so it takes no other --device and no --vs")
+	case c.isNorm():
+		const widestElement = 4
+		return UpTo(fmt.Sprintf("--tokens times --hidden, with --check-model on %d ranks", ranks),
+			slices.Max(c.Tokens)*slices.Max(c.Hidden), maxModelBytes/ranks/widestElement)
+	default:
+		return UpTo(fmt.Sprintf("--maxbytes, with --check-model on %d ranks", ranks), slices.Max(c.Sizes), maxModelBytes/ranks)
+	}
+}
+
+func (c *Config) checkNorm() error {
+	switch {
+	case !c.isNorm() && slices.Contains(c.collectives(), RMSNorm):
+		return errors.New("collective: rmsnorm cannot be in a list")
+	case !c.isNorm() && len(c.Hidden)+len(c.Tokens) > 0:
+		return errors.New("--hidden and --tokens: only rmsnorm has them")
+	case !c.isNorm():
+		return nil
+	case len(c.Sizes) > 0:
+		return errors.New("--minbytes and --maxbytes: rmsnorm takes --hidden and --tokens instead")
+	}
+	return errors.Join(
+		Within("--hidden", slices.Min(c.Hidden), 1, MaxHidden), UpTo("--hidden", max(slices.Max(c.Hidden), 0), MaxHidden),
+		Within("--tokens", slices.Min(c.Tokens), 1, MaxTokens), UpTo("--tokens", max(slices.Max(c.Tokens), 0), MaxTokens),
+		UpTo("the number of sizes", len(c.Hidden)*len(c.Tokens), MaxSizes),
+	)
+}
+
+// ErrAutoInList refuses a list of devices that has "auto".
+var ErrAutoInList = errors.New("--device: auto cannot be part of a list")
+
+// checkJob refuses what cannot be done with a process per rank.
+func (c *Config) checkJob(processes int) error {
+	var problems []error
+	refuse := func(given bool, reason string) {
+		if given {
+			problems = append(problems, errors.New(reason))
+		}
+	}
+	hasRoot := slices.ContainsFunc(c.collectives(), func(name string) bool { return CollectiveOf(name).Rooted() })
+	refuse(hasRoot && c.Root >= processes, fmt.Sprintf("--root: %d is not one of the %d ranks, which count from 0", c.Root, processes))
+	refuse(len(c.Devices) > 1 && slices.Contains(c.Devices, "auto"), ErrAutoInList.Error())
+	const instead = "; run it with -g and no launcher"
+	refuse(c.Ranks > 1, fmt.Sprintf("%s: %d is refused under a launcher, where each of the %d processes is one rank; give 1 or leave it out",
+		c.ranksFlag(), c.Ranks, processes))
+	refuse(c.NCCL != nil, "--vs nccl: each NCCL set-up holds all ranks in one process"+instead)
+	refuse(c.Floor && c.NCCL == nil, "--floor: its ranks start on each other's events, which needs them in one process"+instead)
+	refuse(c.CheckModel, "--check-model: the model follows all ranks in one process"+instead)
+	refuse(c.BesideCompute, "--beside-compute: the compute kernel is sized and stopped for all ranks in one process"+instead)
+	return errors.Join(append(problems, UpTo("the number of processes", processes, MaxJobRanks))...)
+}

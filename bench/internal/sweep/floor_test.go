@@ -1,0 +1,123 @@
+package sweep
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weft-gpu/weft/bench/internal/params"
+	"github.com/weft-gpu/weft/bench/internal/probes"
+	"github.com/weft-gpu/weft/bench/internal/report"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/compile/kernelcache"
+	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/sys/nccl"
+	"github.com/weft-gpu/weft/internal/sys/nvrtc"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
+)
+
+func compilers(t *testing.T) []*nvrtc.Library {
+	t.Helper()
+	var libraries []*nvrtc.Library
+	for _, path := range filepath.SplitList(os.Getenv("WEFT_TEST_NVRTC_LIBS")) {
+		library, err := nvrtc.Open(path)
+		require.NoError(t, err)
+		libraries = append(libraries, library)
+	}
+	if len(libraries) > 0 {
+		return libraries
+	}
+	testdev.RequireNVRTC(t)
+	library, err := nvrtc.Load()
+	require.NoError(t, err)
+	return []*nvrtc.Library{library}
+}
+
+func compile(t *testing.T, library *nvrtc.Library, target string, source device.KernelSource) (ptx, log string) {
+	t.Helper()
+	output, err := kernelcache.Inspect(library, target, kernelcache.Source{Name: source.Name + ".cu", Text: source.Text})
+	require.NoError(t, err)
+	assert.Contains(t, output.PTX, ".entry "+source.Name+"(")
+	assert.Contains(t, output.Log, " 0 bytes stack frame, 0 bytes spill stores")
+	return output.PTX, output.Log
+}
+
+func TestProbesCompile(t *testing.T) {
+	for _, library := range compilers(t) {
+		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
+			t.Run(fmt.Sprint(library.Version(), " ", target), func(t *testing.T) {
+				for _, shape := range []struct {
+					collective plan.Collective
+					ranks      int
+				}{{plan.AllReduce, 2}, {plan.AllReduce, 8}, {plan.AllReduce, params.MaxRanks}, {plan.AllGather, 8}, {plan.ReduceScatter, 3}, {plan.AllToAll, 3}, {plan.AllToAll, params.MaxRanks}} {
+					ptx, _ := compile(t, library, target, probes.Floor(floorShape(shape.collective, shape.ranks)))
+					assert.Regexp(t, `ld\.global\.(v4\..32|v2\..64)`, ptx, shape)
+				}
+				for _, norm := range []struct {
+					dtype  device.DType
+					hidden int
+					ragged bool
+				}{{device.BFloat16, 8192, false}, {device.Float16, 2880, false}, {device.Float32, params.MaxHidden, false}, {device.BFloat16, params.MaxHidden - 1, true}} {
+					ptx, _ := compile(t, library, target, probes.Norm(norm.dtype, norm.hidden, norm.ragged))
+					if !norm.ragged {
+						assert.Regexp(t, `st\.global\.(v4\..32|v2\..64)`, ptx, norm)
+						assert.NotRegexp(t, `(ld|st)\.global\.[a-z](16|32)`, ptx, norm)
+					}
+				}
+				compile(t, library, target, probes.Empty())
+				compile(t, library, target, probes.Repeats())
+				_, log := compile(t, library, target, probes.Compute())
+				assert.Regexp(t, `Used (5[7-9]|6[0-4]) registers`, log, "a CTA must take all of an SM's registers")
+			})
+		}
+	}
+}
+
+// The host orders the ranks during a check, and then the floor is a correct int32 sum.
+func TestFloorMovesEveryByte(t *testing.T) {
+	config := params.Config{
+		Collective: strings.Join(allCollectives, ","), Ranks: 3, Root: 1, DTypes: []string{"int32"},
+		Devices: []string{testdev.Open(t).Info().ID}, Sizes: []int{1000, chunkBytes + 1000}, Calls: 1, Replays: 1, Floor: true,
+	}
+	settings, err := params.Resolve(config, 1)
+	require.NoError(t, err)
+	s := &sweep{Settings: settings}
+	require.NoError(t, s.open(t.Context()))
+	require.Len(t, s.rows, 2*len(allCollectives))
+	for _, w := range s.rows {
+		w.Modes = []report.Mode{report.OutOfPlace}
+		for _, floor := range s.contenders[1 : len(s.contenders)-1] {
+			wrong, err := floor.prepare(t.Context(), w)
+			require.NoError(t, err)
+			assert.Equal(t, map[report.Mode]int{report.OutOfPlace: 0}, wrong, "%s of %s, %d bytes", floor.name, w.Collective, w.bytes())
+		}
+	}
+	require.NoError(t, s.close())
+}
+
+func TestComparisonWithRealNCCL(t *testing.T) {
+	testdev.RequireGPU(t)
+	library, err := nccl.Load("")
+	if err == nil {
+		err = library.CheckSharedGPU()
+	}
+	if err != nil {
+		testdev.Skip(t, testdev.NCCL, err.Error())
+	}
+	results, output, err := runSweep(t, testConfig{Config: params.Config{
+		Collective: allReduce, Ranks: 2, Sizes: []int{4096}, DTypes: []string{"all"}, Ops: everyOp,
+		Calls: 2, Checks: 1, Replays: 1, NCCL: &params.NCCLConfig{Worker: standIn("nccl")},
+	}})
+	require.NoError(t, err, output)
+	for _, row := range results.Rows {
+		if row.NCCLLacks == "" {
+			assert.Equal(t, new(0), best(row, report.SubjectNCCL, report.OutOfPlace).Wrong)
+		}
+		assert.Positive(t, best(row, report.SubjectFloor, report.OutOfPlace).Median)
+	}
+}
