@@ -94,6 +94,13 @@ linters:
             - github.com/weft-gpu/weft/internal/device
             - github.com/weft-gpu/weft/internal/job
             - github.com/weft-gpu/weft/internal/transport
+        reference:
+          list-mode: lax
+          files: ["${config-path}/internal/selftest/reference/**", "!$test"]
+          deny: *weft
+          allow:
+            - github.com/weft-gpu/weft/collectives/plan
+            - github.com/weft-gpu/weft/internal/device
         kernels:
           list-mode: lax
           files: ["${config-path}/kernels/**", "!$test"]
