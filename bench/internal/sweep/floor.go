@@ -109,13 +109,13 @@ func (f floor) withCTAs(ctas int) *floor {
 	return &f
 }
 
-// enqueue runs only out of place and aligned, where the buffers start their arenas.
+// enqueue runs only out of place and aligned, where each buffer is at the start of its arena.
 func (f *floor) enqueue(r *rig.Rank, w *workload, _, _ cftdev.Buffer) error {
 	args := f.share(w, r.Index)
 	return (*device.Stream)(r.Stream).Launch(&device.Launch{
 		Kernel: f.kernels[w.Collective][r.Slot], Threads: f.threads, Args: probes.Bytes(&args),
 		CTAs: min(f.ctas, max(1, divideUp(int(args.Units), f.threads))),
-		// In a long kernel the early CTAs of the next one would only take room.
+		// Beside a long kernel, the next one's early CTAs would only occupy SMs.
 		Overlap: w.bytes() < params.LargeBytes,
 	})
 }

@@ -2,8 +2,6 @@ package sweep
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -18,25 +16,9 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/sys/nccl"
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
+	"github.com/weft-gpu/weft/internal/testutil/buildtest"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
-
-func compilers(t *testing.T) []*nvrtc.Library {
-	t.Helper()
-	var libraries []*nvrtc.Library
-	for _, path := range filepath.SplitList(os.Getenv("WEFT_TEST_NVRTC_LIBS")) {
-		library, err := nvrtc.Open(path)
-		require.NoError(t, err)
-		libraries = append(libraries, library)
-	}
-	if len(libraries) > 0 {
-		return libraries
-	}
-	testdev.RequireNVRTC(t)
-	library, err := nvrtc.Load()
-	require.NoError(t, err)
-	return []*nvrtc.Library{library}
-}
 
 func compile(t *testing.T, library *nvrtc.Library, target string, source device.KernelSource) (ptx, log string) {
 	t.Helper()
@@ -48,7 +30,7 @@ func compile(t *testing.T, library *nvrtc.Library, target string, source device.
 }
 
 func TestProbesCompile(t *testing.T) {
-	for _, library := range compilers(t) {
+	for _, library := range buildtest.Compilers(t) {
 		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
 			t.Run(fmt.Sprint(library.Version(), " ", target), func(t *testing.T) {
 				for _, shape := range []struct {
@@ -84,10 +66,7 @@ func TestFloorMovesEveryByte(t *testing.T) {
 		Collective: strings.Join(allCollectives, ","), Ranks: 3, Root: 1, DTypes: []string{"int32"},
 		Devices: []string{testdev.Open(t).Info().ID}, Sizes: []int{1000, chunkBytes + 1000}, Calls: 1, Replays: 1, Floor: true,
 	}
-	settings, err := params.Resolve(config, 1)
-	require.NoError(t, err)
-	s := &sweep{Settings: settings}
-	require.NoError(t, s.open(t.Context()))
+	s := openSweep(t, config)
 	require.Len(t, s.rows, 2*len(allCollectives))
 	for _, w := range s.rows {
 		w.Modes = []report.Mode{report.OutOfPlace}
@@ -97,7 +76,6 @@ func TestFloorMovesEveryByte(t *testing.T) {
 			assert.Equal(t, map[report.Mode]int{report.OutOfPlace: 0}, wrong, "%s of %s, %d bytes", floor.name, w.Collective, w.bytes())
 		}
 	}
-	require.NoError(t, s.close())
 }
 
 func TestComparisonWithRealNCCL(t *testing.T) {

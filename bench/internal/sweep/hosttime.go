@@ -42,7 +42,7 @@ func (d *driver) timeHost(ctx context.Context) (float64, error) {
 		began := time.Now()
 		err := d.enqueue(ctx, r, timed)
 		elapsed[r.Slot] = time.Since(began)
-		if err == nil && d.team.Processes != nil { // or its message for the next step would disturb a rank that is being timed
+		if err == nil && d.team.Processes != nil { // Its message for the next step must not disturb a rank that is being timed.
 			err = d.library.wait(ctx, r)
 		}
 		return err

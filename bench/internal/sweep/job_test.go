@@ -31,20 +31,18 @@ const (
 func runRank(fault, path string) {
 	config := smallConfig(allReduce)
 	config.Devices, config.JSONPath = []string{testdev.Name()}, path
-	config.hooks.wrapWeft = func(l library) library {
-		return tampered{l, func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
-			switch {
-			case fault == "wrong":
-				return corruptLastElement(inner).enqueue(r, w, dst, src)
-			case r.Index != 1:
-			case fault == "fails":
-				return errors.New("made to fail")
-			case fault == "slow": // after its call, which the other ranks do not wait for
-				defer time.Sleep(dawdle)
-			}
-			return inner.enqueue(r, w, dst, src)
-		}}
-	}
+	config.hooks.wrapWeft = tamper(func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
+		switch {
+		case fault == "wrong":
+			return corruptLastElement(inner).enqueue(r, w, dst, src)
+		case r.Index != 1:
+		case fault == "fails":
+			return errors.New("made to fail")
+		case fault == "slow": // after its call, which the other ranks do not wait for
+			defer time.Sleep(dawdle)
+		}
+		return inner.enqueue(r, w, dst, src)
+	})
 	if fault == "differs" && os.Getenv("WEFT_RANK") == "1" {
 		config.Sizes = []int{2048}
 	}

@@ -35,12 +35,10 @@ func TestHostTimeIsTheTimeInsideACall(t *testing.T) {
 	const delay = time.Millisecond
 	config := comparisonConfig("works")
 	config.Sizes, config.Replays, config.HostTime = []int{1024}, 0, true
-	config.hooks.wrapWeft = func(l library) library {
-		return tampered{l, func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
-			time.Sleep(delay)
-			return inner.enqueue(r, w, dst, src)
-		}}
-	}
+	config.hooks.wrapWeft = tamper(func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
+		time.Sleep(delay)
+		return inner.enqueue(r, w, dst, src)
+	})
 	results, output, err := runSweep(t, config)
 	require.NoError(t, err)
 	row := results.Rows[0]
@@ -73,15 +71,13 @@ func TestSingleCallsAreEachTimed(t *testing.T) {
 func TestLongOutputsAreCheckedThroughout(t *testing.T) {
 	const elements = chunkBytes/4 + 1000
 	overwrite := func(first, step int) func(library) library {
-		return func(l library) library {
-			return tampered{l, func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
-				err := inner.enqueue(r, w, dst, src)
-				for at := first; err == nil && at < elements; at += step {
-					err = cftdev.Upload(r.Stream, dst.Slice(at, at+1), []float32{0.5})
-				}
-				return err
-			}}
-		}
+		return tamper(func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
+			err := inner.enqueue(r, w, dst, src)
+			for at := first; err == nil && at < elements; at += step {
+				err = cftdev.Upload(r.Stream, dst.Slice(at, at+1), []float32{0.5})
+			}
+			return err
+		})
 	}
 	// A fault in every period leaves the output periodic.
 	for want, fault := range map[string]func(library) library{"2": overwrite(elements-1, 1), "34": overwrite(5, reference.LongPeriod)} {
@@ -127,13 +123,9 @@ func TestBesideCompute(t *testing.T) {
 	assert.Equal(t, dev.Multiprocessors-4*dev.Ranks, dev.ComputeSMs)
 	assert.Contains(t, output, "a compute-bound kernel fills")
 
-	s := &sweep{}
-	s.Settings, err = params.Resolve(config.Config, 1)
-	require.NoError(t, err)
-	require.NoError(t, s.open(t.Context()))
+	s := openSweep(t, config.Config)
 	err = s.team.besideCompute(t.Context(), 50*time.Millisecond, func() error { return s.team.compute[0].stream.Sync(t.Context()) })
 	assert.ErrorContains(t, err, "reached its limit of 50ms")
-	require.NoError(t, s.close())
 }
 
 func TestComputeLeavesAnSMForEveryCTA(t *testing.T) {

@@ -95,8 +95,8 @@ func (d *driver) enqueueNorm(r *rig.Rank, dst, src cftdev.Buffer, norm collectiv
 		Input: device.Ptr(src.Ptr()), Residual: device.Ptr(norm.Residual.Ptr()), Weight: device.Ptr(norm.Weight.Ptr()), Output: device.Ptr(dst.Ptr()),
 		Epsilon: norm.Epsilon, Rows: uint32(w.tokens()), Hidden: uint32(w.Hidden), Format: probes.NormFormat(w.DType),
 	}
-	// CTAs that started early and waited could keep a peer's AllReduce off a shared GPU. These cannot: NCCL's
-	// kernels admit the next one only by ending, and from then on the norm waits for no other rank.
+	// Overlap is safe on a shared GPU. NCCL's kernels let the next one start only when they end, so the norm's CTAs
+	// never occupy SMs that a peer's AllReduce is waiting for.
 	launch := device.Launch{Kernel: d.normKernels[r.Slot], CTAs: 1, Threads: 1, Args: probes.Bytes(&args), Overlap: true}
 	if r.Device.Info().GPU {
 		launch.CTAs, launch.Threads = w.tokens(), d.normThreads

@@ -64,12 +64,9 @@ func TestAWrongResidualOrNormIsCounted(t *testing.T) {
 func TestTheResidualStopsGrowing(t *testing.T) {
 	config := normConfig(16, 1)
 	config.DTypes, config.Calls, config.Floor = []string{"half"}, 5000, true
-	settings, err := params.Resolve(config.Config, 1)
-	require.NoError(t, err)
-	s := &sweep{Settings: settings}
-	require.NoError(t, s.open(t.Context()))
+	s := openSweep(t, config.Config)
 	d, r := s.drivers[2], s.team.Ranks[0]
-	_, err = d.prepare(t.Context(), s.tailor(report.SubjectNorm, s.rows[0]))
+	_, err := d.prepare(t.Context(), s.tailor(report.SubjectNorm, s.rows[0]))
 	require.NoError(t, err)
 	var residuals [2][32]byte
 	for i := range residuals {
@@ -79,7 +76,6 @@ func TestTheResidualStopsGrowing(t *testing.T) {
 	}
 	assert.Equal(t, residuals[0], residuals[1])
 	assert.InDelta(t, 2, math.Abs(reference.DecodeFloat(d.w.DType, residuals[1][14:])), 1)
-	require.NoError(t, s.close())
 }
 
 func TestTheNormIsComparedSavedAndPooled(t *testing.T) {

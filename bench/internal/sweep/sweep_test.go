@@ -69,6 +69,17 @@ func runSweep(t *testing.T, config testConfig) (*report.Results, string, error) 
 	return results, out.String(), err
 }
 
+// openSweep sets a sweep up without running it.
+func openSweep(t *testing.T, config params.Config) *sweep {
+	t.Helper()
+	settings, err := params.Resolve(config, 1)
+	require.NoError(t, err)
+	s := &sweep{Settings: settings}
+	t.Cleanup(func() { assert.NoError(t, s.close()) })
+	require.NoError(t, s.open(t.Context()))
+	return s
+}
+
 // tableRows parses the output as a script for nccl-tests does.
 func tableRows(t *testing.T, output string) [][]string {
 	t.Helper()
@@ -97,6 +108,10 @@ type tampered struct {
 
 func (l tampered) enqueue(r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
 	return l.instead(l.library, r, w, dst, src)
+}
+
+func tamper(instead func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error) func(library) library {
+	return func(l library) library { return tampered{l, instead} }
 }
 
 // corruptLastElement overwrites one element of rank 1's output with its neighbour.
@@ -199,13 +214,11 @@ func TestOneWrongElementFailsTheRun(t *testing.T) {
 
 func TestAReduceThatWritesBeyondItsRootFails(t *testing.T) {
 	config := smallConfig(reduce)
-	config.hooks.wrapWeft = func(l library) library {
-		return tampered{l, func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
-			everywhere := *w
-			everywhere.Collective = plan.AllReduce
-			return inner.enqueue(r, &everywhere, dst, src)
-		}}
-	}
+	config.hooks.wrapWeft = tamper(func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
+		everywhere := *w
+		everywhere.Collective = plan.AllReduce
+		return inner.enqueue(r, &everywhere, dst, src)
+	})
 	_, _, err := runSweep(t, config)
 	assert.EqualError(t, err, "wrong elements in Weft's results: 512", "1 rank, 2 placements, 256 elements")
 }
@@ -235,9 +248,7 @@ func TestAllSkipsWhatCannotGoTogether(t *testing.T) {
 
 func TestALibraryThatDoesNothingFails(t *testing.T) {
 	config := smallConfig(allReduce)
-	config.hooks.wrapWeft = func(l library) library {
-		return tampered{l, func(library, *rig.Rank, *workload, cftdev.Buffer, cftdev.Buffer) error { return nil }}
-	}
+	config.hooks.wrapWeft = tamper(func(library, *rig.Rank, *workload, cftdev.Buffer, cftdev.Buffer) error { return nil })
 	_, _, err := runSweep(t, config)
 	assert.EqualError(t, err, "wrong elements in Weft's results: 1024", "2 ranks, 2 placements, 256 elements")
 }
@@ -246,12 +257,10 @@ func TestLoopLengths(t *testing.T) {
 	config := smallConfig(allReduce)
 	config.Calls, config.Warmup, config.Unchecked = 3, 5, true
 	var calls atomic.Int32
-	config.hooks.wrapWeft = func(l library) library {
-		return tampered{l, func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
-			calls.Add(1)
-			return inner.enqueue(r, w, dst, src)
-		}}
-	}
+	config.hooks.wrapWeft = tamper(func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
+		calls.Add(1)
+		return inner.enqueue(r, w, dst, src)
+	})
 	_, output, err := runSweep(t, config)
 	require.NoError(t, err)
 	const ranks, placements, leadIn = 2, 2, 1
@@ -269,18 +278,16 @@ func TestAStalledSweepEnds(t *testing.T) {
 		if !interrupt {
 			config.Timeout = 200 * time.Millisecond
 		}
-		config.hooks.wrapWeft = func(l library) library {
-			return tampered{l, func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
-				if r.Index == 1 {
-					return nil // leaves rank 0 waiting
-				}
-				err := inner.enqueue(r, w, dst, src)
-				if interrupt {
-					cancel(interrupted)
-				}
-				return err
-			}}
-		}
+		config.hooks.wrapWeft = tamper(func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
+			if r.Index == 1 {
+				return nil // leaves rank 0 waiting
+			}
+			err := inner.enqueue(r, w, dst, src)
+			if interrupt {
+				cancel(interrupted)
+			}
+			return err
+		})
 		_, err := runWith(ctx, config.Config, config.hooks, io.Discard)
 		cancel(nil)
 		if interrupt {
