@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -35,16 +36,15 @@ func TestOnPretendGPUs(t *testing.T) {
 		t.Skip("already running on them")
 	}
 	blackwell := slices.Concat(fakecuda.Environment(t), fakecuda.Blackwell(), []string{"GORACE=atexit_sleep_ms=0"})
-	for name, pattern := range map[string]string{
-		"choices": "^TestPretendChoice", "faults": "^TestPretendFault", "heaps": "^TestPretendHeap", "stalls": "^TestPretendStall",
-		"shared": "^TestPretendShared",
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			t.Log(fakecuda.Rerun(t, pattern, blackwell...))
+	// Several groups mostly sleep, so all run at once and not just as many as t.Parallel allows.
+	var groups sync.WaitGroup
+	defer groups.Wait()
+	for _, group := range []string{"Choice", "Fault", "Heap", "StallOf", "Stall[^O]", "Shared"} {
+		groups.Go(func() {
+			t.Run(group, func(t *testing.T) { t.Log(fakecuda.Rerun(t, "^TestPretend"+group, blackwell...)) })
 		})
 	}
-	// These are settled when a process loads its libraries.
+	// A process reads these once, when it loads its libraries.
 	for variable, want := range map[string]string{
 		"FAKE_CUDA_VERSION=13000":                   "chose mapped with multicast.*fabric: .*lacks cuLogicalEndpointGetLimits, which came with CUDA 13.3",
 		"FAKE_CUDA_VERSION=13030":                   `chose fabric with multicast and counted writes, 32 bits, past \[\]`,

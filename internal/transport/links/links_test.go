@@ -1,17 +1,14 @@
 package links_test
 
 import (
-	"fmt"
-	"os"
-	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/weft-gpu/weft/cftdev/include"
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
+	"github.com/weft-gpu/weft/internal/testutil/buildtest"
 	"github.com/weft-gpu/weft/internal/testutil/probe"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 	"github.com/weft-gpu/weft/internal/transport/links"
@@ -36,34 +33,19 @@ func TestEveryModeOfTheDevicePassesBesideAWaitingKernel(t *testing.T) {
 }
 
 func TestBuilds(t *testing.T) {
-	paths := filepath.SplitList(os.Getenv("WEFT_TEST_NVRTC_LIBS"))
-	if len(paths) == 0 {
-		testdev.Skip(t, testdev.NVRTC, "WEFT_TEST_NVRTC_LIBS names no compiler")
+	build := func(library *nvrtc.Library, b buildtest.Build, instruction string) {
+		buildtest.Each(t, library, b, []device.KernelSource{links.Source()}, func(t *testing.T, built buildtest.Output) {
+			built.Require(t, instruction)
+		})
 	}
-	for _, path := range paths {
-		library, err := nvrtc.Open(path)
-		require.NoError(t, err)
-		type build struct{ target, define, instruction string }
-		builds := []build{
-			{"sm_80", "WEFT_MAPPED=1", "red."}, {"sm_90", "WEFT_MAPPED=1", "multimem."},
-			{"sm_100", "WEFT_MAPPED=1", "multimem."}, {"sm_120", "WEFT_MAPPED=1", "red."},
+	for _, library := range buildtest.Compilers(t) {
+		for target, instruction := range map[string]string{"sm_80": "red.", "sm_90": "multimem.", "sm_100": "multimem.", "sm_120": "red."} {
+			build(library, buildtest.Mapped(target), instruction)
 		}
-		if v := library.Version(); v.Major > 13 || v.Major == 13 && v.Minor >= 4 {
+		if v := library.Version(); v.Major*100+v.Minor >= 1304 {
 			for _, arch := range []int{103, 107, 110} {
-				builds = append(builds, build{kernelcache.FabricTarget(arch), "WEFT_FABRIC=1", "fabric.try_put.async.multimem"})
+				build(library, buildtest.Fabric(kernelcache.FabricTarget(arch)), "fabric.try_put.async.multimem")
 			}
-		}
-		for _, b := range builds {
-			t.Run(fmt.Sprint(library.Version(), "/", b.target), func(t *testing.T) {
-				kernel := links.Source()
-				output, err := kernelcache.Inspect(library, b.target, kernelcache.Source{
-					Name: kernel.Name, Text: kernel.Text, Headers: append(kernel.Headers, include.FS), Defines: []string{b.define},
-				})
-				require.NoError(t, err)
-				require.NotEmpty(t, output.Cubin)
-				require.NotContains(t, output.Log, "warning")
-				require.Contains(t, output.PTX, b.instruction)
-			})
 		}
 	}
 }
