@@ -10,10 +10,10 @@ import (
 // Opener is the type of Open.
 type Opener func(context.Context, []*device.Device, device.Transport) (*device.Heap, Choice, error)
 
-// NewOpener returns Open as a new process has it, with no verdicts.
-func NewOpener() Opener { return newVerdicts().open }
+// NewOpener returns Open as a new process has it, with no remembered results.
+func NewOpener() Opener { return newCheckCache().open }
 
 // NewSharedOpener is NewOpener for OpenShared.
 func NewSharedOpener() func(context.Context, *device.Device, device.Transport, peers.Group) (*device.Heap, Choice, error) {
-	return newVerdicts().openShared
+	return newCheckCache().openShared
 }

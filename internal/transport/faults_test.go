@@ -65,7 +65,7 @@ func TestPretendFaultAfterAPassStillStepsDown(t *testing.T) {
 }
 
 // failEachCall runs a scenario once for each driver call that it makes, with that call failing. The scenario
-// returns all that it was told of failures. failEachCall returns the names of the calls.
+// returns every error that it saw. failEachCall returns the names of the calls.
 func failEachCall(t *testing.T, scenario func(*testing.T, []*device.Device, func()) error) []string {
 	failed := map[string]bool{}
 	for turn, more := 0, true; more && !t.Failed(); turn++ {
@@ -103,7 +103,7 @@ func TestPretendFaultInEachCallOfOpen(t *testing.T) {
 	} {
 		t.Run(forced.String(), func(t *testing.T) {
 			pretend(t)
-			// Passes on disk keep the failing calls in this process.
+			// Cache a pass for every mode first, so that no child process runs and the failing calls are made here.
 			for _, lacking := range []string{"", "FAKE_CUDA_ATTRIBUTE_154", "FAKE_CUDA_ATTRIBUTE_155"} {
 				t.Run("passing without "+lacking, func(t *testing.T) {
 					if lacking != "" {

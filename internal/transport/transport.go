@@ -1,4 +1,4 @@
-// Package transport chooses how a group of ranks reach each other. It believes no attribute: a mode is
+// Package transport chooses how a group of ranks reach each other. Device attributes can be wrong, so a mode is
 // used only after data has crossed every link in it.
 //
 // A fabric fault can kill the CUDA context, so that transport is tried in a child process, which is this
@@ -17,13 +17,13 @@ import (
 	"github.com/weft-gpu/weft/internal/transport/links"
 )
 
-// Choice is the mode that Open chose, and why it is no better.
+// Choice is the mode that Open chose, and the better modes that it could not use.
 type Choice struct {
 	Mode    device.Mode
 	Skipped []Skip
 }
 
-// Skip is a mode that the ranks cannot have. It stands for every mode that includes it, too.
+// Skip is a mode that the ranks cannot use. It also rules out every mode that includes it.
 type Skip struct {
 	Mode   device.Mode
 	Reason string // one line
@@ -37,30 +37,30 @@ func (s Skip) String() string { return s.Mode.String() + ": " + s.Reason }
 //
 // On a machine with several GPUs, the first Open with a device waits for the GPU's running kernels to end.
 func Open(ctx context.Context, devices []*device.Device, forced device.Transport) (*device.Heap, Choice, error) {
-	return processVerdicts.open(ctx, devices, forced)
+	return processChecks.open(ctx, devices, forced)
 }
 
-// candidates is some ranks, in this process or one in each, that a mode is sought for.
+// candidates are the ranks to choose a mode for. They are all in this process, or each in its own.
 type candidates interface {
-	// claim says why the GPUs do not claim to have a mode.
+	// claim returns an error unless the GPUs report that they support a mode.
 	claim(ctx context.Context, mode device.Mode) error
-	// prove returns nil if data crosses every link in a mode that they claim.
-	prove(ctx context.Context, mode device.Mode) error
+	// verify returns nil if data crosses every link in a mode that they claim.
+	verify(ctx context.Context, mode device.Mode) error
 	newHeap(ctx context.Context, mode device.Mode) (*device.Heap, error)
 }
 
 // localRanks are all in this process.
 type localRanks struct {
-	verdicts *verdicts
-	devices  []*device.Device
+	checks  *checkCache
+	devices []*device.Device
 }
 
 func (r localRanks) claim(_ context.Context, mode device.Mode) error {
 	return device.CheckMode(r.devices, mode)
 }
 
-func (r localRanks) prove(ctx context.Context, mode device.Mode) error {
-	return r.verdicts.check(ctx, r.devices, mode)
+func (r localRanks) verify(ctx context.Context, mode device.Mode) error {
+	return r.checks.check(ctx, r.devices, mode)
 }
 
 func (r localRanks) newHeap(ctx context.Context, mode device.Mode) (*device.Heap, error) {
@@ -74,14 +74,14 @@ type search struct {
 	failure error // of the latest mode that was skipped
 }
 
-func (v *verdicts) open(ctx context.Context, devices []*device.Device, forced device.Transport) (*device.Heap, Choice, error) {
+func (c *checkCache) open(ctx context.Context, devices []*device.Device, forced device.Transport) (*device.Heap, Choice, error) {
 	if err := checkRequest(ctx, devices, forced); err != nil {
 		return nil, Choice{}, err
 	}
 	if err := loadEarly(ctx, devices); err != nil {
 		return nil, Choice{}, err
 	}
-	return choose(ctx, localRanks{v, devices}, devices[0].Info().GPU, forced)
+	return choose(ctx, localRanks{c, devices}, devices[0].Info().GPU, forced)
 }
 
 func choose(ctx context.Context, ranks candidates, gpu bool, forced device.Transport) (*device.Heap, Choice, error) {
@@ -113,7 +113,7 @@ func choose(ctx context.Context, ranks candidates, gpu bool, forced device.Trans
 	}
 }
 
-// checkRequest returns the errors that are no reason to try another mode.
+// checkRequest returns the errors that no choice of mode would avoid.
 func checkRequest(ctx context.Context, devices []*device.Device, forced device.Transport) error {
 	switch {
 	case ctx == nil:
@@ -129,7 +129,7 @@ func checkRequest(ctx context.Context, devices []*device.Device, forced device.T
 }
 
 // loadEarly loads the link check even if these ranks do not need it. Loading waits for running kernels,
-// and by the time another group needs it on one of these devices, this group's may be waiting for the caller.
+// and when a later group needs it on one of these devices, this group's kernels may be waiting for the caller.
 func loadEarly(ctx context.Context, devices []*device.Device) error {
 	if !devices[0].Info().GPU {
 		return nil
@@ -146,7 +146,7 @@ func loadEarly(ctx context.Context, devices []*device.Device) error {
 	return nil
 }
 
-// fabric tries all that the GPUs claim at once, so that a healthy machine needs one child process.
+// fabric first tries all the claimed capabilities together, so that a healthy machine needs only one child process.
 func (s *search) fabric(ctx context.Context) *device.Heap {
 	plain := device.Mode{Transport: device.Fabric}
 	counted := device.Mode{Transport: device.Fabric, Counted: true}
@@ -158,7 +158,7 @@ func (s *search) fabric(ctx context.Context) *device.Heap {
 	if heap := s.first(ctx, best); heap != nil || best == plain || agree.Interrupted(s.failure) {
 		return heap
 	}
-	if err := s.ranks.prove(ctx, plain); err != nil {
+	if err := s.ranks.verify(ctx, plain); err != nil {
 		s.skip(plain, err)
 		return nil
 	}
@@ -175,7 +175,7 @@ func (s *search) first(ctx context.Context, modes ...device.Mode) *device.Heap {
 			continue
 		}
 		var heap *device.Heap
-		err := s.ranks.prove(ctx, mode)
+		err := s.ranks.verify(ctx, mode)
 		if err == nil {
 			heap, err = s.ranks.newHeap(ctx, mode)
 		}
@@ -203,7 +203,7 @@ func (s *search) skip(mode device.Mode, err error) {
 	s.skipped, s.failure = append(s.skipped, Skip{mode, strings.ReplaceAll(reason, "\n", "; ")}), err
 }
 
-// refusal gives the reason against the plain mode of each transport that was tried.
+// refusal explains, for each transport that was tried, why even its plain mode failed.
 func (s *search) refusal() error {
 	var reasons []string
 	for _, skip := range s.skipped {

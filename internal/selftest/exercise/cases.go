@@ -8,7 +8,7 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 )
 
-// Case is one launch on every rank, held to the reference. After an error that matches ErrWrong the rig is still usable.
+// Case is one launch on every rank, compared with the reference. After an ErrWrong the rig is still usable.
 type Case struct {
 	Name string
 	Run  func(context.Context) error
@@ -29,10 +29,10 @@ var Suites = []Suite{
 	{"full queues", (*Rig).Floods},
 }
 
-var forms = []Form{0, Multicast, Counted, Multicast | Counted}
+var forms = []Form{0, multicast, counted, multicast | counted}
 
 func (f Form) prefix() string {
-	return [...]string{Multicast: "multicast ", Counted: "counted ", Multicast | Counted: "counted multicast "}[f]
+	return [...]string{multicast: "multicast ", counted: "counted ", multicast | counted: "counted multicast "}[f]
 }
 
 // PutsAndGets moves every rank's lanes to every rank.
@@ -54,11 +54,11 @@ func (r *Rig) PutsAndGets() (cases []Case) {
 			}})
 		}
 		for _, form := range forms {
-			add("put", Put, form, 0xffff)
+			add("put", actionPut, form, 0xffff)
 		}
-		add("masked put", PutMasked, 0, 0x007f)
-		add("masked put", PutMasked, Multicast, 0x8421)
-		add("get", Get, 0, 0xffff)
+		add("masked put", actionPutMasked, 0, 0x007f)
+		add("masked put", actionPutMasked, multicast, 0x8421)
+		add("get", actionGet, 0, 0xffff)
 	}
 	return cases
 }
@@ -88,7 +88,7 @@ func (r *Rig) reductions(kernel string, c coop, e reducible, o op) (cases []Case
 			in, before := r.operands(c, e), r.operands(c, e)
 			total := e.reduce(o, in...)
 			return r.check(ctx, kernel, args, in, before, func(rank int) []byte {
-				if action == PullRed {
+				if action == actionPullRed {
 					return total
 				}
 				return e.reduce(o, before[rank], total)
@@ -97,11 +97,11 @@ func (r *Rig) reductions(kernel string, c coop, e reducible, o op) (cases []Case
 	}
 	if e.red {
 		for _, form := range forms {
-			add("red", Red, form)
+			add("red", actionRed, form)
 		}
 	}
 	if e.pull && c != threadCoop {
-		add("pullRed", PullRed, 0)
+		add("pullRed", actionPullRed, 0)
 	}
 	return cases
 }
@@ -119,9 +119,9 @@ func (r *Rig) operands(c coop, e reducible) [][]byte {
 	return data
 }
 
-// Handoffs passes lanes round the ring with each pairing of fences.
+// Handoffs passes data round the ring of ranks, with each pairing of fences.
 func (r *Rig) Handoffs() (cases []Case) {
-	names := [...]string{PutThenLoad: "put then load", StoreThenGet: "store then get", PutThenGet: "put then get", OwnPut: "put to its own rank"}
+	names := [...]string{putThenLoad: "put then load", storeThenGet: "store then get", putThenGet: "put then get", ownPut: "put to its own rank"}
 	for _, c := range coops {
 		for action, name := range names {
 			args := Args{Action: Action(action), LaneBytes: uint32(c.laneBytes), Rounds: uint32(r.rounds)}
@@ -129,7 +129,7 @@ func (r *Rig) Handoffs() (cases []Case) {
 				in, ranks := r.randomBytes(c.bytes()), len(r.ranks)
 				return r.check(ctx, "handoffs_"+c.name, args, in, nil, func(rank int) []byte {
 					origin, added := (rank+ranks-r.rounds%ranks)%ranks, r.rounds
-					if args.Action == OwnPut {
+					if args.Action == ownPut {
 						origin, added = rank, 1
 					}
 					return mapWords(in[origin], 4, func(_ int, word uint64) uint64 { return word + uint64(added) })
@@ -140,7 +140,7 @@ func (r *Rig) Handoffs() (cases []Case) {
 	return cases
 }
 
-// barrierTeam is who meets at a barrier.
+// barrierTeam says which ranks take part in a barrier.
 type barrierTeam struct {
 	name    string
 	args    Args
@@ -151,7 +151,7 @@ func barrierTeams(ranks int) []barrierTeam {
 	everyone := func(int, int) bool { return true }
 	teams := []barrierTeam{
 		{"barrier of all ranks", Args{Mask: uint32(ranks)}, everyone},
-		{"multicast barrier of all ranks", Args{Mask: uint32(ranks), Form: Multicast}, everyone},
+		{"multicast barrier of all ranks", Args{Mask: uint32(ranks), Form: multicast}, everyone},
 	}
 	if small := SmallestGroup(ranks); small < ranks {
 		large := ranks / small
@@ -173,12 +173,12 @@ func SmallestGroup(ranks int) int {
 	return size
 }
 
-// Barriers meets in teams of several shapes. Its cases run in order, and replace the rig's reservation.
+// Barriers runs barriers in teams of several shapes. Its cases must run in order, and replace the rig's reservation.
 func (r *Rig) Barriers() (cases []Case) {
 	for _, team := range barrierTeams(len(r.ranks)) {
 		for i, c := range coops {
 			cases = append(cases, Case{fmt.Sprintf("%s by a %s", team.name, c.name), func(ctx context.Context) error {
-				// A barrier serves one team, and carries on from one launch to the next.
+				// A barrier keeps its state between launches, so each team needs a new one.
 				if i == 0 {
 					if err := r.Reserve(ctx, collectives.Needs{Barriers: threadCoop.groups(), Multicast: true}); err != nil {
 						return err
@@ -207,7 +207,7 @@ func (r *Rig) checkBarrier(ctx context.Context, c coop, team barrierTeam) error 
 	})
 }
 
-// Floods issues more than a queue may have in flight, with no flush.
+// Floods issues more transfers than a queue may have in flight, with no flush.
 func (r *Rig) Floods() []Case {
 	flood := func(name string, action Action, limit int) Case {
 		rounds := limit/ctaCoop.laneBytes + 100
@@ -215,12 +215,12 @@ func (r *Rig) Floods() []Case {
 		return Case{fmt.Sprintf("%d MiB of %s with no flush", limit>>20, name), func(ctx context.Context) error {
 			in, ranks := r.randomBytes(ctaCoop.bytes()), len(r.ranks)
 			return r.check(ctx, "flood_cta", args, in, nil, func(rank int) []byte {
-				if action == Get {
+				if action == actionGet {
 					return in[(rank+1)%ranks]
 				}
 				return mapWords(in[(rank+ranks-1)%ranks], 8, func(_ int, word uint64) uint64 { return word * uint64(rounds) })
 			})
 		}}
 	}
-	return []Case{flood("reds", Red, 16<<20), flood("gets", Get, 1<<20)}
+	return []Case{flood("reds", actionRed, 16<<20), flood("gets", actionGet, 1<<20)}
 }

@@ -22,9 +22,9 @@ import (
 
 // Every launch has this shape.
 const (
-	CTAs        = 2
-	Threads     = 64
-	SharedBytes = 16 << 10
+	launchCTAs        = 2
+	launchThreads     = 64
+	launchSharedBytes = 16 << 10
 )
 
 // Action is what a kernel does.
@@ -32,19 +32,19 @@ type Action uint32
 
 // The actions of the transfers and reductions kernels.
 const (
-	Put Action = iota
-	PutMasked
-	Get
-	Red
-	PullRed
+	actionPut Action = iota
+	actionPutMasked
+	actionGet
+	actionRed
+	actionPullRed
 )
 
 // The actions of the handoffs kernels.
 const (
-	PutThenLoad Action = iota
-	StoreThenGet
-	PutThenGet
-	OwnPut
+	putThenLoad Action = iota
+	storeThenGet
+	putThenGet
+	ownPut
 )
 
 // Form is a set of variations on an action.
@@ -52,8 +52,8 @@ type Form uint32
 
 // The variations.
 const (
-	Multicast Form = 1 << iota
-	Counted
+	multicast Form = 1 << iota
+	counted
 )
 
 // Args is every kernel's parameter. The kernels' source says what the fields mean to each.
@@ -85,8 +85,8 @@ func Sources() []device.KernelSource {
 			Name:        name,
 			Text:        fmt.Sprintf("#include \"source/exercise.cuh\"\nWEFT_EXERCISE(%s, %s)\n", name, C.GoString(kernel.body)),
 			Headers:     []fs.FS{source},
-			Threads:     Threads,
-			SharedBytes: SharedBytes,
+			Threads:     launchThreads,
+			SharedBytes: launchSharedBytes,
 			Host:        cpurt.NewEntry(kernel.host),
 		}
 	}

@@ -10,10 +10,10 @@ import (
 	"slices"
 )
 
-// ErrWrong matches the error of a kernel that ended well and left other bytes than the reference's.
+// ErrWrong matches the error of a kernel that completed, but whose output differs from the reference.
 var ErrWrong = errors.New("wrong result")
 
-// Compare returns an error that matches ErrWrong unless a rank got the bytes that it should have, which are as many.
+// Compare returns an error that matches ErrWrong unless got equals want. They must have the same length.
 func Compare(rank int, got, want []byte) error {
 	if bytes.Equal(got, want) {
 		return nil
@@ -118,7 +118,7 @@ func (e reducible) isFloat() bool { return e.format != floatFormat{} }
 
 // draw returns element i of a rank: any integer, or a float that is 1 or 2 steps either side of zero. The step
 // is subnormal for every other element if asked. Where the sum of all ranks would not be exact in every
-// order, they take turns to give zero.
+// order, some ranks give zero, and which ones changes with i.
 func (e reducible) draw(random *rand.Rand, i, rank, ranks int, subnormals bool) uint64 {
 	if !e.isFloat() {
 		return random.Uint64()

@@ -12,25 +12,25 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// coop is a kind of group, with a lane long enough that every thread has work and some have more.
+// coop is a group of cooperating threads. Its lane is its share of the data, sized so that the threads' work is uneven.
 type coop struct {
 	name               string
 	threads, laneBytes int
 }
 
 var (
-	threadCoop, warpCoop, ctaCoop = coop{"thread", 1, 48}, coop{"warp", 32, 528}, coop{"cta", Threads, 1040}
+	threadCoop, warpCoop, ctaCoop = coop{"thread", 1, 48}, coop{"warp", 32, 528}, coop{"cta", launchThreads, 1040}
 	coops                         = []coop{threadCoop, warpCoop, ctaCoop}
 )
 
-func (c coop) groups() int { return CTAs * Threads / c.threads }
+func (c coop) groups() int { return launchCTAs * launchThreads / c.threads }
 
 // bytes is the size of all groups' lanes for one rank.
 func (c coop) bytes() int { return c.groups() * c.laneBytes }
 
 // Rig runs the kernels on every rank of a communicator, from one goroutine.
 type Rig struct {
-	// Model, if set, gives what a launch carries to run under its communicator's checking model.
+	// Model, if set, returns the checking model that a communicator's launches run under.
 	Model func(*collectives.Comm) *cpurt.Check
 
 	ranks  []*rank
@@ -122,7 +122,7 @@ func (r *Rig) Launch(rank int, kernel string, args Args) error {
 		return err
 	}
 	own := r.ranks[rank]
-	launch := device.Launch{Kernel: own.kernels[kernel], CTAs: CTAs, Threads: Threads, SharedBytes: SharedBytes, Args: args.Bytes()}
+	launch := device.Launch{Kernel: own.kernels[kernel], CTAs: launchCTAs, Threads: launchThreads, SharedBytes: launchSharedBytes, Args: args.Bytes()}
 	if r.Model != nil {
 		launch.Check = r.Model(own.comm)
 	}
@@ -160,7 +160,7 @@ func (r *rank) fill(buffer cftdev.Buffer, contents [][]byte, index int) error {
 	return cftdev.Upload(r.stream, buffer, image)
 }
 
-// check is Run, with each rank's `out` held to what want gives for it.
+// check calls Run, and compares each rank's `out` with what want returns for it.
 func (r *Rig) check(ctx context.Context, kernel string, args Args, in, shared [][]byte, want func(rank int) []byte) error {
 	outs, err := r.Run(ctx, kernel, args, in, shared, len(want(0)))
 	for rank := 0; err == nil && rank < len(outs); rank++ {

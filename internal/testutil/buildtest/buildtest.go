@@ -116,7 +116,7 @@ func (o Output) Require(t *testing.T, pieces ...string) {
 }
 
 var (
-	// Instructions that reach a peer or order accesses to one. The atomics that are left serve one rank's own state.
+	// crossRank matches instructions that reach a peer or order accesses to one. Other atomics touch only a rank's own state.
 	crossRank   = regexp.MustCompile(`\b(fabric\.try_|multimem\.|red\.|atom\.\S*cas\.b32|ld\.relaxed|st\.relaxed|fence\.(acq|rel|proxy\.\w+::))\S*`)
 	systemScope = regexp.MustCompile(`\.sys\b|^red\.(and|or|popc)\.pred`)
 )
@@ -129,7 +129,7 @@ func RequireSystemScope(t *testing.T, o Output) {
 	for _, instruction := range slices.Compact(slices.Sorted(slices.Values(instructions))) {
 		assert.Regexp(t, systemScope, instruction)
 	}
-	// It emits only its release half.
+	// An acq_rel proxy fence compiles to only its release half.
 	assert.NotRegexp(t, `fence\.proxy\S*acq_rel`, o.PTX)
 }
 

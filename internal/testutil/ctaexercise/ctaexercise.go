@@ -52,7 +52,7 @@ const (
 	MinU64
 )
 
-// Call is one collective. It clears its input, and flips the bits of its output that are set in the result.
+// Call is one collective. It clears its input, and XORs the result into its output.
 type Call struct {
 	Action Action
 	Form   Form

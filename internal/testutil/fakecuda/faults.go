@@ -16,7 +16,7 @@ import (
 	"github.com/weft-gpu/weft/internal/sys/dl"
 )
 
-// Fault makes driver calls fail. A call that frees something does so even as it fails.
+// Fault makes driver calls fail. A failing call that frees something still frees it.
 type Fault struct {
 	Call   string // its name, or "" for every call that can fail
 	Status int

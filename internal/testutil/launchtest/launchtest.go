@@ -62,7 +62,7 @@ func Prefix(t testing.TB, launcher string, n int) []string {
 	return nil
 }
 
-// find looks for the program that a need is named after.
+// find returns the path of a launcher, or skips the test. The need has the same name as the program.
 func find(t testing.TB, need string) string {
 	t.Helper()
 	path, err := exec.LookPath(need)

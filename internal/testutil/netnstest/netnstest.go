@@ -59,12 +59,12 @@ func Pair(t testing.TB) (a, b Host) {
 
 // Command is like exec.CommandContext, but the program runs on the host. The command's process is the program's.
 func (h Host) Command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	// ip gives the process its own mounts, so no other sees this one.
+	// ip gives the process its own mounts, so other processes do not see this one.
 	const script = `mount --bind "$0" /etc/hosts && exec "$@"`
 	return exec.CommandContext(ctx, "ip", append([]string{"netns", "exec", h.namespace, "sh", "-c", script, h.hostsFile, program}, args...)...)
 }
 
-// Unplug has the host fall silent, as if it had lost power.
+// Unplug takes the host's link down, as if it had lost power.
 func (h Host) Unplug(t testing.TB) {
 	t.Helper()
 	require.NoError(t, ip("-n", h.namespace, "link", "set", device, "down"))
@@ -83,6 +83,7 @@ func ip(args ...string) error {
 	return nil
 }
 
+// skip repeats testdev.Skip, which would make an import cycle in the rendezvous's tests.
 func skip(t testing.TB, why string) {
 	t.Helper()
 	required := strings.FieldsFunc(os.Getenv("WEFT_REQUIRE"), func(r rune) bool { return r == ',' || r == ' ' })

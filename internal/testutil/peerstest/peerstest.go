@@ -46,11 +46,11 @@ type Group struct {
 
 	inbox     [][]part // by sender
 	exchanges int
-	failure   error // of every later exchange
+	failure   error // the error of every later exchange
 	gone      error // why this rank has gone, if it has
 	paused    bool
 	events    []func() // calls of listeners and watchers that are due
-	unheard   map[string][]post
+	pending   map[string][]post
 	listeners map[string]func(int, []byte)
 	watchers  []func(int, error)
 }
@@ -66,7 +66,7 @@ func OnHosts(t testing.TB, hosts ...int) []*Group {
 	for rank := range hosts {
 		g := &Group{
 			world: w, rank: rank, inbox: make([][]part, len(hosts)),
-			unheard: map[string][]post{}, listeners: map[string]func(int, []byte){},
+			pending: map[string][]post{}, listeners: map[string]func(int, []byte){},
 		}
 		w.ranks = append(w.ranks, g)
 		delivering.Go(g.deliver)
@@ -194,7 +194,7 @@ func (g *Group) await(ctx context.Context, topic string) error {
 
 func closeFiles(m peers.Message) {
 	for _, file := range m.Files {
-		_ = file.Close() // a copy that nobody used
+		_ = file.Close() // This copy was never used.
 	}
 }
 
@@ -210,8 +210,8 @@ func (g *Group) Post(topic string, data []byte) {
 	g.update(func() {
 		for _, to := range g.ranks {
 			if to != g && g.gone == nil {
-				to.unheard[topic] = append(to.unheard[topic], post{g.rank, bytes.Clone(data)})
-				to.announce(topic)
+				to.pending[topic] = append(to.pending[topic], post{g.rank, bytes.Clone(data)})
+				to.queueListener(topic)
 			}
 		}
 	})
@@ -221,16 +221,16 @@ func (g *Group) Post(topic string, data []byte) {
 func (g *Group) Listen(topic string, listener func(rank int, data []byte)) {
 	g.update(func() {
 		g.listeners[topic] = listener
-		g.announce(topic)
+		g.queueListener(topic)
 	})
 }
 
-func (g *Group) announce(topic string) {
+func (g *Group) queueListener(topic string) {
 	if listener := g.listeners[topic]; listener != nil {
-		for _, p := range g.unheard[topic] {
+		for _, p := range g.pending[topic] {
 			g.events = append(g.events, func() { listener(p.rank, p.data) })
 		}
-		delete(g.unheard, topic)
+		delete(g.pending, topic)
 	}
 }
 
@@ -240,13 +240,13 @@ func (g *Group) Watch(watcher func(rank int, lost error)) {
 		g.watchers = append(g.watchers, watcher)
 		for _, other := range g.ranks {
 			if other != g && other.gone != nil {
-				g.tell(watcher, other)
+				g.queueWatcher(watcher, other)
 			}
 		}
 	})
 }
 
-func (g *Group) tell(watcher func(int, error), of *Group) {
+func (g *Group) queueWatcher(watcher func(int, error), of *Group) {
 	lost := of.gone
 	if errors.Is(lost, errClosed) {
 		lost = nil
@@ -273,7 +273,7 @@ func (g *Group) deliver() {
 	}
 }
 
-// Close takes the rank out of the group in good order.
+// Close takes the rank out of the group without an error.
 func (g *Group) Close() { g.Lose(errClosed) }
 
 // Lose takes the rank out of the group, as if its process had died.
@@ -291,7 +291,7 @@ func (g *Group) Lose(cause error) {
 		}
 		for _, other := range g.ranks {
 			for _, watcher := range other.watchers {
-				other.tell(watcher, g)
+				other.queueWatcher(watcher, g)
 			}
 		}
 	})

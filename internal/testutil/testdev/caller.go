@@ -62,13 +62,8 @@ func (c *Caller) Memory(bytes int64) cftdev.Ptr {
 	return cftdev.Ptr(address)
 }
 
-// VirtualMemory returns one whole cuMemCreate allocation. Its size is a multiple of the GPU's granularity.
-func (c *Caller) VirtualMemory(bytes int64) cftdev.Ptr {
-	c.t.Helper()
-	return c.ExportableMemory(bytes, cuda.NoExport)
-}
-
-// ExportableMemory is VirtualMemory that other processes can be given by a kind of handle.
+// ExportableMemory returns one whole cuMemCreate allocation, which a kind of handle can share with other processes.
+// Its size is a multiple of the GPU's granularity.
 func (c *Caller) ExportableMemory(bytes int64, export cuda.Export) cftdev.Ptr {
 	c.t.Helper()
 	memory, err := c.CreateMemory(bytes, export)
@@ -89,7 +84,7 @@ func (c *Caller) ExportableMemory(bytes int64, export cuda.Export) cftdev.Ptr {
 func WindowMemory(t testing.TB, d *cftdev.Device, bytes int64) cftdev.Ptr {
 	t.Helper()
 	if d.Info().GPU {
-		return NewCaller(t, d).VirtualMemory(bytes)
+		return NewCaller(t, d).ExportableMemory(bytes, cuda.NoExport)
 	}
 	memory, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	require.NoError(t, err)

@@ -21,7 +21,7 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 )
 
-// ErrBroken matches an error of Check that a transfer's result shows, so that trying again would not help.
+// ErrBroken matches an error of Check in which a transfer gave a wrong result. Trying again would not help.
 var ErrBroken = errors.New("broken link")
 
 const (
@@ -78,9 +78,9 @@ func Check(ctx context.Context, devices []*device.Device, mode device.Mode) erro
 	return Trace(ctx, devices, mode, nil)
 }
 
-// Trace is Check that names each transfer to begin before making it, for a caller who may not survive one.
+// Trace is Check, but calls begin before each transfer, so that the caller can tell which one crashed or hung.
 func Trace(ctx context.Context, devices []*device.Device, mode device.Mode, begin func(transfer string)) (err error) {
-	// A random start keeps what an earlier check left in the memory from passing this one.
+	// A random first value ensures that data left by an earlier check cannot pass this one.
 	c := &checker{value: rand.Uint64()>>1 + 1}
 	if c.timeout, err = device.SetupTimeout(); err != nil {
 		return err
@@ -117,15 +117,15 @@ func (c *checker) prepare(ctx context.Context, devices []*device.Device) error {
 		c.ranks = append(c.ranks, &rank{index: index, name: nameOf(devices, index), memory: memory, outbox: c.value})
 	}
 	for _, r := range c.ranks {
-		if err := c.equip(ctx, r); err != nil {
+		if err := c.setUp(ctx, r); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// equip readies a rank of this process, which has its memory.
-func (c *checker) equip(ctx context.Context, r *rank) (err error) {
+// setUp loads the kernel for a rank of this process, makes its stream and fills its memory.
+func (c *checker) setUp(ctx context.Context, r *rank) (err error) {
 	d := r.memory.Device()
 	if r.kernel, err = Load(ctx, d, c.heap.Endpoints().Mode.Transport); err != nil {
 		return err
@@ -141,7 +141,7 @@ func (c *checker) equip(ctx context.Context, r *rank) (err error) {
 	return d.Write(r.memory, image)
 }
 
-// nameOf names a GPU and not its rank, since a verdict holds for every group on the same GPUs.
+// nameOf names a GPU and not its rank, since the result is reused for every group on the same GPUs.
 func nameOf(devices []*device.Device, index int) string {
 	id := devices[index].Info().ID
 	if !devices[index].Info().GPU {
@@ -189,7 +189,7 @@ func (c *checker) try(ctx context.Context, s step, from *rank, targets []*rank) 
 	return nil
 }
 
-// transfer makes one transfer and looks at what its own rank can see of the result.
+// transfer makes one transfer, and checks that it completed and that a read returned the right data.
 func (c *checker) transfer(ctx context.Context, s step, from *rank, targets []*rank) error {
 	what := describe(s, from, targets)
 	if err := c.run(ctx, s, from, targets[0]); err != nil {

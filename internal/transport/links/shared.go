@@ -19,7 +19,7 @@ type sharedChecker struct {
 	own   *rank
 }
 
-// CheckShared is Check for one rank per process. It is collective, and every rank gets the same verdict.
+// CheckShared is Check for one rank per process. It is collective, and every rank gets the same result.
 // All ranks transfer at once, each to another, so the number of exchanges is linear in the ranks.
 func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group peers.Group) (err error) {
 	c := &sharedChecker{group: group}
@@ -40,12 +40,12 @@ func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group 
 }
 
 func (c *sharedChecker) prepare(ctx context.Context, d *device.Device) (err error) {
-	type greeting struct {
+	type peerInfo struct {
 		ID    string
 		Start uint64
 	}
 	c.timeout, err = device.SetupTimeout()
-	everyone, err := agree.Gather(ctx, c.group, topic, greeting{d.Info().ID, rand.Uint64()}, err)
+	everyone, err := agree.Gather(ctx, c.group, topic, peerInfo{d.Info().ID, rand.Uint64()}, err)
 	if err != nil {
 		return err
 	}
@@ -58,10 +58,10 @@ func (c *sharedChecker) prepare(ctx context.Context, d *device.Device) (err erro
 	if c.own.memory, err = c.heap.AllocShared(ctx, device.Uint8, memoryBytes); err != nil {
 		return err
 	}
-	return agree.On(ctx, c.group, topic+": loading", c.equip(ctx, c.own))
+	return agree.On(ctx, c.group, topic+": loading", c.setUp(ctx, c.own))
 }
 
-// round has every rank reach the one that many places on or, for a multicast, that one rank reach them all.
+// round has each rank transfer to the rank that is round places after it. For a multicast, only rank number round sends.
 func (c *sharedChecker) round(ctx context.Context, s step, round int) (err error) {
 	if round == 0 && !s.multicast && !c.heap.Endpoints().OwnAccess {
 		return nil

@@ -19,7 +19,7 @@ const (
 	fixBundle  = "Install NVRTC, or rebuild the bundle with this version of `weft precompile`."
 )
 
-// statusFixes has the errors of the driver whose cause is usually the same.
+// statusFixes gives the fix for each driver error that usually has the same cause.
 var statusFixes = map[cuda.Status]string{
 	cuda.OutOfMemory:       "Free the GPUs' memory: nvidia-smi lists the processes that hold it.",
 	cuda.DeviceUnavailable: "See with nvidia-smi whether another process has the GPU in exclusive mode.",
@@ -32,11 +32,11 @@ var statusFixes = map[cuda.Status]string{
 type answer struct {
 	outcome
 	during string // the latest operation
-	inCase bool   // which is a case
-	cases  int    // that have begun
+	inCase bool   // whether that operation is a case
+	cases  int    // how many cases have begun
 	wrong  []string
-	// If the probe did not end, either the worker died or the parent stopped waiting.
-	death   string
+	// If the probe did not end, crash says how the worker crashed or hung, or stopped says why the parent gave up.
+	crash   string
 	stopped error
 }
 
@@ -51,15 +51,15 @@ func (a *answer) note(m message) {
 }
 
 // ended reports whether the probe ran to its end, though perhaps with wrong results.
-func (a *answer) ended() bool { return a.stopped == nil && a.death == "" && a.Error == "" }
+func (a *answer) ended() bool { return a.stopped == nil && a.crash == "" && a.Error == "" }
 
-// setback returns the check of a probe that did not run to its end. fix is for an error with no better one.
-func (a *answer) setback(name, fix string) Check {
+// incompleteCheck returns the check of a probe that did not run to its end. It suggests fix unless it knows a better one.
+func (a *answer) incompleteCheck(name, fix string) Check {
 	c := Check{Name: name, Status: Fail, During: a.during, Fix: cmp.Or(statusFixes[a.Status], fix)}
 	problem := strings.ReplaceAll(a.Error, "\n", "; ")
 	switch {
-	case a.death != "":
-		problem, c.Fix = a.death, fixBug
+	case a.crash != "":
+		problem, c.Fix = a.crash, fixBug
 	case a.NoCompiler:
 		c.Fix = fixBundle
 	case errors.Is(a.stopped, errTimeout):
@@ -81,11 +81,11 @@ func (a *answer) setback(name, fix string) Check {
 	return c
 }
 
-// judgeCases returns the check of a probe that is a series of cases, each a noun.
+// judgeCases returns the check of a probe that is a series of cases. The summary calls a case by noun.
 func (a *answer) judgeCases(name, noun string) Check {
 	c := Check{Name: name, Status: Pass, Summary: words.Count(a.cases, noun) + " checked"}
 	if !a.ended() {
-		c = a.setback(name, fixBug)
+		c = a.incompleteCheck(name, fixBug)
 		right := a.cases - len(a.wrong)
 		if a.inCase {
 			right--

@@ -20,16 +20,16 @@ const (
 	fixClique        = "Name GPUs of one clique with --device."
 )
 
-// reason is one thing that stands in the way of a capability.
+// reason is one cause for which a capability is unavailable.
 type reason struct {
 	kind, text, fix string
-	// inherent says that the hardware never has the capability, so that no other reason is worth mending.
+	// inherent says that the hardware never has the capability, so fixing the other reasons would not help.
 	inherent bool
 }
 
 func (e *exam) capabilities(ctx context.Context) {
 	if e.driver == nil || e.named != nil && !e.onGPUs() {
-		e.obstructed(string(Capabilities))
+		e.reportBlocked(string(Capabilities))
 		return
 	}
 	imex := e.checkIMEX(ctx)
@@ -49,13 +49,13 @@ func (e *exam) capabilities(ctx context.Context) {
 	if len(fabric) == 0 {
 		e.add(judge("fabric counting", e.lacking(cuda.CountedEndpoints, "counted writes", "Weft emulates them. A later driver may have them.")))
 		e.add(judge("fabric multicast", slices.Concat(
-			e.loneGPU(), e.lacking(cuda.MulticastEndpoints, "multicast endpoints", fixFabricManager),
+			e.singleGPU(), e.lacking(cuda.MulticastEndpoints, "multicast endpoints", fixFabricManager),
 			e.splitClique(cuda.MulticastEndpointClique))))
 	}
 	e.add(judge("mapped multicast", e.multicastReasons()))
 }
 
-// judge warns only if something can be done.
+// judge returns the check of a capability. It warns only if the user can fix what is missing.
 func judge(name string, reasons []reason) Check {
 	c := Check{Name: name, Status: Warn, Summary: "unavailable", Details: describeReasons(reasons)}
 	switch {
@@ -82,7 +82,7 @@ func describeReasons(reasons []reason) (lines []string) {
 	return lines
 }
 
-// likelyTransport is the one that will be chosen if every claim holds.
+// likelyTransport returns the transport that will be chosen if all that the GPUs claim works.
 func (e *exam) likelyTransport() device.Transport {
 	if e.forces(device.Mapped) || len(e.fabricReasons()) > 0 {
 		return device.Mapped
@@ -90,13 +90,13 @@ func (e *exam) likelyTransport() device.Transport {
 	return device.Fabric
 }
 
-// fabricReasons gives all that keep the fabric transport from ranks in one process.
+// fabricReasons lists the reasons why ranks in one process cannot use the fabric transport.
 func (e *exam) fabricReasons() []reason {
 	reasons := e.architecture(gpu.HasFabric, "fabric instructions need sm_100 (Blackwell) or later, and not sm_12x")
 	if lack := cmp.Or(e.driver.NoEndpointCalls, e.driver.Absent); lack != "" {
 		reasons = append(reasons, reason{kind: "driver", text: lack, fix: "Install a driver for CUDA 13.3 or later."})
 	} else {
-		// A driver without the calls knows none of their attributes, so only one with them is asked.
+		// Only a driver with the endpoint calls reports their attributes.
 		reasons = append(reasons, e.lacking(cuda.UnicastEndpoints, "logical endpoints", fixFabricManager)...)
 		if len(e.gpus) == 1 {
 			reasons = append(reasons, e.lacking(cuda.OwnEndpointAccess, "access to its own endpoint, which ranks that share it need",
@@ -121,7 +121,7 @@ func (e *exam) multicastReasons() []reason {
 	if path := e.report.Environment["WEFT_MAPPED_PATH"]; strings.HasPrefix(path, "sm80") {
 		reasons = append(reasons, reason{kind: "setting", text: "WEFT_MAPPED_PATH allows only sm_80's instructions", fix: "Unset WEFT_MAPPED_PATH."})
 	}
-	return slices.Concat(reasons, e.loneGPU(), e.splitClique(cuda.MulticastPointerClique))
+	return slices.Concat(reasons, e.singleGPU(), e.splitClique(cuda.MulticastPointerClique))
 }
 
 func (e *exam) seesSwitch() bool {
@@ -130,8 +130,8 @@ func (e *exam) seesSwitch() bool {
 	})
 }
 
-// those names the examined GPUs of which something holds, or returns "".
-func (e *exam) those(holds func(gpuFacts) bool) string {
+// gpusWhere names the examined GPUs that satisfy a condition, or returns "".
+func (e *exam) gpusWhere(holds func(gpuFacts) bool) string {
 	var names []string
 	for _, g := range e.gpus {
 		if holds(g) {
@@ -150,7 +150,7 @@ func (e *exam) architecture(suits func(arch int) bool, need string) (reasons []r
 	}
 	for _, arch := range archsOf(e.gpus) {
 		if !suits(arch) {
-			names := e.those(func(g gpuFacts) bool { return g.Arch == arch })
+			names := e.gpusWhere(func(g gpuFacts) bool { return g.Arch == arch })
 			reasons = append(reasons, reason{kind: "architecture", text: fmt.Sprintf("sm_%d on %s, and %s", arch, names, need), inherent: true})
 		}
 	}
@@ -158,14 +158,14 @@ func (e *exam) architecture(suits func(arch int) bool, need string) (reasons []r
 }
 
 func (e *exam) lacking(attribute cuda.Attribute, what, fix string) []reason {
-	names := e.those(func(g gpuFacts) bool { return !g.Attributes[attribute] })
+	names := e.gpusWhere(func(g gpuFacts) bool { return !g.Attributes[attribute] })
 	if names == "" {
 		return nil
 	}
 	return []reason{{kind: "device", text: fmt.Sprintf("attribute %d is off on %s: no %s", attribute, names, what), fix: fix}}
 }
 
-func (e *exam) loneGPU() []reason {
+func (e *exam) singleGPU() []reason {
 	if len(e.gpus) != 1 {
 		return nil
 	}
@@ -177,7 +177,7 @@ func (e *exam) splitClique(kind cuda.CliqueType) []reason {
 	var places []string
 	for _, g := range e.gpus {
 		if id, known := g.Cliques[kind]; known && !slices.Contains(ids, id) {
-			names := e.those(func(other gpuFacts) bool { theirs, known := other.Cliques[kind]; return known && theirs == id })
+			names := e.gpusWhere(func(other gpuFacts) bool { theirs, known := other.Cliques[kind]; return known && theirs == id })
 			ids, places = append(ids, id), append(places, fmt.Sprintf("clique %d has %s", id, names))
 		}
 	}

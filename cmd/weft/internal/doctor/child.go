@@ -44,7 +44,7 @@ func (c *child) ask(ctx context.Context, arguments []string, r request) (a answe
 		switch {
 		case err != nil:
 			if _, crashed := errors.AsType[*jobworker.CrashError](err); crashed || errors.Is(err, errHung) {
-				a.death = err.Error()
+				a.crash = err.Error()
 			} else {
 				a.stopped = err
 			}

@@ -1,10 +1,10 @@
 // Package doctor examines a machine layer by layer, from the driver up to every algorithm.
 //
-// A wedged driver hangs its caller and a fabric fault kills the CUDA context, so the process that calls [Run]
+// A stuck driver hangs its caller and a fabric fault kills the CUDA context, so the process that calls [Run]
 // touches neither CUDA nor NVML. Workers do that: child processes that announce each operation before they
 // begin it. A worker serves many probes, since starting CUDA is slow, and is replaced when one goes wrong.
 //
-// Each layer has a file, in which methods of exam judge what methods of worker measure.
+// Each layer has a file. Its methods of worker measure in the child, and its methods of exam judge in the parent.
 package doctor
 
 import (
@@ -26,7 +26,7 @@ const longestReserve = 4 * time.Second
 type layer struct {
 	name Layer
 	run  func(*exam, context.Context)
-	// Later layers do not depend on an optional one. Those about links mean nothing with --device cpu.
+	// No later layer depends on an optional one. A gpuOnly layer is left out with --device cpu.
 	optional, gpuOnly bool
 }
 
@@ -47,41 +47,41 @@ func layers() []layer {
 // exam is one run, as the parent sees it.
 type exam struct {
 	settings
-	report  Report
-	printer printer
-	layer   Layer
-	lap     time.Time // when the latest check ended
+	report       Report
+	printer      printer
+	layer        Layer
+	lastCheckEnd time.Time // when the latest check ended
 
-	// cuda holds the contexts. libraries has NVML, NVRTC and NCCL, so that their faults cost no context.
+	// The cuda worker holds the contexts. NVML, NVRTC and NCCL run in other workers, so their crashes lose no context.
 	cuda, libraries, compiler child
-	warming                   *warming
+	prebuild                  *prebuild
 
 	driver   *driverFacts // nil if it does not work
 	nvrtc    compilerFacts
-	gpus     []gpuFacts // those under examination
+	gpus     []gpuFacts // the GPUs being examined
 	before   *topology.Snapshot
 	noNVML   bool // the library is absent, as some containers have it
-	team     team
+	state    rankState
 	ranks    int
 	choice   choiceFacts
 	commMade bool
-	// obstacle says why nothing can run on the devices, if so.
-	obstacle string
-	// pairByPair says that the GPUs have no transport in common, and that some pairs of them may have mapped.
+	// blocker says why nothing can run on the devices, if so.
+	blocker string
+	// pairByPair says that no transport works for all the GPUs, but mapped may still work for some pairs.
 	pairByPair bool
 }
 
 // Run examines the machine and prints each check to out as it ends. It blocks for up to config.Timeout, and a
 // few seconds more if a worker has to be killed. When ctx ends, the checks that remain are unknown.
 //
-// The report is nil only if config is refused. An error beside a report is from out.
+// The report is nil only if config is invalid. An error that comes with a report is from writing to out.
 func Run(ctx context.Context, config Config, out io.Writer) (*Report, error) {
 	s, err := config.resolve()
 	if err != nil {
 		return nil, err
 	}
 	began := time.Now()
-	e := &exam{settings: s, report: newReport(s.Config, began), printer: printer{out: out}, lap: began}
+	e := &exam{settings: s, report: newReport(s.Config, began), printer: printer{out: out}, lastCheckEnd: began}
 	e.cuda, e.libraries, e.compiler = child{role: "cuda"}, child{role: "libraries"}, child{role: "compiler"}
 	late := fmt.Errorf("%w of %v ran out", errTimeout, s.Timeout)
 	whole, cancel := context.WithTimeoutCause(ctx, s.Timeout, late)
@@ -110,26 +110,26 @@ func Run(ctx context.Context, config Config, out io.Writer) (*Report, error) {
 
 var errTimeout = errors.New("--timeout")
 
-// add ends a check of the current layer.
+// add records and prints a finished check of the current layer.
 func (e *exam) add(c Check) {
 	now := time.Now()
-	c.Layer, c.Seconds, e.lap = e.layer, seconds(now.Sub(e.lap)), now
+	c.Layer, c.Seconds, e.lastCheckEnd = e.layer, seconds(now.Sub(e.lastCheckEnd)), now
 	c = c.escaped()
 	e.report.Checks = append(e.report.Checks, c)
 	e.printer.check(c)
 }
 
-// obstructed adds an unknown check, and returns true, if nothing can run on the devices.
-func (e *exam) obstructed(name string) bool {
-	if e.obstacle != "" {
-		e.add(Check{Name: name, Status: Unknown, Summary: "not run: " + e.obstacle, Unfinished: true})
+// reportBlocked adds an unknown check, and returns true, if nothing can run on the devices.
+func (e *exam) reportBlocked(name string) bool {
+	if e.blocker != "" {
+		e.add(Check{Name: name, Status: Unknown, Summary: "not run: " + e.blocker, Unfinished: true})
 	}
-	return e.obstacle != ""
+	return e.blocker != ""
 }
 
-// onDevices has the worker with the contexts run a probe on the ranks.
+// onDevices runs a probe on the ranks, in the worker that holds the contexts.
 func (e *exam) onDevices(ctx context.Context, r request) answer {
-	r.Team = e.team
+	r.State = e.state
 	return e.ask(ctx, &e.cuda, r)
 }
 
@@ -143,7 +143,7 @@ func (e *exam) onGPUs() bool { return len(e.gpus) > 0 }
 func (e *exam) forces(t device.Transport) bool { return e.forced == t }
 
 func (e *exam) stopWorkers() {
-	e.warming.stop()
+	e.prebuild.stop()
 	children := []*child{&e.cuda, &e.libraries, &e.compiler}
 	var ended sync.WaitGroup
 	for _, c := range children {

@@ -16,7 +16,7 @@ import (
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
-// On a GPU this is the real thing, but for NVML.
+// On a GPU, only NVML is faked.
 func TestTheDeviceUnderTestPassesEveryProbe(t *testing.T) {
 	config := testConfig()
 	config.Devices = []string{testdev.Shared(t).Info().ID}
@@ -54,7 +54,7 @@ func TestAnInterruptedRunPassesNothing(t *testing.T) {
 	report, err := Run(ctx, testConfig(), io.Discard)
 	require.NoError(t, err)
 	assert.Equal(t, Unknown, report.Status)
-	visit{Report: report, t: t}.all(Unknown, Software, Identity, Capabilities, Links, Transport, P2P, Operations, Algorithms, Counters)
+	finishedRun{Report: report, t: t}.all(Unknown, Software, Identity, Capabilities, Links, Transport, P2P, Operations, Algorithms, Counters)
 	assert.Empty(t, report.Workers)
 }
 

@@ -11,7 +11,7 @@ import (
 	"github.com/weft-gpu/weft/internal/sys/version"
 )
 
-// shownVariables are those whose values a report holds. A list of secrets could never be complete.
+// shownVariables are the variables that a report may show. A list of the secret ones could never be complete.
 var shownVariables = []string{
 	"WEFT_CUDA_LIB", "WEFT_NVRTC_LIB", "WEFT_NCCL_LIB", "WEFT_CACHE_DIR", "WEFT_KERNEL_BUNDLE", "WEFT_TUNING_DIR",
 	"WEFT_SETUP_TIMEOUT", "WEFT_MAPPED_PATH",
@@ -41,7 +41,7 @@ func relevantEnvironment() map[string]string {
 	return values
 }
 
-// workerEnvironment has no token, so that nothing a worker prints can hold it.
+// workerEnvironment leaves out the job's token, so that a worker cannot print it into the report.
 func workerEnvironment() []string {
 	return slices.DeleteFunc(os.Environ(), func(variable string) bool { return strings.HasPrefix(variable, "WEFT_TOKEN") })
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/weft-gpu/weft/topology"
 )
 
-// sharedRanks is how many ranks share a lone device: the fewest for which the algorithms all differ.
+// sharedRanks is how many ranks run on a single device. It is the fewest for which the algorithms all differ.
 const sharedRanks = 4
 
 // gpuFacts is what the driver says of a visible GPU.
@@ -41,11 +41,11 @@ func idsOf(gpus []gpuFacts) (ids []string) {
 }
 
 func (e *exam) identity(ctx context.Context) {
-	e.team = team{Devices: []string{"cpu"}, Forced: e.forced}
+	e.state = rankState{Devices: []string{"cpu"}, Forced: e.forced}
 	if !e.onlyCPU {
 		e.add(e.pickGPUs())
 		if e.onGPUs() {
-			e.team.Devices = idsOf(e.gpus)
+			e.state.Devices = idsOf(e.gpus)
 			e.startBuilding(ctx, e.likelyTransport())
 		}
 		if e.driver == nil || len(e.driver.GPUs) > 0 {
@@ -53,14 +53,14 @@ func (e *exam) identity(ctx context.Context) {
 		}
 	}
 	const name = "devices"
-	if e.obstructed(name) {
+	if e.reportBlocked(name) {
 		return
 	}
 	a := e.onDevices(ctx, request{Probe: probeDevices})
 	c := Check{Name: name, Status: Pass, Summary: fmt.Sprintf("%d ranks, one on each GPU", a.Ranks)}
 	switch {
 	case !a.ended():
-		c, e.obstacle = a.setback(name, "Check with nvidia-smi that the GPU is healthy and free."), "the devices did not open"
+		c, e.blocker = a.incompleteCheck(name, "Check with nvidia-smi that the GPU is healthy and free."), "the devices did not open"
 	case !e.onGPUs():
 		c.Summary = fmt.Sprintf("%d ranks share the cpu device, which says nothing about any GPU", a.Ranks)
 	case a.Ranks == 1:
@@ -73,11 +73,11 @@ func (e *exam) identity(ctx context.Context) {
 	e.add(c)
 }
 
-// pickGPUs settles which GPUs are examined.
+// pickGPUs selects the GPUs to examine.
 func (e *exam) pickGPUs() Check {
 	const fix = "Compare with `nvidia-smi -L`, check CUDA_VISIBLE_DEVICES, and look for Xid 79 in dmesg."
 	if e.driver == nil {
-		return Check{Name: "GPUs", Status: Unknown, Summary: "not counted: " + e.obstacle, Unfinished: true}
+		return Check{Name: "GPUs", Status: Unknown, Summary: "not counted: " + e.blocker, Unfinished: true}
 	}
 	visible := e.driver.GPUs
 	c := Check{Name: "GPUs", Status: Pass, Summary: fmt.Sprintf("CUDA sees %d", len(visible))}
@@ -91,7 +91,7 @@ func (e *exam) pickGPUs() Check {
 		i := slices.IndexFunc(visible, func(g gpuFacts) bool { return name == g.String() || strings.EqualFold(name, g.ID) })
 		if i < 0 {
 			c.Status, c.Summary, c.Fix = Fail, fmt.Sprintf("%s, and %s is not among them", c.Summary, name), fix
-			e.gpus, e.obstacle = nil, name+" is missing"
+			e.gpus, e.blocker = nil, name+" is missing"
 			return c
 		}
 		if !slices.Contains(idsOf(e.gpus), visible[i].ID) {
@@ -115,13 +115,13 @@ func (e *exam) matchNVML(ctx context.Context) Check {
 	const name = "NVML"
 	a := e.ask(ctx, &e.libraries, request{Probe: probeTopology, GPUs: idsOf(e.report.GPUs)})
 	if e.before = a.snapshot(); e.before == nil {
-		c := a.setback(name, "See whether nvidia-smi works, and lists the same GPUs.")
+		c := a.incompleteCheck(name, "See whether nvidia-smi works, and lists the same GPUs.")
 		e.noNVML = a.NoNVML
 		switch {
 		case a.NoNVML:
 			c.Status, c.Fix = Unknown, "Put libnvidia-ml.so.1 on the loader's path. A container needs the driver capability `utility`."
 		case a.Error != "":
-			// Collectives do without NVML, but not without a GPU that it has lost.
+			// Collectives work without NVML, so this is only a failure if NVML has lost a GPU.
 			hardware := e.ask(ctx, &e.libraries, request{Probe: probeTopology})
 			if s := hardware.snapshot(); s == nil || len(s.Warnings) == 0 {
 				c.Status = Warn
@@ -176,7 +176,7 @@ func (w *worker) readGPUs(driver *cuda.Driver) (gpus []gpuFacts, err error) {
 			Ordinal: d.Ordinal, ID: "cuda:" + d.UUID, Name: d.Name, MemoryBytes: d.MemoryBytes,
 			Attributes: map[cuda.Attribute]bool{}, Cliques: map[cuda.CliqueType]uint32{},
 		}
-		w.begin(brisk, fmt.Sprintf("the reading of the attributes of %v", g))
+		w.begin(quick, fmt.Sprintf("the reading of the attributes of %v", g))
 		if err := g.read(d); err != nil {
 			return nil, err
 		}
@@ -201,7 +201,7 @@ func (g *gpuFacts) read(d *cuda.Device) (err error) {
 		}
 	}
 	for _, kind := range []cuda.CliqueType{cuda.MulticastPointerClique, cuda.UnicastEndpointClique, cuda.MulticastEndpointClique} {
-		// An error is left to the transport layer, where it costs only the modes that ask.
+		// The transport layer reports an error here, and then rules out only the modes that need the clique.
 		if id, known, _ := d.Clique(kind); known {
 			g.Cliques[kind] = id
 		}
@@ -209,10 +209,10 @@ func (g *gpuFacts) read(d *cuda.Device) (err error) {
 	return nil
 }
 
-// openDevices deals the ranks, unless this worker has them already.
+// openDevices opens a device for each rank, unless this worker has done so already.
 func (w *worker) openDevices(_ context.Context, r request, o *outcome) error {
 	if w.ranks == nil {
-		for _, id := range r.Team.Devices {
+		for _, id := range r.State.Devices {
 			w.begin(slow, "the opening of "+id)
 			d, err := device.Open(id)
 			if err != nil {

@@ -32,16 +32,16 @@ func (e *exam) checkIMEX(ctx context.Context) []reason {
 	const name = "IMEX"
 	a := e.ask(ctx, &e.cuda, request{Probe: probeIMEX, GPUs: idsOf(e.gpus)})
 	if !a.ended() {
-		e.add(a.setback(name, fixBug))
+		e.add(a.incompleteCheck(name, fixBug))
 		return nil
 	}
 	var problems, refusals []string
-	if names := e.those(func(g gpuFacts) bool { return !g.Attributes[cuda.FabricHandles] }); names != "" {
+	if names := e.gpusWhere(func(g gpuFacts) bool { return !g.Attributes[cuda.FabricHandles] }); names != "" {
 		problems = append(problems, fmt.Sprintf("attribute %d is off on %s: no fabric handles", cuda.FabricHandles, names))
 	}
 	for _, g := range e.gpus {
 		if refusal := a.IMEX.Refusals[g.ID]; refusal != "" && !slices.Contains(refusals, refusal) {
-			names := e.those(func(other gpuFacts) bool { return a.IMEX.Refusals[other.ID] == refusal })
+			names := e.gpusWhere(func(other gpuFacts) bool { return a.IMEX.Refusals[other.ID] == refusal })
 			refusals, problems = append(refusals, refusal), append(problems, fmt.Sprintf("a fabric handle was refused on %s: %s", names, refusal))
 		}
 	}
@@ -70,7 +70,7 @@ func (e *exam) inCluster() bool {
 	return e.before != nil && slices.ContainsFunc(e.before.GPUs, func(g topology.GPU) bool { return g.Fabric != nil })
 }
 
-// tryIMEX makes a handle, because a GPU claims them whether or not this process has a channel.
+// tryIMEX makes a fabric handle, because a GPU claims to support them even if this process has no IMEX channel.
 func (w *worker) tryIMEX(_ context.Context, r request, o *outcome) error {
 	o.IMEX.Channels, _ = filepath.Glob(channelFolder + "/channel*") // The pattern is valid.
 	if len(r.GPUs) == 0 {
@@ -98,7 +98,7 @@ func (w *worker) tryIMEX(_ context.Context, r request, o *outcome) error {
 	return nil
 }
 
-// makeFabricHandle keeps the context, which later probes would have to start again.
+// makeFabricHandle does not release the context, because later probes would have to start it again.
 func makeFabricHandle(d *cuda.Device) error {
 	context, err := d.Retain()
 	if err != nil {

@@ -14,34 +14,34 @@ import (
 	"github.com/weft-gpu/weft/kernels"
 )
 
-// warming is a worker that fills the kernel cache, which takes no GPU, while the lower layers are examined.
-type warming struct {
+// prebuild fills the kernel cache in the background while the lower layers are examined. It needs no GPU.
+type prebuild struct {
 	transport device.Transport
 	cancel    context.CancelFunc
 	done      chan struct{}
 	built     bool
 }
 
-// startBuilding does nothing where the kernels would not reach the other workers.
+// startBuilding starts a prebuild, unless no layer needs the kernels or other workers would not find them in the cache.
 func (e *exam) startBuilding(ctx context.Context, t device.Transport) {
-	e.warming.stop()
-	e.warming = nil
+	e.prebuild.stop()
+	e.prebuild = nil
 	needless := slices.Contains(e.Skip, string(Operations)) && slices.Contains(e.Skip, string(Algorithms))
-	if needless || e.obstacle != "" || e.nvrtc.Cache == "" || e.nvrtc.CacheProblem != "" || e.report.Environment["WEFT_MAPPED_PATH"] != "" {
+	if needless || e.blocker != "" || e.nvrtc.Cache == "" || e.nvrtc.CacheProblem != "" || e.report.Environment["WEFT_MAPPED_PATH"] != "" {
 		return
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	w, r := &warming{transport: t, cancel: cancel, done: make(chan struct{})}, request{Probe: probeBuild, Archs: archsOf(e.gpus)}
-	e.warming, r.Mode.Transport, r.Exercises = w, t, !slices.Contains(e.Skip, string(Operations))
+	w, r := &prebuild{transport: t, cancel: cancel, done: make(chan struct{})}, request{Probe: probeBuild, Archs: archsOf(e.gpus)}
+	e.prebuild, r.Mode.Transport, r.Exercises = w, t, !slices.Contains(e.Skip, string(Operations))
 	go func() {
 		defer close(w.done)
-		// Whatever goes wrong here is met again, and reported, when the kernels are loaded.
+		// Any error here happens again when the kernels are loaded, and is reported then.
 		a := e.ask(ctx, &e.compiler, r)
 		w.built = a.ended()
 	}()
 }
 
-func (w *warming) stop() {
+func (w *prebuild) stop() {
 	if w != nil {
 		w.cancel()
 		<-w.done
@@ -51,38 +51,38 @@ func (w *warming) stop() {
 // connected makes the communicator that operations and algorithms share, and reports on it the first time.
 // If there is none, it adds an unknown check.
 func (e *exam) connected(ctx context.Context, name string) bool {
-	if !e.commMade && e.obstacle == "" {
+	if !e.commMade && e.blocker == "" {
 		e.commMade = true
 		e.add(e.makeCommunicator(ctx))
 	}
-	return !e.obstructed(name)
+	return !e.reportBlocked(name)
 }
 
 func (e *exam) makeCommunicator(ctx context.Context) Check {
 	const name = "communicator"
-	if e.warming != nil && e.warming.transport != e.team.Mode.Transport {
-		e.startBuilding(ctx, e.team.Mode.Transport)
+	if e.prebuild != nil && e.prebuild.transport != e.state.Mode.Transport {
+		e.startBuilding(ctx, e.state.Mode.Transport)
 	}
-	if e.warming != nil {
-		<-e.warming.done
+	if e.prebuild != nil {
+		<-e.prebuild.done
 	}
-	e.team.Built = e.warming != nil && e.warming.built || e.nvrtc.Known && e.nvrtc.Major == 0
+	e.state.Built = e.prebuild != nil && e.prebuild.built || e.nvrtc.Known && e.nvrtc.Major == 0
 	a := e.onDevices(ctx, request{Probe: probeCommunicator})
-	if a.stopped != nil && e.warming != nil && !e.warming.built {
+	if a.stopped != nil && e.prebuild != nil && !e.prebuild.built {
 		a.during = "the compiling of the kernels"
 	}
 	if !a.ended() {
-		e.obstacle = "there is no communicator"
-		return a.setback(name, fixBug)
+		e.blocker = "there is no communicator"
+		return a.incompleteCheck(name, fixBug)
 	}
-	return Check{Name: name, Status: Pass, Summary: fmt.Sprintf("the kernels are loaded for %s on %v", words.Count(a.Ranks, "rank"), e.team.Mode)}
+	return Check{Name: name, Status: Pass, Summary: fmt.Sprintf("the kernels are loaded for %s on %v", words.Count(a.Ranks, "rank"), e.state.Mode)}
 }
 
 func (w *worker) build(ctx context.Context, r request, _ *outcome) error {
-	w.begin(unhurried, "the compiling of the kernels")
+	w.begin(unlimited, "the compiling of the kernels")
 	sources := kernels.Domain(r.Mode.Transport).Sources(0, 0) // A launch's shape is no part of the source.
 	if r.Exercises {
-		sources = append(exercise.Sources(), sources...) // The slowest to compile are among them.
+		sources = append(exercise.Sources(), sources...) // Start these first, since they include the slowest.
 	}
 	for _, arch := range r.Archs {
 		b := gpu.BuildFor(arch, r.Mode.Transport, gpu.Path{})
@@ -93,30 +93,30 @@ func (w *worker) build(ctx context.Context, r request, _ *outcome) error {
 	return nil
 }
 
-// loadingPace allows for compiling, unless there is none to do.
-func (w *worker) loadingPace(t team) pace {
+// loadingPace sets no time limit if loading may have to compile.
+func (w *worker) loadingPace(t rankState) pace {
 	if t.Built || !w.ranks[0].Info().GPU {
 		return slow
 	}
-	return unhurried
+	return unlimited
 }
 
 // connect makes the communicator, unless this worker has it already.
 func (w *worker) connect(ctx context.Context, r request, o *outcome) (err error) {
-	if err := w.takeOver(ctx, r, o); err != nil || w.comms != nil {
+	if err := w.prepare(ctx, r, o); err != nil || w.comms != nil {
 		return err
 	}
-	w.begin(w.loadingPace(r.Team), "the making of a communicator")
-	// A kernel gives up, and names the rank that it waited for, before the parent takes it for hung.
-	w.comms, err = collectives.NewLocal(ctx, w.ranks, collectives.WithTransport(collectives.Transport(r.Team.Mode.Transport)),
+	w.begin(w.loadingPace(r.State), "the making of a communicator")
+	// A kernel must time out, and name the rank that it waited for, before the parent kills the worker as hung.
+	w.comms, err = collectives.NewLocal(ctx, w.ranks, collectives.WithTransport(collectives.Transport(r.State.Mode.Transport)),
 		collectives.WithTimeout(r.Stall/2), collectives.WithGroupSize(exercise.SmallestGroup(len(w.ranks))))
 	if err != nil {
 		return err
 	}
 	info := w.comms[0].TransportInfo()
 	got := device.Mode{Transport: device.Transport(info.Transport), Multicast: info.HardwareMulticast, Counted: info.HardwareCounting}
-	if got != r.Team.Mode {
-		return fmt.Errorf("it got %v, and the choice was %v a moment ago: %q", got, r.Team.Mode, info.Skipped)
+	if got != r.State.Mode {
+		return fmt.Errorf("it got %v, and the choice was %v a moment ago: %q", got, r.State.Mode, info.Skipped)
 	}
 	for _, d := range w.ranks {
 		s, err := d.NewStream()

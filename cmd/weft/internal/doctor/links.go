@@ -11,7 +11,7 @@ import (
 
 var severities = map[topology.Severity]Status{topology.Degraded: Fail, topology.Notice: Warn, topology.Unreadable: Unknown}
 
-// noLinksListed is no count of 0: NVML does not tell a GPU without NVLinks from one whose links a hypervisor hides.
+// noLinksListed avoids claiming that there are none, because a hypervisor may hide NVLinks from NVML.
 const noLinksListed = "NVML lists no NVLink that is up"
 
 func (e *exam) links(context.Context) {
@@ -35,7 +35,7 @@ func (e *exam) counters(ctx context.Context) {
 	a := e.ask(ctx, &e.libraries, request{Probe: probeTopology, GPUs: idsOf(e.report.GPUs)})
 	after := a.snapshot()
 	if after == nil {
-		e.add(a.setback(name, "NVML worked before the probes. See whether nvidia-smi still does, and look for Xid lines in dmesg."))
+		e.add(a.incompleteCheck(name, "NVML worked before the probes. See whether nvidia-smi still does, and look for Xid lines in dmesg."))
 		return
 	}
 	e.report.TopologyAfter = a.Topology
@@ -49,7 +49,7 @@ func (e *exam) counters(ctx context.Context) {
 	e.addFindings(name, after.ErrorsSince(&examined), clean)
 }
 
-// lacksSnapshot adds an unknown check, and returns true, if NVML gave none.
+// lacksSnapshot adds an unknown check, and returns true, if there is no snapshot from NVML.
 func (e *exam) lacksSnapshot(name string) bool {
 	switch {
 	case e.before != nil:
@@ -86,7 +86,7 @@ func (e *exam) linksUp() (n int) {
 	return n
 }
 
-// addFindings makes one check of those that have the same severity and fix, or one that passes if there are none.
+// addFindings adds a check for each group of findings with the same severity and fix, or a pass if there are none.
 func (e *exam) addFindings(name string, findings []topology.Finding, clean string) {
 	var checks []Check
 	for _, f := range findings {

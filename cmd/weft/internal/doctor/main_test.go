@@ -72,24 +72,24 @@ func testConfig() Config {
 	return Config{Devices: []string{"auto"}, Transport: "auto", Timeout: 10 * time.Minute, Stall: 2 * time.Minute, Worker: []string{workerArgument}}
 }
 
-// visit is a finished run.
-type visit struct {
+// finishedRun is a run's report and printed text.
+type finishedRun struct {
 	*Report
 	t    *testing.T
 	text string
 }
 
-func examine(t *testing.T, config Config) visit {
+func examine(t *testing.T, config Config) finishedRun {
 	t.Helper()
 	var text strings.Builder
 	report, err := Run(t.Context(), config, &text)
 	require.NoError(t, err)
 	t.Log(text.String())
-	return visit{report, t, text.String()}
+	return finishedRun{report, t, text.String()}
 }
 
 // has requires a check, and that its text matches each pattern.
-func (v visit) has(layer Layer, name string, status Status, patterns ...string) Check {
+func (v finishedRun) has(layer Layer, name string, status Status, patterns ...string) Check {
 	v.t.Helper()
 	i := slices.IndexFunc(v.Checks, func(c Check) bool { return c.Layer == layer && c.Name == name && c.Status == status })
 	require.NotEqual(v.t, -1, i, "no check %q of layer %s is %s", name, layer, status)
@@ -101,7 +101,7 @@ func (v visit) has(layer Layer, name string, status Status, patterns ...string) 
 }
 
 // all requires that each layer has checks, all of one status.
-func (v visit) all(status Status, layers ...Layer) {
+func (v finishedRun) all(status Status, layers ...Layer) {
 	v.t.Helper()
 	for _, layer := range layers {
 		checks := slices.DeleteFunc(slices.Clone(v.Checks), func(c Check) bool { return c.Layer != layer })

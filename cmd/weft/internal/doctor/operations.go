@@ -7,7 +7,7 @@ import (
 	"github.com/weft-gpu/weft/internal/selftest/exercise"
 )
 
-// How often a handoff or a barrier repeats. A GPU shows a missing ordering only now and then.
+// A handoff or a barrier repeats this often. A GPU needs more rounds, since a missing fence rarely shows.
 const gpuRounds, cpuRounds = 100, 5
 
 const noOwnAccess = "not run: it needs access to a rank's own endpoint, which these GPUs lack"
@@ -23,7 +23,7 @@ func (e *exam) operations(ctx context.Context) {
 	for i, suite := range exercise.Suites {
 		a := e.onDevices(ctx, request{Probe: probeOperations, Suite: i})
 		if a.NoCompiler {
-			// They would make every program's bundle over half as large again.
+			// Bundles leave these kernels out, because they would add over half to every program's bundle.
 			e.add(Check{
 				Name: string(Operations), Status: Unknown, Fix: "Install NVRTC, or name it with WEFT_NVRTC_LIB.",
 				Summary: "not run: a bundle holds only the kernels that programs use, and there is no NVRTC to build these",
@@ -42,7 +42,7 @@ func (w *worker) runSuite(ctx context.Context, r request, o *outcome) error {
 	if w.ranks[0].Info().GPU {
 		rounds = gpuRounds
 	}
-	w.begin(w.loadingPace(r.Team), "the loading of the operations' kernels")
+	w.begin(w.loadingPace(r.State), "the loading of the operations' kernels")
 	rig, err := exercise.NewRig(ctx, w.comms, w.streams, rounds)
 	if err != nil {
 		return err

@@ -20,20 +20,20 @@ const (
 
 func (e *exam) p2p(ctx context.Context) {
 	const name = "matrix"
-	if !e.pairByPair && e.obstructed(name) {
+	if !e.pairByPair && e.reportBlocked(name) {
 		return
 	}
 	if e.ranks < 2 {
 		e.add(Check{Name: name, Status: Unknown, Summary: "one rank makes no pair"})
 		return
 	}
-	t := cmp.Or(e.team.Mode.Transport, device.Mapped)
+	t := cmp.Or(e.state.Mode.Transport, device.Mapped)
 	a := e.onDevices(ctx, request{Probe: probeP2P, Mode: device.Mode{Transport: t}, Classes: e.classes()})
 	e.report.P2P = a.P2P
 	e.add(judgeP2P(name, a, t.String()))
 }
 
-// classes gives the kind of path between each two GPUs, since a pair is slow only beside its like.
+// classes gives the kind of path between each two GPUs, since a pair is compared only with pairs of the same kind.
 func (e *exam) classes() map[string]map[string]string {
 	if e.before == nil || e.Class == nil {
 		return nil
@@ -50,7 +50,7 @@ func (e *exam) classes() map[string]map[string]string {
 
 func judgeP2P(name string, a answer, transport string) Check {
 	if a.P2P == nil {
-		return a.setback(name, fixBug)
+		return a.incompleteCheck(name, fixBug)
 	}
 	var faults, gaps, outliers []string
 	for _, cell := range a.P2P.Cells {
@@ -73,7 +73,7 @@ func judgeP2P(name string, a answer, transport string) Check {
 	case faults != nil:
 		c.Status, c.Summary, c.Details, c.Fix = Fail, "data did not cross between some ranks", firstOf(faults), fixLostData
 	case !a.ended():
-		c = a.setback(name, fixBug)
+		c = a.incompleteCheck(name, fixBug)
 	case gaps != nil:
 		c.Status, c.Summary, c.Details, c.Unfinished = Unknown, "some pairs were not measured", firstOf(gaps), true
 	case outliers != nil:
@@ -116,11 +116,11 @@ func describeRanges(results *bench.P2PResults) (lines []string) {
 }
 
 func (w *worker) measureP2P(ctx context.Context, r request, o *outcome) (err error) {
-	if err := w.takeOver(ctx, r, o); err != nil {
+	if err := w.prepare(ctx, r, o); err != nil {
 		return err
 	}
 	config := bench.P2PConfig{
-		Devices: r.Team.Devices, Transport: r.Mode.Transport.String(), Repeats: p2pRepeats, Timeout: r.Stall / 5,
+		Devices: r.State.Devices, Transport: r.Mode.Transport.String(), Repeats: p2pRepeats, Timeout: r.Stall / 5,
 		Progress: func(step string) { w.begin(slow, "the p2p matrix, at "+step) },
 		Class:    func(from, to string) string { return r.Classes[from][to] },
 	}

@@ -34,7 +34,7 @@ func lowerLayers() Config {
 }
 
 // on examines a pretend machine with some more settings, which last for the rest of the test.
-func on(t *testing.T, machine []string, config Config, settings ...string) visit {
+func on(t *testing.T, machine []string, config Config, settings ...string) finishedRun {
 	t.Helper()
 	setenv(t, slices.Concat(machine, settings)...)
 	return examine(t, config)
@@ -53,9 +53,9 @@ func TestOnPretendGPUs(t *testing.T) {
 	}
 	setenv(t, append(fakecuda.Environment(t), nvmlVariable+"=nvswitch", "GORACE=atexit_sleep_ms=0")...)
 	for name, test := range map[string]func(*testing.T){
-		"a healthy Blackwell": healthyBlackwell, "one Hopper in a container": loneHopper, "no GPU": noGPU,
+		"a healthy Blackwell": healthyBlackwell, "one Hopper in a container": singleHopper, "no GPU": noGPU,
 		"every reason against fabric": everyReason, "one reason against fabric": oneReason, "no IMEX": noIMEX,
-		"broken software": brokenSoftware, "a wedged driver": wedgedDriver, "missing GPUs": missingGPUs,
+		"broken software": brokenSoftware, "a hung driver": hungDriver, "missing GPUs": missingGPUs,
 		"a GPU that does not open": closedGPU, "a link that is down": linkDown, "errors that rise": risingErrors,
 		"a GPU that NVML has lost": lostGPU,
 		"NVML that crashes":        crashingNVML, "lost writes": lostWrites, "no peer access": noPeerAccess,
@@ -94,7 +94,7 @@ func healthyBlackwell(t *testing.T) {
 	assert.NotContains(t, v.text, "fabric with")
 }
 
-func loneHopper(t *testing.T) {
+func singleHopper(t *testing.T) {
 	config := lowerLayers()
 	config.Devices = []string{"cuda:0"}
 	v := on(t, nil, config, "FAKE_CUDA_ATTRIBUTE_128=0xff", nvmlVariable+"=two-sockets")
@@ -175,7 +175,7 @@ func brokenSoftware(t *testing.T) {
 	v.all(Unknown, Capabilities, Transport, P2P, Operations, Algorithms)
 }
 
-func wedgedDriver(t *testing.T) {
+func hungDriver(t *testing.T) {
 	config := testConfig()
 	config.Stall = 500 * time.Millisecond
 	v := on(t, nil, config, "FAKE_CUDA_INIT=hangs")
@@ -287,7 +287,7 @@ func crashingFabric(t *testing.T) {
 
 func hangingFabric(t *testing.T) {
 	config := lowerLayers()
-	config.Stall = 4 * time.Second
+	config.Stall = 2 * time.Second
 	v := on(t, blackwell, config, "FAKE_CUDA_KERNEL=fabric hangs")
 	v.has(Transport, "fabric", Fail, "during a write from cuda:0.*hung")
 	v.has(Transport, "choice", Warn, "fell back to mapped")
@@ -356,18 +356,18 @@ func bundleOnly(t *testing.T) {
 	v.all(Pass, Capabilities, Transport)
 	v.has(Operations, "communicator", Pass, "on fabric")
 	v.has(Operations, "operations", Unknown, "bundle holds only")
-	v.has(P2P, "matrix", Fail, "wrong data") // So its kernels were found, and ran.
+	v.has(P2P, "matrix", Fail, "wrong data") // This shows that its kernels were found and ran.
 
 	v = on(t, nil, config, "FAKE_CUDA_MAJOR=9")
 	v.has(Transport, "mapped", Fail, "not sm_90", "weft precompile")
 }
 
-// inherited is the variables that Rerun would drop.
+// inherited returns the variables that Rerun would drop.
 func inherited() []string {
 	return slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "WEFT_") })
 }
 
-// TestAsAProgram uses the pretend machine as something other than the doctor would.
+// TestAsAProgram uses the pretend machine through the library, as a user's program would.
 func TestAsAProgram(t *testing.T) {
 	switch task := os.Getenv("DOCTOR_TEST_TASK"); task {
 	case "":

@@ -29,33 +29,33 @@ const (
 	probeAlgorithm    probe = "algorithm"
 )
 
-// request is a probe with its arguments. It holds all that a new worker needs to carry on from a dead one.
+// request is a probe with its arguments. It repeats all earlier findings, because the worker may be a new one.
 type request struct {
 	Probe probe
 	Stall time.Duration
-	Team  team
+	State rankState
 
 	GPUs      []string // by ID
 	Archs     []int
 	Mode      device.Mode
-	Exercises bool // are to be built too
+	Exercises bool // whether to build their kernels too
 	Suite     int  // an index into exercise.Suites
 	Algorithm collectives.Algorithm
 	Classes   map[string]map[string]string // of the paths between GPUs, by ID
 }
 
-// team is the ranks, and what earlier probes have found about them.
-type team struct {
-	Devices  []string // by ID, each once
-	Forced   device.Transport
-	Verdicts []verdict
-	Mode     device.Mode // once it is chosen
+// rankState lists the ranks' devices, and what earlier probes have found about them.
+type rankState struct {
+	Devices     []string // by ID, each once
+	Forced      device.Transport
+	LinkResults []linkResult
+	Mode        device.Mode // once it is chosen
 	// Built says that the cache or a bundle holds the kernels, so that loading them compiles nothing.
 	Built bool
 }
 
-// verdict is the result of a link check. Problem is empty for a pass.
-type verdict struct {
+// linkResult is the result of a link check. Problem is empty for a pass.
+type linkResult struct {
 	Mode    device.Mode
 	Problem string
 }
@@ -64,14 +64,14 @@ type verdict struct {
 type pace int
 
 const (
-	// unhurried is for compiling, which a slow host takes minutes over. Only Config.Timeout bounds it.
-	unhurried pace = iota
-	brisk
+	// unlimited is for compiling, which a slow host takes minutes over. Only Config.Timeout bounds it.
+	unlimited pace = iota
+	quick
 	// slow is for starting the driver or a context, and for an operation of many parts.
 	slow
 )
 
-// message is from a worker, and has one of Doing, Wrong and Done set.
+// message is what a worker sends. One of Doing, Wrong and Done is set.
 type message struct {
 	// Doing names the operation that begins. It is a Case if it moves data that is then checked.
 	Doing string `json:",omitempty"`
@@ -82,7 +82,7 @@ type message struct {
 	Done  *outcome `json:",omitempty"`
 }
 
-// outcome ends a probe. It may have facts beside an error.
+// outcome is the last message of a probe. It may have both facts and an error.
 type outcome struct {
 	Error      string      `json:",omitempty"`
 	Status     cuda.Status `json:",omitempty"` // of the driver call behind Error

@@ -82,7 +82,7 @@ type Report struct {
 	Workers       []WorkerRecord    `json:"workers"`
 }
 
-// WorkerRecord is the life of one child process.
+// WorkerRecord describes one child process that has ended.
 type WorkerRecord struct {
 	Role    string   `json:"role"`
 	Probes  []string `json:"probes"`

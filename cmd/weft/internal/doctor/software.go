@@ -72,8 +72,8 @@ func (e *exam) checkDriver(ctx context.Context) {
 	c := Check{Name: "driver", Status: Pass, Summary: "supports CUDA " + facts.CUDA}
 	switch {
 	case !a.ended():
-		c, e.obstacle = a.setback(c.Name, fixDriver), "the driver did not start"
-		if a.death != "" {
+		c, e.blocker = a.incompleteCheck(c.Name, fixDriver), "the driver did not start"
+		if a.crash != "" {
 			c.Fix = "See whether nvidia-smi answers, and look for Xid lines in dmesg. A wedged driver needs a restart of the host."
 		}
 	case len(facts.GPUs) == 0:
@@ -94,7 +94,7 @@ func (e *exam) checkDriver(ctx context.Context) {
 func (e *exam) checkCompiler(ctx context.Context) {
 	a := e.ask(ctx, &e.libraries, request{Probe: probeCompiler, Archs: archsOf(e.report.GPUs)})
 	if !a.ended() {
-		e.add(a.setback("NVRTC", fixNVRTC))
+		e.add(a.incompleteCheck("NVRTC", fixNVRTC))
 		return
 	}
 	facts, needed := a.Compiler, len(e.report.GPUs) > 0
@@ -108,7 +108,7 @@ func (e *exam) checkCompiler(ctx context.Context) {
 	switch {
 	case facts.Problem != "" && needed:
 		c = Check{Name: c.Name, Status: Fail, Summary: "kernels cannot be built", Details: []string{facts.Problem}, Fix: fixNVRTC}
-		e.obstacle = cmp.Or(e.obstacle, "there is no compiler")
+		e.blocker = cmp.Or(e.blocker, "there is no compiler")
 	case facts.Problem != "":
 		c = Check{Name: c.Name, Status: Warn, Summary: "not usable, and a GPU will need it", Details: []string{facts.Problem}, Fix: fixNVRTC}
 	case facts.Major == 0:
@@ -132,12 +132,12 @@ func (e *exam) checkCompiler(ctx context.Context) {
 	}
 }
 
-// judgeNCCL never fails, since only jobs of several domains and comparisons need NCCL.
+// judgeNCCL at most warns, since only jobs of several domains and comparisons need NCCL.
 func judgeNCCL(a answer) Check {
 	const name, uses = "NCCL", "only jobs of several NVLink domains and `weft bench --vs nccl` need it"
 	switch facts := a.NCCL; {
 	case !a.ended():
-		c := a.setback(name, fixNCCL)
+		c := a.incompleteCheck(name, fixNCCL)
 		if c.Status == Fail {
 			c.Status, c.Fix = Warn, fixNCCL
 		}

@@ -12,14 +12,14 @@ import (
 )
 
 const (
-	// maxLineBytes bounds one piece of foreign text. A compiler's log can be far longer.
+	// maxLineBytes bounds one piece of text from a driver or library. A compiler's log can be far longer.
 	maxLineBytes = 4000
 	// endLines is how many lines of each end of a worker's output are printed. The JSON has more.
 	endLines = 5
 	indent   = "           "
 )
 
-// escape makes foreign text one line of printable characters.
+// escape makes untrusted text one line of printable characters.
 func escape(text string) string {
 	var line strings.Builder
 	for at := 0; at < len(text); {

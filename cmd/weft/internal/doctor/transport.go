@@ -25,8 +25,8 @@ type choiceFacts struct {
 	OwnAccess bool
 }
 
-// ladder lists the modes to try, each after those that it builds on. The safest come first.
-func (e *exam) ladder() []device.Mode {
+// modesToTry lists the modes to try, each after those that it builds on. The safest come first.
+func (e *exam) modesToTry() []device.Mode {
 	if !e.onGPUs() {
 		return []device.Mode{{Transport: device.CPU, Multicast: true, Counted: true}}
 	}
@@ -46,25 +46,25 @@ func buildsOn(mode, base device.Mode) bool {
 
 func (e *exam) transport(ctx context.Context) {
 	const name = "choice"
-	if e.obstructed(name) {
+	if e.reportBlocked(name) {
 		return
 	}
-	for _, mode := range e.ladder() {
+	for _, mode := range e.modesToTry() {
 		if !e.tryMode(ctx, mode) {
-			// Choosing without that verdict would fall back on a cached one.
-			e.obstacle = "the transports were not all tried"
-			e.obstructed(name)
+			// Without a result for this mode, the choice would rely on a cached one.
+			e.blocker = "the transports were not all tried"
+			e.reportBlocked(name)
 			return
 		}
 	}
 	a := e.onDevices(ctx, request{Probe: probeChoice})
 	if !a.ended() {
-		e.add(a.setback(name, "Mend what is reported above, or name GPUs that reach each other with --device."))
-		e.obstacle = "there is no transport"
+		e.add(a.incompleteCheck(name, "Mend what is reported above, or name GPUs that reach each other with --device."))
+		e.blocker = "there is no transport"
 		e.pairByPair = a.Error != "" && len(e.gpus) > 1 && !e.forces(device.Fabric)
 		return
 	}
-	e.choice, e.team.Mode, e.report.Transport = a.Choice, a.Choice.Mode, a.Choice.Mode.String()
+	e.choice, e.state.Mode, e.report.Transport = a.Choice, a.Choice.Mode, a.Choice.Mode.String()
 	e.add(e.judgeChoice(name))
 }
 
@@ -75,11 +75,11 @@ func (e *exam) judgeChoice(name string) Check {
 		return !gpu.HasFabric(g.Arch) && !g.Attributes[cuda.UnicastEndpoints]
 	})
 	switch {
-	case slices.ContainsFunc(e.team.Verdicts, func(v verdict) bool { return v.Problem != "" && v.Mode == mode }):
+	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && v.Mode == mode }):
 		c.Status, c.Summary = Fail, fmt.Sprintf("%v, which failed above: programs do not probe it on a lone device", mode)
 	case mode.Transport == device.Mapped && !e.forces(device.Mapped) && fabricHardware:
 		c.Status, c.Summary = Warn, fmt.Sprintf("fell back to %v, on GPUs that should have fabric", mode)
-	case slices.ContainsFunc(e.team.Verdicts, func(v verdict) bool { return v.Problem != "" && buildsOn(v.Mode, mode) }):
+	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && buildsOn(v.Mode, mode) }):
 		c.Status, c.Summary = Warn, fmt.Sprintf("fell back to %v, which is less than the GPUs claim", mode)
 	case e.forced != 0:
 		c.Summary += ", forced with --transport"
@@ -90,27 +90,27 @@ func (e *exam) judgeChoice(name string) Check {
 	return c
 }
 
-// tryMode checks every link in a mode, if the GPUs claim it. It returns false if it reached no verdict.
+// tryMode checks every link in a mode, if the GPUs claim it. It returns false if it was interrupted.
 func (e *exam) tryMode(ctx context.Context, mode device.Mode) bool {
 	name := mode.String()
-	if i := slices.IndexFunc(e.team.Verdicts, func(v verdict) bool { return v.Problem != "" && buildsOn(mode, v.Mode) }); i >= 0 {
-		// Each failure costs a new worker, and a hang far more.
-		e.team.Verdicts = append(e.team.Verdicts, verdict{mode, fmt.Sprintf("not tried, since %v failed", e.team.Verdicts[i].Mode)})
+	if i := slices.IndexFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && buildsOn(mode, v.Mode) }); i >= 0 {
+		// Skip a mode that builds on a failed one, since each failure restarts the worker and a hang wastes the stall limit.
+		e.state.LinkResults = append(e.state.LinkResults, linkResult{mode, fmt.Sprintf("not tried, since %v failed", e.state.LinkResults[i].Mode)})
 		return true
 	}
 	a := e.onDevices(ctx, request{Probe: probeMode, Mode: mode})
 	if a.Refusal != "" {
-		return true // The choice lists it.
+		return true // The check of the choice gives the reason.
 	}
-	c, found := a.judgeCases(name, "transfer"), verdict{Mode: mode}
+	c, found := a.judgeCases(name, "transfer"), linkResult{Mode: mode}
 	switch {
 	case c.Status != Fail || a.NoCompiler:
-	case a.death == "" && a.cases == 0:
-		// No data was at risk, and the choice fails if there is nothing to fall back on.
+	case a.crash == "" && a.cases == 0:
+		// Only the set-up failed. If no other mode works, the check of the choice fails.
 		c.Status, c.Fix = Warn, cmp.Or(statusFixes[a.Status], fixFabricManager)
 	case mode.Transport == device.Fabric:
 		c.Fix = fixFabric
-	case a.death == "":
+	case a.crash == "":
 		c.Fix = fixLostData
 	}
 	if c.Status != Pass {
@@ -120,16 +120,16 @@ func (e *exam) tryMode(ctx context.Context, mode device.Mode) bool {
 	if a.stopped != nil {
 		return false
 	}
-	e.team.Verdicts = append(e.team.Verdicts, found)
+	e.state.LinkResults = append(e.state.LinkResults, found)
 	return true
 }
 
-// takeOver opens the devices, and makes the verdicts of this run the only ones that the library believes.
-func (w *worker) takeOver(ctx context.Context, r request, o *outcome) error {
+// prepare opens the devices, and makes the library use this run's link results in place of its own or cached ones.
+func (w *worker) prepare(ctx context.Context, r request, o *outcome) error {
 	if err := w.openDevices(ctx, r, o); err != nil {
 		return err
 	}
-	for _, v := range r.Team.Verdicts {
+	for _, v := range r.State.LinkResults {
 		var problem error
 		if v.Problem != "" {
 			problem = errors.New(v.Problem)
@@ -140,7 +140,7 @@ func (w *worker) takeOver(ctx context.Context, r request, o *outcome) error {
 }
 
 func (w *worker) tryMode(ctx context.Context, r request, o *outcome) error {
-	if err := w.takeOver(ctx, r, o); err != nil {
+	if err := w.prepare(ctx, r, o); err != nil {
 		return err
 	}
 	w.begin(slow, fmt.Sprintf("the set-up of %v", r.Mode))
@@ -151,11 +151,11 @@ func (w *worker) tryMode(ctx context.Context, r request, o *outcome) error {
 }
 
 func (w *worker) choose(ctx context.Context, r request, o *outcome) error {
-	if err := w.takeOver(ctx, r, o); err != nil {
+	if err := w.prepare(ctx, r, o); err != nil {
 		return err
 	}
 	w.begin(slow, "the choice of a transport")
-	heap, choice, err := transport.Open(ctx, w.devices(), r.Team.Forced)
+	heap, choice, err := transport.Open(ctx, w.devices(), r.State.Forced)
 	if err != nil {
 		return err
 	}

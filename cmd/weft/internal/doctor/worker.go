@@ -55,7 +55,7 @@ func (w *worker) handle(ctx context.Context, r request) *outcome {
 // begin tells the parent of an operation before it can crash or hang.
 func (w *worker) begin(p pace, operation string) { w.send(message{Doing: operation, Pace: p}) }
 
-func (w *worker) beginCase(name string) { w.send(message{Doing: name, Pace: brisk, Case: true}) }
+func (w *worker) beginCase(name string) { w.send(message{Doing: name, Pace: quick, Case: true}) }
 
 // runCases goes on past a wrong result, since the pattern of them says most about the cause.
 func (w *worker) runCases(ctx context.Context, cases []exercise.Case) error {

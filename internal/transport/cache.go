@@ -16,39 +16,39 @@ import (
 	"github.com/weft-gpu/weft/internal/transport/links"
 )
 
-// passFormat changes when a pass comes to mean something else.
+// passFormat must change when the check does, so that cached passes expire.
 const passFormat = "weft fabric pass 1"
 
-// processVerdicts lasts as long as the driver that its verdicts are about.
-var processVerdicts = newVerdicts()
+// processChecks lasts as long as the process, because the loaded driver does.
+var processChecks = newCheckCache()
 
-// verdicts remembers which modes work on which GPUs.
-type verdicts struct {
+// checkCache remembers which modes work on which GPUs.
+type checkCache struct {
 	turn chan struct{} // one check runs at a time
 
 	mu    sync.Mutex
 	known map[string]error
 }
 
-func newVerdicts() *verdicts {
-	return &verdicts{turn: make(chan struct{}, 1), known: map[string]error{}}
+func newCheckCache() *checkCache {
+	return &checkCache{turn: make(chan struct{}, 1), known: map[string]error{}}
 }
 
-// Settle gives this process the verdict of a link check that the caller has just made on the ranks' GPUs, so
-// that Open makes none and trusts no cached pass. A failure of fabric also withdraws that pass from other processes.
-func Settle(devices []*device.Device, mode device.Mode, verdict error) {
+// Settle records the result of a link check that the caller has just made on the ranks' GPUs. Open then uses it,
+// and neither checks again nor trusts a cached pass. A failure of fabric also deletes the cached pass.
+func Settle(devices []*device.Device, mode device.Mode, result error) {
 	gpus, r := requestFor(devices, mode)
-	if verdict != nil && mode.Transport == device.Fabric {
+	if result != nil && mode.Transport == device.Fabric {
 		if pass, kept := passNote(r, gpus[0].Info()); kept {
 			pass.Remove()
 		}
 	}
-	processVerdicts.mu.Lock()
-	defer processVerdicts.mu.Unlock()
-	processVerdicts.known[fmt.Sprint(r)] = verdict
+	processChecks.mu.Lock()
+	defer processChecks.mu.Unlock()
+	processChecks.known[fmt.Sprint(r)] = result
 }
 
-// requestFor returns each of the ranks' GPUs once, in an order that does not depend on the ranks', and their check.
+// requestFor returns the ranks' distinct GPUs, sorted by ID, and the request that checks them.
 func requestFor(devices []*device.Device, mode device.Mode) (gpus []*device.Device, r request) {
 	gpus = slices.CompactFunc(slices.SortedFunc(slices.Values(devices), func(a, b *device.Device) int {
 		return strings.Compare(a.Info().ID, b.Info().ID)
@@ -61,57 +61,57 @@ func requestFor(devices []*device.Device, mode device.Mode) (gpus []*device.Devi
 }
 
 // check returns nil if data crosses every link between the ranks' GPUs in a mode that they claim.
-func (v *verdicts) check(ctx context.Context, devices []*device.Device, mode device.Mode) error {
+func (c *checkCache) check(ctx context.Context, devices []*device.Device, mode device.Mode) error {
 	gpus, r := requestFor(devices, mode)
 	if len(gpus) == 1 && mode.Transport == device.Mapped {
 		return nil
 	}
 	if mode.Transport == device.Fabric {
-		return v.probe(ctx, r, gpus[0].Info())
+		return c.probe(ctx, r, gpus[0].Info())
 	}
-	return v.once(ctx, r, func() (lasting bool, err error) {
+	return c.once(ctx, r, func() (lasting bool, err error) {
 		err = links.Check(ctx, gpus, mode)
 		return errors.Is(err, links.ErrBroken), err
 	})
 }
 
 // probe has a child process try fabric. Every failure is kept, or each Open would wait for another child.
-func (v *verdicts) probe(ctx context.Context, r request, info device.Info) error {
-	return v.once(ctx, r, func() (lasting bool, err error) {
+func (c *checkCache) probe(ctx context.Context, r request, info device.Info) error {
+	return c.once(ctx, r, func() (lasting bool, err error) {
 		err = checkFabric(ctx, r, info)
 		return ctx.Err() == nil, err
 	})
 }
 
-// once returns the verdict on a request, which try reaches unless it is known.
-func (v *verdicts) once(ctx context.Context, r request, try func() (lasting bool, err error)) error {
+// once returns the remembered result of a request, or else calls try. It remembers a pass or a lasting failure.
+func (c *checkCache) once(ctx context.Context, r request, try func() (lasting bool, err error)) error {
 	key := fmt.Sprint(r)
-	if known, err := v.recall(key); known {
+	if known, err := c.lookup(key); known {
 		return err
 	}
 	select {
-	case v.turn <- struct{}{}:
-		defer func() { <-v.turn }()
+	case c.turn <- struct{}{}:
+		defer func() { <-c.turn }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if known, err := v.recall(key); known {
+	if known, err := c.lookup(key); known {
 		return err
 	}
 
 	lasting, err := try()
 	if err == nil || lasting {
-		v.mu.Lock()
-		defer v.mu.Unlock()
-		v.known[key] = err
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.known[key] = err
 	}
 	return err
 }
 
-func (v *verdicts) recall(key string) (known bool, err error) {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	err, known = v.known[key]
+func (c *checkCache) lookup(key string) (known bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err, known = c.known[key]
 	return known, err
 }
 
@@ -128,13 +128,13 @@ func checkFabric(ctx context.Context, r request, info device.Info) error {
 	return err
 }
 
-// passNote returns false if a pass could not be tied to this boot.
+// passNote returns the cache entry that records a pass, or false if it cannot be tied to this boot.
 func passNote(r request, info device.Info) (kernelcache.Note, bool) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return kernelcache.Note{}, false
 	}
-	build, _ := os.ReadFile("/proc/driver/nvidia/version") // without it the CUDA version has to do
+	build, _ := os.ReadFile("/proc/driver/nvidia/version") // If it is hidden, the CUDA version alone identifies the driver.
 	facts := fmt.Sprintf("%s %q %q %q %q", passFormat, fmt.Sprint(r), info.Driver, build, boot)
 	kernel := links.Source()
 	source := kernelcache.Source{Name: kernel.Name, Text: kernel.Text, Headers: append([]fs.FS{include.FS}, kernel.Headers...)}
