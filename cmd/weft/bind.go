@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"k8s.io/utils/cpuset"
+
 	"github.com/weft-gpu/weft/cmd/weft/internal/topoview"
 	"github.com/weft-gpu/weft/internal/job/launch"
 	"github.com/weft-gpu/weft/internal/sys/cpulist"
@@ -59,7 +61,7 @@ func (b *binder) bind(ctx context.Context, ranks int, stderr io.Writer) ([]launc
 }
 
 // bindingsFor also corrects the placement to what the ranks really get.
-func bindingsFor(s *topology.Snapshot, p *topology.Placement, allowed cpulist.Set) ([]launch.Binding, error) {
+func bindingsFor(s *topology.Snapshot, p *topology.Placement, allowed cpuset.CPUSet) ([]launch.Binding, error) {
 	var common []string
 	if order := deviceOrder(s, p); order != "" {
 		common = append(common, "CUDA_VISIBLE_DEVICES="+order)
@@ -83,7 +85,7 @@ func bindingsFor(s *topology.Snapshot, p *topology.Placement, allowed cpulist.Se
 			return nil, err
 		}
 		// Ranks poll, so a distant CPU is better than a shared one.
-		if near = near.Intersect(allowed); near.Count() >= sharing[seat.CPUs] {
+		if near = near.Intersection(allowed); near.Size() >= sharing[seat.CPUs] {
 			binding.CPUs = near
 		} else if seat.CPUs != "" {
 			seat.CPUReason = "too few of those near the GPU are allowed"

@@ -57,7 +57,7 @@ func TestRunGivesEachRankItsGPUAndNIC(t *testing.T) {
 func TestRunKeepsARankToTheCPUsNearItsGPU(t *testing.T) {
 	allowed, err := cpulist.Allowed()
 	require.NoError(t, err)
-	if allowed.Count() < 2 {
+	if allowed.Size() < 2 {
 		t.Skip("binding changes nothing on one CPU")
 	}
 	first := strings.FieldsFunc(allowed.String(), func(r rune) bool { return r == ',' || r == '-' })[0]

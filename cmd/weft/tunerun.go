@@ -138,7 +138,7 @@ func (r *tuneRun) connect(ctx context.Context, devices []*cftdev.Device) ([]*col
 		return nil, err
 	}
 	for _, warning := range comm.TransportInfo().Warnings {
-		_, _ = fmt.Fprintln(r.stderr, "weft: warning:", warning) // As the bar does.
+		_, _ = fmt.Fprintln(r.stderr, "weft: warning:", warning) // A warning that cannot be shown stops nothing.
 	}
 	return []*collectives.Comm{comm}, nil
 }
@@ -156,15 +156,15 @@ func (r *tuneRun) team(ctx context.Context, devices []*cftdev.Device, budget tim
 			err = errors.Join(err, c.Close())
 		}
 	}()
-	bar := tuneview.NewBar(r.stderr)
-	options := tuning.Options{Cases: r.cases, Sizes: r.sizes(comms[0]), Prune: r.prune, Progress: bar.Show, Record: r.recorder(comms[0])}
+	progress, endProgress := tuneview.Progress(r.stderr)
+	options := tuning.Options{Cases: r.cases, Sizes: r.sizes(comms[0]), Prune: r.prune, Progress: progress, Record: r.recorder(comms[0])}
 	if r.budget > 0 {
 		if options.Budget = max(budget, 1); r.verify {
 			options.Budget = max(budget/(1+verifyCost), 1)
 		}
 	}
 	table, err := collectives.Tune(ctx, comms, options)
-	bar.Clear()
+	endProgress()
 	if err != nil {
 		return 0, err
 	}
@@ -180,8 +180,9 @@ func (r *tuneRun) team(ctx context.Context, devices []*cftdev.Device, budget tim
 	if r.budget > 0 {
 		options.Budget = max(budget-time.Since(start), 1)
 	}
+	options.Progress, endProgress = tuneview.Progress(r.stderr)
 	comparisons, err := collectives.VerifyTuning(ctx, comms, table, options)
-	bar.Clear()
+	endProgress()
 	return 0, errors.Join(err, tuneview.WriteComparisons(r.stdout, comparisons, len(table.Entries)*(2*len(options.Sizes)-1)))
 }
 

@@ -11,8 +11,7 @@ import (
 	"github.com/weft-gpu/weft/collectives/plan"
 )
 
-func newPlan(t testing.TB, r plan.Request) *plan.Plan {
-	t.Helper()
+func newPlan(t require.TestingT, r plan.Request) *plan.Plan {
 	p, err := plan.New(r)
 	require.NoError(t, err)
 	return p

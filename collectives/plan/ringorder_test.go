@@ -8,8 +8,10 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/property"
 )
 
 func linksOf(ranks int, quality func(a, b int) float64) [][]float64 {
@@ -23,8 +25,7 @@ func linksOf(ranks int, quality func(a, b int) float64) [][]float64 {
 }
 
 // ringLinks plans a ring, proves it, and returns the qualities of the links that it uses, rising.
-func ringLinks(t *testing.T, links [][]float64) (used []float64) {
-	t.Helper()
+func ringLinks(t require.TestingT, links [][]float64) (used []float64) {
 	p := newPlan(t, plan.Request{Collective: plan.ReduceScatter, Algorithm: plan.Ring, Ranks: len(links), Machine: plan.Machine{Links: links}})
 	require.NoError(t, plan.Verify(p))
 	for rank, schedule := range p.Schedules {
@@ -88,18 +89,17 @@ func TestRingsAvoidWeakLinks(t *testing.T) {
 }
 
 func TestRingsFindAHiddenRingOfStrongLinks(t *testing.T) {
-	random := rand.New(rand.NewPCG(9, 10))
-	for trial := range trials(1000) {
-		ranks := 4 + trial%9
-		links := linksOf(ranks, func(_, _ int) float64 { return 1 })
+	property.Check(t, 1000, func(t *rapid.T) {
+		ranks := rapid.IntRange(4, 12).Draw(t, "ranks")
+		links, anyRank := linksOf(ranks, func(_, _ int) float64 { return 1 }), rapid.IntRange(0, ranks-1)
 		join := func(a, b int) { links[a][b], links[b][a] = 2, 2 }
-		order := random.Perm(ranks)
+		order := rapid.Permutation([]int{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}[:ranks]).Draw(t, "ring")
 		for i, a := range order {
 			join(a, order[(i+1)%ranks])
-			join(random.IntN(ranks), random.IntN(ranks)) // a false trail
+			join(anyRank.Draw(t, "decoy from"), anyRank.Draw(t, "decoy to"))
 		}
 		require.Equal(t, 2.0, ringLinks(t, links)[0], "%v", links)
-	}
+	})
 }
 
 func TestEqualLinksKeepRankOrder(t *testing.T) {

@@ -9,8 +9,10 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
-	"sync/atomic"
+	"strconv"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
 )
 
 const (
@@ -36,14 +38,14 @@ type api struct {
 	batcher   *batcher
 	maxTokens int
 	timeout   time.Duration
-	replies   [600]atomic.Uint64 // by status
+	replies   *prometheus.CounterVec // by status
 }
 
 func (a *api) handler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("POST /generate", a.serveGenerate)
 	mux.HandleFunc("GET /healthz", a.serveHealth)
-	mux.HandleFunc("GET /metrics", a.serveMetrics)
+	mux.Handle("GET /metrics", a.metricsHandler())
 	return mux
 }
 
@@ -53,7 +55,7 @@ func (a *api) serveGenerate(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		answer.Error = err.Error()
 	}
-	a.replies[status].Add(1)
+	a.replies.WithLabelValues(strconv.Itoa(status)).Inc()
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
 	_ = json.NewEncoder(w).Encode(answer) // It fails only if the client has left.

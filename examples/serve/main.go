@@ -20,6 +20,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/examples/internal/lm"
 )
@@ -95,7 +97,10 @@ func (l limits) check() error {
 }
 
 func newAPI(e *engine, l limits) *api {
-	return &api{batcher: &batcher{engine: e, maxRows: l.batch, queue: make(chan *sequence, l.queue)}, maxTokens: l.tokens, timeout: l.timeout}
+	return &api{
+		batcher: &batcher{engine: e, maxRows: l.batch, queue: make(chan *sequence, l.queue)}, maxTokens: l.tokens, timeout: l.timeout,
+		replies: prometheus.NewCounterVec(prometheus.CounterOpts{Name: "serve_requests_total", Help: "Requests to generate, by status."}, []string{"code"}),
+	}
 }
 
 // serve answers requests until ctx ends, and then finishes those in flight.

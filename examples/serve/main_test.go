@@ -197,7 +197,7 @@ func TestAFailedCommunicatorFailsRequestsAndHealth(t *testing.T) {
 	assert.Equal(t, http.StatusServiceUnavailable, status)
 	assert.Contains(t, text, errPulled.Error())
 	c.awaitMetric(t, "weft_up 0")
-	c.awaitMetric(t, `weft_calls_total{rank="1",operation="AllReduce"} 4`)
+	c.awaitMetric(t, `weft_calls_total{operation="AllReduce",rank="1"} 4`)
 }
 
 func trainedModel(t *testing.T) string {

@@ -1,60 +1,40 @@
 package main
 
 import (
-	"bytes"
-	"fmt"
-	"maps"
 	"net/http"
-	"slices"
+	"strconv"
 
-	"github.com/weft-gpu/weft/collectives"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
-// serveMetrics writes Prometheus's text format.
-func (a *api) serveMetrics(w http.ResponseWriter, _ *http.Request) {
-	var page bytes.Buffer
-	var name string
-	family := func(next, kind, help string) {
-		name = next
-		fmt.Fprintf(&page, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, kind)
+func (a *api) metricsHandler() http.Handler {
+	a.replies.WithLabelValues(strconv.Itoa(http.StatusOK)) // This count is shown from the start, as 0.
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(a.replies, prometheus.CollectorFunc(a.batcher.collect))
+	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+}
+
+// collect reads the batcher's and the communicators' own counts at each scrape.
+func (b *batcher) collect(metrics chan<- prometheus.Metric) {
+	const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
+	send := func(kind prometheus.ValueType, name, help string, value uint64, labels prometheus.Labels) {
+		metrics <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, labels), kind, float64(value))
 	}
-	sample := func(labels string, value uint64) { fmt.Fprintf(&page, "%s%s %d\n", name, labels, value) }
-	b := a.batcher
-	byOperation := func(value func(collectives.Usage) uint64) {
-		for rank, s := range b.engine.shards {
-			operations := s.comm.Stats().Operations
-			for _, operation := range slices.Sorted(maps.Keys(operations)) {
-				sample(fmt.Sprintf(`{rank="%d",operation=%q}`, rank, operation), value(operations[operation]))
-			}
+	send(counter, "serve_tokens_total", "Bytes generated.", b.tokens.Load(), nil)
+	send(counter, "serve_steps_total", "Batches run, each by one graph replay on every rank.", b.steps.Load(), nil)
+	send(gauge, "serve_running_requests", "Requests in the batch.", uint64(b.rows.Load()), nil)
+	send(gauge, "serve_queued_requests", "Requests that wait for a place in the batch.", uint64(len(b.queue)), nil)
+	for rank, s := range b.engine.shards {
+		for operation, usage := range s.comm.Stats().Operations {
+			labels := prometheus.Labels{"rank": strconv.Itoa(rank), "operation": operation}
+			send(counter, "weft_calls_total", "Collectives enqueued. One in a graph counts once, however often it is replayed.", usage.Calls, labels)
+			send(counter, "weft_bytes_total", "Bytes in those collectives.", usage.Bytes, labels)
 		}
 	}
-
-	family("serve_requests_total", "counter", "Requests to generate, by status.")
-	for status := range a.replies {
-		if n := a.replies[status].Load(); n > 0 || status == http.StatusOK {
-			sample(fmt.Sprintf(`{code="%d"}`, status), n)
-		}
-	}
-	family("serve_tokens_total", "counter", "Bytes generated.")
-	sample("", b.tokens.Load())
-	family("serve_steps_total", "counter", "Batches run, each by one graph replay on every rank.")
-	sample("", b.steps.Load())
-	family("serve_running_requests", "gauge", "Requests in the batch.")
-	sample("", uint64(b.rows.Load()))
-	family("serve_queued_requests", "gauge", "Requests that wait for a place in the batch.")
-	sample("", uint64(len(b.queue)))
-
-	family("weft_calls_total", "counter", "Collectives enqueued. One in a graph counts once, however often it is replayed.")
-	byOperation(func(u collectives.Usage) uint64 { return u.Calls })
-	family("weft_bytes_total", "counter", "Bytes in those collectives.")
-	byOperation(func(u collectives.Usage) uint64 { return u.Bytes })
-	family("weft_up", "gauge", "1 until the communicator fails.")
+	var up uint64
 	if b.engine.failure() == nil {
-		sample("", 1)
-	} else {
-		sample("", 0)
+		up = 1
 	}
-
-	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-	_, _ = page.WriteTo(w) // It fails only if the client has left.
+	send(gauge, "weft_up", "1 until the communicator fails.", up, nil)
 }

@@ -2,7 +2,6 @@ package device_test
 
 import (
 	"bytes"
-	"math/rand/v2"
 	"os"
 	"runtime"
 	"slices"
@@ -10,9 +9,11 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
 
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/testutil/probe"
+	"github.com/weft-gpu/weft/internal/testutil/property"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
@@ -23,42 +24,45 @@ func TestRandomAllocationsStayDisjointAndAreReturned(t *testing.T) {
 		buffer device.Buffer
 		fill   byte
 	}
-	var live []held
-	release := func(i int) {
-		h := live[i]
-		got := make([]byte, h.buffer.Len())
-		require.NoError(t, d.Read(got, h.buffer))
-		require.Equal(t, len(got), bytes.Count(got, []byte{h.fill}), "another allocation overwrote this one")
-		require.NoError(t, h.buffer.Free())
-		live = slices.Delete(live, i, i+1)
-	}
-	random := rand.New(rand.NewPCG(7, 0))
-	for range 400 {
-		if len(live) > 0 && random.IntN(100) < 55 {
-			release(random.IntN(len(live)))
-			continue
+	property.Check(t, 15, func(t *rapid.T) {
+		var live []held
+		release := func(i int) {
+			h := live[i]
+			got := make([]byte, h.buffer.Len())
+			require.NoError(t, d.Read(got, h.buffer))
+			require.Equal(t, len(got), bytes.Count(got, []byte{h.fill}), "another allocation overwrote this one")
+			require.NoError(t, h.buffer.Free())
+			live = slices.Delete(live, i, i+1)
 		}
-		n := random.IntN(2 << random.IntN(22))
-		var buffers []device.Buffer
-		if random.IntN(2) == 0 {
-			buffers = must(heap.Alloc(device.Uint8, n))(t)
-		} else {
-			buffers = append(buffers, must(d.Alloc(device.Uint8, n))(t))
-		}
-		for _, b := range buffers {
-			require.Zero(t, b.Ptr()%512)
-			for _, other := range live {
-				from, to := other.buffer.Ptr(), other.buffer.Ptr()+device.Ptr(max(1, other.buffer.Len()))
-				require.True(t, to <= b.Ptr() || b.Ptr()+device.Ptr(max(1, n)) <= from)
+		for step := range 30 {
+			if len(live) > 0 && rapid.Bool().Draw(t, "free") {
+				release(rapid.IntRange(0, len(live)-1).Draw(t, "index"))
+				continue
 			}
-			fill := byte(random.Uint32())
-			require.NoError(t, d.Write(b, bytes.Repeat([]byte{fill}, n)))
-			live = append(live, held{b, fill})
+			limit := 4 * mebibyte >> rapid.IntRange(0, 21).Draw(t, "halvings")
+			n := limit - rapid.IntRange(0, limit).Draw(t, "less")
+			buffers, err := make([]device.Buffer, 1), error(nil)
+			if rapid.Bool().Draw(t, "symmetric") {
+				buffers, err = heap.Alloc(device.Uint8, n)
+			} else {
+				buffers[0], err = d.Alloc(device.Uint8, n)
+			}
+			require.NoError(t, err)
+			for i, b := range buffers {
+				require.Zero(t, b.Ptr()%512)
+				for _, other := range live {
+					from, to := other.buffer.Ptr(), other.buffer.Ptr()+device.Ptr(max(1, other.buffer.Len()))
+					require.True(t, to <= b.Ptr() || b.Ptr()+device.Ptr(max(1, n)) <= from)
+				}
+				fill := byte(1 + 2*step + i)
+				require.NoError(t, d.Write(b, bytes.Repeat([]byte{fill}, n)))
+				live = append(live, held{b, fill})
+			}
 		}
-	}
-	for len(live) > 0 {
-		release(0)
-	}
+		for len(live) > 0 {
+			release(0)
+		}
+	})
 	require.NoError(t, heap.Close())
 	require.EqualValues(t, 2*mebibyte, d.MappedBytes(), "one small arena is kept")
 }

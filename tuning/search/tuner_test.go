@@ -4,14 +4,15 @@ import (
 	"context"
 	"errors"
 	"math"
-	"math/rand/v2"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/property"
 	"github.com/weft-gpu/weft/tuning"
 	"github.com/weft-gpu/weft/tuning/search"
 )
@@ -77,9 +78,9 @@ func (s *simulation) subject() search.Subject {
 
 var oneCase = tuning.Options{Cases: []tuning.Case{allReduce}}
 
-func (s *simulation) ranges(t *testing.T, o tuning.Options) []tuning.Range {
+func (s *simulation) ranges(t rapid.TB, o tuning.Options) []tuning.Range {
 	t.Helper()
-	table, err := search.Run(t.Context(), s.subject(), o)
+	table, err := search.Run(context.Background(), s.subject(), o)
 	require.NoError(t, err)
 	require.NoError(t, table.Check())
 	return table.Entries[0].Ranges
@@ -88,11 +89,10 @@ func (s *simulation) ranges(t *testing.T, o tuning.Options) []tuning.Range {
 func TestPicksAreWithinFivePercentAtEverySize(t *testing.T) {
 	fewer, smallTiles := twoShot, twoShot
 	fewer.CTAs, smallTiles.TileBytes = tiled.CTAs, tiled.TileBytes
-	for seed := range uint64(30) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		scale := 1 + 3*random.Float64()
+	property.Check(t, 30, func(t *rapid.T) {
+		scale := rapid.Float64Range(1, 4).Draw(t, "scale")
 		// The best at large sizes differs from its plan's defaults in both CTAs and tile.
-		s := &simulation{noise: func() float64 { return 1 + 0.005*random.Float64() }, curves: []curve{
+		s := &simulation{noise: func() float64 { return rapid.Float64Range(1, 1.005).Draw(t, "noise") }, curves: []curve{
 			{oneShot, line(3, 2e4*scale)}, {twoShot, line(9, 1e5*scale)}, {fewer, line(9, 0.9e5*scale)},
 			{smallTiles, line(14, 1.15e5*scale)}, {tiled, line(15, 1.3e5*scale)}, {ring, line(40, 1.5e5*scale)},
 		}}
@@ -105,28 +105,27 @@ func TestPicksAreWithinFivePercentAtEverySize(t *testing.T) {
 				}
 			}
 			r := tuning.RangeOf(ranges, int64(size))
-			require.Less(t, s.time(r.Choice, int64(size)), 1.05*best, "seed %d, %.0f bytes, %v", seed, size, r.Choice)
+			require.Less(t, s.time(r.Choice, int64(size)), 1.05*best, "%.0f bytes, %v", size, r.Choice)
 			if !r.Choice.RoundsOnce() {
-				require.Less(t, s.time(r.Fallback, int64(size)), 1.05*bestSteady, "seed %d, %.0f bytes, %v", seed, size, r.Fallback)
+				require.Less(t, s.time(r.Fallback, int64(size)), 1.05*bestSteady, "%.0f bytes, %v", size, r.Fallback)
 			}
 		}
 		require.Equal(t, ring, ranges[len(ranges)-1].Choice)
-	}
+	})
 }
 
 func TestNoiseDoesNotFlipAChoice(t *testing.T) {
-	for seed := range uint64(30) {
-		random := rand.New(rand.NewPCG(seed, 1))
+	property.Check(t, 30, func(t *rapid.T) {
 		timings := 0
 		s := &simulation{curves: []curve{{twoShot, line(9, 1e5)}, {oneShot, line(9, 1e5)}, {ring, line(9, 1e5)}}}
 		s.noise = func() float64 {
 			if timings++; timings%17 == 0 {
 				return 3 // The host was busy.
 			}
-			return 1 + 0.02*random.Float64()
+			return rapid.Float64Range(1, 1.02).Draw(t, "noise")
 		}
-		assert.Equal(t, []tuning.Range{{Choice: twoShot}}, s.ranges(t, oneCase), "seed %d", seed)
-	}
+		assert.Equal(t, []tuning.Range{{Choice: twoShot}}, s.ranges(t, oneCase))
+	})
 }
 
 func TestRoundingMoreThanOnceMustBeClearlyFaster(t *testing.T) {

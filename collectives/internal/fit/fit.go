@@ -5,6 +5,10 @@ import (
 	"slices"
 	"strconv"
 
+	"gonum.org/v1/gonum/diff/fd"
+	"gonum.org/v1/gonum/floats"
+	"gonum.org/v1/gonum/mat"
+
 	"github.com/weft-gpu/weft/tuning/costmodel"
 )
 
@@ -54,21 +58,21 @@ func fit(profile *costmodel.Profile, data dataset) {
 	}
 	x, damping := make([]float64, len(values)), 1.0
 	for range iterations {
-		r, slopes := residuals(x), make([][]float64, len(x))
-		for i := range x {
-			nudged := slices.Clone(x)
-			nudged[i] += nudge
-			slopes[i] = residuals(nudged)
-			for j := range r {
-				slopes[i][j] = (slopes[i][j] - r[j]) / nudge
-			}
-		}
+		r := residuals(x)
+		slopes := mat.NewDense(len(r), len(x), nil)
+		fd.Jacobian(slopes, func(y, x []float64) { copy(y, residuals(x)) }, x, &fd.JacobianSettings{OriginValue: r, Step: nudge})
+		var curvature mat.Dense
+		var gradient, step mat.VecDense
+		curvature.Mul(slopes.T(), slopes)
+		gradient.MulVec(slopes.T(), mat.NewVecDense(len(r), r))
 		for ; damping < 1e9; damping *= 4 {
-			next := step(slopes, r, damping)
-			for i := range next {
-				next[i] += x[i]
+			var damped mat.Dense
+			damped.Add(&curvature, mat.NewDiagDense(len(x), slices.Repeat([]float64{damping}, len(x))))
+			if step.SolveVec(&damped, &gradient) != nil {
+				continue // More damping makes the equations better conditioned.
 			}
-			if after := residuals(next); dot(after, after) < dot(r, r) {
+			next := floats.SubTo(make([]float64, len(x)), x, step.RawVector().Data)
+			if floats.Norm(residuals(next), 2) < floats.Norm(r, 2) {
 				x, damping = next, damping/4
 				break
 			}
@@ -78,38 +82,4 @@ func fit(profile *costmodel.Profile, data dataset) {
 	for _, v := range values {
 		*v, _ = strconv.ParseFloat(strconv.FormatFloat(*v, 'g', 3, 64), 64)
 	}
-}
-
-// step solves the damped normal equations. They are positive definite, so elimination needs no pivoting.
-func step(slopes [][]float64, r []float64, damping float64) []float64 {
-	n := len(slopes)
-	rows := make([][]float64, n)
-	for i := range rows {
-		for j := range n {
-			rows[i] = append(rows[i], dot(slopes[i], slopes[j]))
-		}
-		rows[i][i] += damping
-		rows[i] = append(rows[i], -dot(slopes[i], r))
-	}
-	for i, pivot := range rows {
-		for k, row := range rows {
-			if factor := row[i] / pivot[i]; k != i {
-				for j := range row {
-					row[j] -= factor * pivot[j]
-				}
-			}
-		}
-	}
-	x := make([]float64, n)
-	for i, row := range rows {
-		x[i] = row[n] / row[i]
-	}
-	return x
-}
-
-func dot(a, b []float64) (sum float64) {
-	for i := range a {
-		sum += a[i] * b[i]
-	}
-	return sum
 }

@@ -10,6 +10,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/google/renameio/v2"
+
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
 )
 
@@ -57,19 +59,14 @@ func CheckFolder() (dir string, err error) {
 	if s.dir == "" {
 		return "", errors.New("the user has no cache folder")
 	}
-	file, err := s.begin()
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return s.dir, err
+	}
+	file, err := renameio.TempFile(s.dir, "probe")
 	if err != nil {
 		return s.dir, err
 	}
-	return s.dir, errors.Join(file.Close(), os.Remove(file.Name()))
-}
-
-// begin creates a file that is not yet an entry.
-func (s store) begin() (*os.File, error) {
-	if err := os.MkdirAll(s.dir, 0o700); err != nil {
-		return nil, err
-	}
-	return os.CreateTemp(s.dir, "partial-*")
+	return s.dir, file.Cleanup()
 }
 
 func (s store) path(k key) string { return filepath.Join(s.dir, hex.EncodeToString(k[:])+".kernel") }
@@ -104,22 +101,13 @@ func (s store) get(k key) (cubin []byte, ok bool) {
 	return cubin, bytes.Equal(entry[:headerBytes], header(k, cubin))
 }
 
-// put renames a finished file into place, so readers and racing writers never
-// see part of one. The checksum catches an entry that a crash cut short.
+// put renames a finished file into place, so readers and racing writers never see part of one.
 func (s store) put(k key, cubin []byte) error {
 	if s.dir == "" || headerBytes+len(cubin) > maxEntryBytes {
 		return nil
 	}
-	file, err := s.begin()
-	if err != nil {
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return err
 	}
-	_, err = file.Write(append(header(k, cubin), cubin...))
-	if err = errors.Join(err, file.Close()); err == nil {
-		err = os.Rename(file.Name(), s.path(k))
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
-	}
-	return nil
+	return renameio.WriteFile(s.path(k), append(header(k, cubin), cubin...), 0o600, renameio.WithTempDir(s.dir))
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/utils/cpuset"
 
 	"github.com/weft-gpu/weft/internal/sys/cpulist"
 )
@@ -22,7 +23,7 @@ type rank struct {
 	how    string // how it ended
 }
 
-func startRank(number int, cmd *exec.Cmd, cpus cpulist.Set) (_ *rank, err error) {
+func startRank(number int, cmd *exec.Cmd, cpus cpuset.CPUSet) (_ *rank, err error) {
 	r := &rank{number: number, cmd: cmd}
 	var ends [2]*os.File
 	defer func() {
@@ -42,9 +43,9 @@ func startRank(number int, cmd *exec.Cmd, cpus cpulist.Set) (_ *rank, err error)
 	// In its own session a rank gets Ctrl-C only from the launcher. Unlike a background process group, it can
 	// still read the terminal.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
-	if cpus.Count() > 0 {
+	if !cpus.IsEmpty() {
 		// The rank inherits this thread's CPUs, so it is bound before it makes a thread or counts them.
-		restore, err := cpus.Bind()
+		restore, err := cpulist.Bind(cpus)
 		if err != nil {
 			return nil, err
 		}

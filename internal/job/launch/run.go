@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weft-gpu/weft/internal/sys/cpulist"
+	"k8s.io/utils/cpuset"
 )
 
 const (
@@ -46,8 +46,8 @@ type Config struct {
 
 // Binding ties a rank to a part of the machine.
 type Binding struct {
-	Env  []string    // NAME=value
-	CPUs cpulist.Set // empty for any
+	Env  []string      // NAME=value
+	CPUs cpuset.CPUSet // empty for any
 }
 
 // ExitError reports a job that failed, by the first of its ranks to fail.

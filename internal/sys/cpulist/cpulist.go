@@ -1,79 +1,68 @@
-// Package cpulist reads and writes sets of CPUs as Linux spells them, such as "0-31,64-95".
+// Package cpulist reads sets of CPUs from lists such as "0-31,64-95" and from affinity masks, and binds threads to them.
 package cpulist
 
 import (
 	"fmt"
 	"math/bits"
+	"os"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/utils/cpuset"
 )
 
 // Limit is the most CPUs that a Linux kernel can be built for.
 const Limit = 8192
 
-// Set has a bit for each CPU, laid out as the kernel's affinity masks are. The zero Set is empty.
-type Set [Limit / bits.UintSize]uint
+// Parse reads a list whose numbers rise and stay below Limit. cpuset alone would expand a range of any size.
+func Parse(text string) (cpuset.CPUSet, error) {
+	least := uint64(0)
+	for part := range strings.SplitSeq(text, ",") {
+		for number := range strings.SplitSeq(part, "-") {
+			cpu, err := strconv.ParseUint(number, 10, 32)
+			if text != "" && (err != nil || cpu < least || cpu >= Limit) {
+				return cpuset.New(), fmt.Errorf("%.40q is not a rising list of CPUs below %d, such as 0-31,64-95", text, Limit)
+			}
+			least = cpu
+		}
+		least++
+	}
+	return cpuset.Parse(text)
+}
 
 // FromMask returns the CPUs of an affinity mask.
-func FromMask(mask []uint) (s Set) {
-	copy(s[:], mask)
-	return s
+func FromMask[Word ~uint | ~uint64](mask []Word) cpuset.CPUSet {
+	var cpus []int
+	for cpu := range min(len(mask)*bits.UintSize, Limit) {
+		if mask[cpu/bits.UintSize]>>(cpu%bits.UintSize)&1 != 0 {
+			cpus = append(cpus, cpu)
+		}
+	}
+	return cpuset.New(cpus...)
 }
 
-// Parse is the inverse of String.
-func Parse(text string) (s Set, err error) {
-	if text == "" {
-		return s, nil
-	}
-	next := uint64(0)
-	for part := range strings.SplitSeq(text, ",") {
-		from, to, isRange := strings.Cut(part, "-")
-		if !isRange {
-			to = from
-		}
-		first, firstErr := strconv.ParseUint(from, 10, 32)
-		last, lastErr := strconv.ParseUint(to, 10, 32)
-		if firstErr != nil || lastErr != nil || first < next || last < first || last >= Limit {
-			return Set{}, fmt.Errorf("%.40q is not a rising list of CPUs below %d, such as 0-31,64-95", text, Limit)
-		}
-		for next = first; next <= last; next++ {
-			s[next/bits.UintSize] |= 1 << (next % bits.UintSize)
-		}
-	}
-	return s, nil
+// Allowed returns the CPUs that the calling thread may run on.
+func Allowed() (cpuset.CPUSet, error) {
+	mask := unix.NewCPUSet(Limit) // The kernel refuses a mask that is shorter than its own.
+	err := unix.SchedGetaffinityDynamic(0, mask)
+	return FromMask(mask), os.NewSyscallError("sched_getaffinity", err)
 }
 
-// Intersect returns the CPUs that are in both sets.
-func (s Set) Intersect(other Set) Set {
-	for i := range s {
-		s[i] &= other[i]
+// Bind keeps the calling thread, and the processes that it starts, to these CPUs until restore is called. The
+// goroutine must be locked to the thread.
+func Bind(cpus cpuset.CPUSet) (restore func(), err error) {
+	before, err := Allowed()
+	if err != nil {
+		return nil, err
 	}
-	return s
+	return func() { _ = setAffinity(before) }, setAffinity(cpus) // The kernel has just given the earlier set.
 }
 
-// Count returns the number of CPUs.
-func (s Set) Count() (n int) {
-	for _, word := range s {
-		n += bits.OnesCount(word)
+func setAffinity(cpus cpuset.CPUSet) error {
+	mask := unix.NewCPUSet(Limit)
+	for _, cpu := range cpus.UnsortedList() {
+		mask.Set(cpu)
 	}
-	return n
-}
-
-func (s Set) String() string {
-	has := func(cpu int) bool { return cpu < Limit && s[cpu/bits.UintSize]>>(cpu%bits.UintSize)&1 != 0 }
-	var parts []string
-	for cpu := 0; cpu < Limit; cpu++ {
-		if !has(cpu) {
-			continue
-		}
-		part := strconv.Itoa(cpu)
-		if has(cpu + 1) {
-			for has(cpu + 1) {
-				cpu++
-			}
-			part += "-" + strconv.Itoa(cpu)
-		}
-		parts = append(parts, part)
-	}
-	return strings.Join(parts, ",")
+	return os.NewSyscallError("sched_setaffinity", unix.SchedSetaffinityDynamic(0, mask))
 }

@@ -20,12 +20,12 @@ func TestListsComeBackInTheirShortestForm(t *testing.T) {
 }
 
 func TestBadListsAreRefused(t *testing.T) {
-	for _, text := range []string{"N/A", "-1", "3-", "5-2", "1,,2", "8192", "0-99999999999", "4,2", "0-7,7", "+1"} {
+	for _, text := range []string{"N/A", "-1", "3-", "5-2", "1,,2", "8192", "0-999999999", "4,2", "0-7,7", "+1"} {
 		_, err := cpulist.Parse(text)
 		assert.ErrorContains(t, err, "is not a rising list", text)
 	}
 }
 
-func TestMasksIntersect(t *testing.T) {
-	assert.Equal(t, "1,64", cpulist.FromMask([]uint{0b0111, 1}).Intersect(cpulist.FromMask([]uint{0b1010, 3, 1})).String())
+func TestAMaskHasABitForEachCPU(t *testing.T) {
+	assert.Equal(t, "1,3,64-65", cpulist.FromMask([]uint{0b1010, 3}).String())
 }

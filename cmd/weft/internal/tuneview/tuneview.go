@@ -8,51 +8,33 @@ import (
 	"math"
 	"os"
 	"strconv"
-	"strings"
 	"text/tabwriter"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/schollz/progressbar/v3"
+	"golang.org/x/term"
 
 	"github.com/weft-gpu/weft/tuning"
 )
 
-const barWidth = 30
-
-// Bar shows progress: in place on a terminal, and elsewhere as a line for each case.
-type Bar struct {
-	w        io.Writer
-	terminal bool
-	latest   tuning.Case
-}
-
-// NewBar returns a bar that writes to w, and ignores its errors.
-func NewBar(w io.Writer) *Bar {
-	b := &Bar{w: w}
-	if file, ok := w.(*os.File); ok {
-		_, err := unix.IoctlGetTermios(int(file.Fd()), unix.TCGETS)
-		b.terminal = err == nil
+// Progress returns a [tuning.Options] Progress for one pass, and a function to call when the pass ends. It draws a bar
+// on a terminal, and elsewhere writes a line for each case. It ignores w's errors.
+func Progress(w io.Writer) (show func(c tuning.Case, done, total int), end func()) {
+	if file, ok := w.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+		bar := progressbar.NewOptions(100, progressbar.OptionSetWriter(w), progressbar.OptionSetWidth(30),
+			progressbar.OptionSetPredictTime(false), progressbar.OptionShowDescriptionAtLineEnd(), progressbar.OptionUseANSICodes(true))
+		return func(c tuning.Case, done, total int) {
+			bar.Describe(c.String())
+			_ = bar.Set(100 * done / total)
+		}, func() { _ = bar.Clear() }
 	}
-	return b
-}
-
-// Show is a [tuning.Options] Progress.
-func (b *Bar) Show(c tuning.Case, done, total int) {
-	line := fmt.Sprintf("[%-*s] %3d%% %v", barWidth, strings.Repeat("#", barWidth*done/total), 100*done/total, c)
-	switch {
-	case b.terminal:
-		_, _ = fmt.Fprintf(b.w, "\r%s\x1b[K", line)
-	case c != b.latest:
-		_, _ = fmt.Fprintln(b.w, line)
-	}
-	b.latest = c
-}
-
-// Clear takes the bar off a terminal.
-func (b *Bar) Clear() {
-	if b.latest = (tuning.Case{}); b.terminal {
-		_, _ = fmt.Fprint(b.w, "\r\x1b[K")
-	}
+	var latest tuning.Case
+	return func(c tuning.Case, done, total int) {
+		if c != latest {
+			_, _ = fmt.Fprintf(w, "%3d%% %v\n", 100*done/total, c)
+		}
+		latest = c
+	}, func() {}
 }
 
 // size spells bytes as the size flags take them, to three or four digits.
