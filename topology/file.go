@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"os"
 	"regexp"
 
 	"github.com/weft-gpu/weft/internal/fileio/jsonfile"
@@ -29,18 +28,14 @@ type file struct {
 
 // Save writes the snapshot as JSON. The file is replaced whole or not at all.
 func (s *Snapshot) Save(path string) error {
-	if err := s.save(path); err != nil {
+	target, err := outfile.Target(path)
+	if err == nil {
+		err = outfile.Replace(target, s.WriteJSON)
+	}
+	if err != nil {
 		return fmt.Errorf("topology: saving %q: %w", path, err)
 	}
 	return nil
-}
-
-func (s *Snapshot) save(path string) error {
-	target, err := outfile.Target(path)
-	if err != nil {
-		return err
-	}
-	return outfile.Replace(target, s.WriteJSON)
 }
 
 // WriteJSON writes what Save does.
@@ -61,12 +56,7 @@ func (s *Snapshot) WriteJSON(w io.Writer) error {
 
 // Load reads a file of at most 8 MiB that Save wrote, or that holds the output of `nvidia-smi topo -m`.
 func Load(path string) (*Snapshot, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("topology: %w", err)
-	}
-	defer func() { _ = f.Close() }()
-	s, err := read(f)
+	s, err := decode(jsonfile.ReadFile(path, maxFileBytes))
 	if err != nil {
 		return nil, fmt.Errorf("topology: loading %q: %w", path, err)
 	}
@@ -75,15 +65,15 @@ func Load(path string) (*Snapshot, error) {
 
 // Read is Load for a stream, such as standard input. It blocks until the stream ends.
 func Read(r io.Reader) (*Snapshot, error) {
-	s, err := read(r)
+	s, err := decode(jsonfile.ReadText(r, maxFileBytes))
 	if err != nil {
 		return nil, fmt.Errorf("topology: %w", err)
 	}
 	return s, nil
 }
 
-func read(r io.Reader) (*Snapshot, error) {
-	data, err := jsonfile.ReadText(r, maxFileBytes)
+// decode parses the result of a read, in either format.
+func decode(data []byte, err error) (*Snapshot, error) {
 	if err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package tuning
 
 import (
 	"crypto/sha256"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -68,16 +69,13 @@ func Search(dir string, f Fingerprint) (found Found, _ error) {
 	}
 	for _, name := range append(names, others[:min(len(others), maxFilesSearched)]...) {
 		path, named := filepath.Join(dir, name), strings.EqualFold(name, own)
-		var r *reader
 		text, err := readFile(path)
-		if err == nil {
-			r, err = newReader(text)
-		}
-		ours := named || err == nil && r.claimed.Mismatch(f) == ""
+		claimed := claimedFingerprint(text)
+		ours := named || claimed.Mismatch(f) == ""
 		var table *Table
-		if err == nil && (ours || r.claimed == Fingerprint{}) {
-			if table, err = r.table(); err == nil {
-				r.claimed = table.Fingerprint
+		if err == nil && (ours || claimed == Fingerprint{}) {
+			if table, err = decode(text); err == nil {
+				claimed = table.Fingerprint
 			}
 		}
 		switch {
@@ -85,8 +83,8 @@ func Search(dir string, f Fingerprint) (found Found, _ error) {
 			return found, fileError(path, err)
 		case err != nil:
 			found.Skipped = append(found.Skipped, fileError(path, err).Error())
-		case r.claimed.Mismatch(f) != "":
-			found.Skipped = append(found.Skipped, fileError(path, errors.New(r.claimed.Mismatch(f))).Error())
+		case claimed.Mismatch(f) != "":
+			found.Skipped = append(found.Skipped, fileError(path, errors.New(claimed.Mismatch(f))).Error())
 		default:
 			found.Table, found.Path = table, path
 			return found, nil
@@ -96,4 +94,17 @@ func Search(dir string, f Fingerprint) (found Found, _ error) {
 		found.Skipped = append(found.Skipped, fmt.Sprintf("folder %q: %d more files were not looked at", dir, len(others)-maxFilesSearched))
 	}
 	return found, nil
+}
+
+// claimedFingerprint returns as much as can be made out of the fingerprint of a file that may be damaged. That of a
+// newer format may mean something else, and is left out.
+func claimedFingerprint(text []byte) Fingerprint {
+	var head struct {
+		Version     float64
+		Fingerprint Fingerprint
+	}
+	if _ = json.Unmarshal(text, &head); head.Version > formatVersion {
+		return Fingerprint{}
+	}
+	return head.Fingerprint
 }

@@ -16,6 +16,9 @@ import (
 	"sync"
 	"unicode"
 
+	utf "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
 	"github.com/weft-gpu/weft/cftdev/include"
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
@@ -29,7 +32,6 @@ const (
 	maxEntries     = 4096 // files and folders in Headers
 	maxDefines     = 256
 	maxDefineBytes = 1024
-	byteOrderMark  = "\ufeff"
 )
 
 var (
@@ -48,16 +50,14 @@ type Source struct {
 
 // Unit checks the source and reads its headers. The result lacks only the defines that choose a transport.
 func (s Source) Unit() (kernelcache.Source, error) {
-	unit := kernelcache.Source{
-		Name: path.Base(cmp.Or(s.Name, "kernel.cu")), Text: strings.TrimPrefix(s.Text, byteOrderMark), Headers: []fs.FS{include.FS},
-	}
+	unit := kernelcache.Source{Name: path.Base(cmp.Or(s.Name, "kernel.cu")), Headers: []fs.FS{include.FS}}
 	// NVRTC takes a name that starts with "-" for an option.
 	if len(unit.Name) > maxNameBytes || unit.Name == "." || unit.Name[0] == '-' || !isPlainPath(unit.Name) {
 		return unit, fmt.Errorf("the name is %.80q: want a file name of up to %d bytes, with no leading -, quote, backslash or control character",
 			s.Name, maxNameBytes)
 	}
-	err := checkText(s.Text, MaxBytes)
-	if err == nil {
+	var err error
+	if unit.Text, err = decodeText(s.Text, MaxBytes); err == nil {
 		unit.Defines, err = s.defines()
 	}
 	if err == nil && s.Headers != nil {
@@ -73,14 +73,15 @@ func isPlainPath(name string) bool {
 	return fs.ValidPath(name) && !strings.ContainsFunc(name, func(r rune) bool { return r == '"' || r == '\\' || unicode.IsControl(r) })
 }
 
-func checkText(text string, room int) error {
-	if len(text) > room {
-		return errTooLong
+func decodeText(raw string, room int) (string, error) {
+	if len(raw) > room {
+		return "", errTooLong
 	}
+	text, _, err := transform.String(utf.BOMOverride(transform.Nop), raw)
 	if before, _, found := strings.Cut(text, "\x00"); found {
-		return fmt.Errorf("line %d has a NUL byte: want UTF-8 text", 1+strings.Count(before, "\n"))
+		return "", fmt.Errorf("line %d has a NUL byte: want UTF-8 text", 1+strings.Count(before, "\n"))
 	}
-	return nil
+	return text, err
 }
 
 func (s Source) defines() ([]string, error) {
@@ -138,7 +139,7 @@ func readHeaders(headers fs.FS, room int) (files []nvrtc.File, err error) {
 			return fmt.Errorf("%.200q: %w", name, err)
 		}
 		room -= len(text)
-		files = append(files, nvrtc.File{Name: name, Text: strings.TrimPrefix(text, byteOrderMark)})
+		files = append(files, nvrtc.File{Name: name, Text: text})
 		return nil
 	})
 	if err != nil {
@@ -155,7 +156,7 @@ func readHeader(headers fs.FS, name string, room int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return text, checkText(text, room)
+	return decodeText(text, room)
 }
 
 // ReadFile reads a regular file, or one byte more than limit of it.
