@@ -13,7 +13,7 @@ type chooser struct {
 	devices []Device
 	// faulty marks the devices whose GPU is degraded, whichever peers it has.
 	faulty []bool
-	// qualities has that of the worse direction between each two.
+	// qualities holds, for each pair of devices, the quality of the link in its worse direction.
 	qualities [][]float64
 }
 
@@ -35,7 +35,7 @@ func (s *Snapshot) newChooser() *chooser {
 	return c
 }
 
-// merit describes a set of devices.
+// merit is what sets of devices are compared by.
 type merit struct {
 	worst, total float64
 	faulty       int
@@ -47,7 +47,7 @@ func (m merit) with(other merit) merit {
 	return merit{min(m.worst, other.worst), m.total + other.total, m.faulty + other.faulty, m.local + other.local}
 }
 
-// beats puts the worst link first, since a collective runs at its rate, unless faults are to be refused.
+// beats compares the worst links first, since a collective runs at their rate. If faults are refused, they count first.
 func (m merit) beats(other merit, policy Policy) bool {
 	const rounding = 1e-6 // of sums taken in different orders
 	health := cmp.Compare(other.faulty, m.faulty)
@@ -77,7 +77,7 @@ func (c *chooser) choose(n int, policy Policy) (chosen []int) {
 
 func (c *chooser) grow(next, n int, policy Policy) (set []int, total merit) {
 	total = merit{worst: math.Inf(1)}
-	// gains has what each device would bring to the set.
+	// gains holds the merit that each device would add to the set.
 	gains, taken := make([]merit, len(c.devices)), make([]bool, len(c.devices))
 	for d := range gains {
 		if gains[d] = total; c.faulty[d] {

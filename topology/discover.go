@@ -104,7 +104,7 @@ func bareUUID(id string) string {
 	return id
 }
 
-// has guards the newer calls: calling one that the driver lacks would end the process.
+// has reports whether NVML has a function. Calling one that the driver lacks would end the process.
 func has(lib nvml.Interface, symbol string) bool {
 	return lib.Extensions().LookupSymbol(symbol) == nil
 }

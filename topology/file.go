@@ -17,7 +17,7 @@ const (
 	maxFileBytes  = 8 << 20
 )
 
-// jsonStart leaves out a wiki's {code}, which may come before a matrix.
+// jsonStart matches the start of a JSON object, but not a wiki's {code} tag, which may come before a matrix.
 var jsonStart = regexp.MustCompile(`^\s*\{\s*(?:["}]|$)`)
 
 type file struct {

@@ -163,7 +163,7 @@ func (r *review) nvlinkCount(gpu int) {
 		text = linkNames(down) + " down: " + text
 	}
 	switched := r.GPUs[best].Fabric != nil || r.GPUs[best].SwitchLinks() > 0
-	// Pasted text names no model. GPUs that NVLink joins are of one.
+	// Pasted text names no model, so GPUs that NVLink joins are assumed to be of the same one.
 	alike := r.GPUs[gpu].Name != "" || r.Pairs[gpu][best].Path.NVLinks() > 0
 	switch fewer := own < r.up[best]; {
 	case r.GPUs[gpu].MIG: // That mode can turn its links off.
@@ -206,7 +206,7 @@ func (r *review) pcie(gpu int) {
 	for at := len(hops) - 1; at >= 0; at -= 2 {
 		device, own := hops[at], at == len(hops)-1
 		port := Hop{}
-		// The ends of a real link agree. A hypervisor's ports report anything.
+		// Both ends of a real link report the same values. A hypervisor's ports may report anything.
 		if at > 0 && device.Width != nil && hops[at-1].Width != nil && *hops[at-1].Width == *device.Width {
 			port = hops[at-1]
 		}

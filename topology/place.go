@@ -103,7 +103,7 @@ func (s *Snapshot) place(ranks int, policy Policy) (*Placement, error) {
 	return p, err
 }
 
-// degraded returns the faults of some GPUs, and of the links between them. A lost GPU matters only if it is missed.
+// degraded returns the faults of some GPUs, and of the links between them. A lost GPU counts only if ranks have to share.
 func (s *Snapshot) degraded(gpus []int, tooFew bool) (faults []Finding) {
 	for _, f := range s.Findings(gpus...) {
 		if f.Severity == Degraded && (f.GPU != NoGPU || tooFew) {

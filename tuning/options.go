@@ -6,11 +6,10 @@ import (
 	"time"
 )
 
-// The limits of Options.
-const (
-	MaxSizes = 256
-	MaxBytes = 1 << 36
-)
+// MaxBytes is the largest size that can be tuned.
+const MaxBytes = 1 << 36
+
+const maxSizes = 256
 
 // DefaultPrune leaves room for the cost model's errors.
 const DefaultPrune = 2
@@ -19,7 +18,7 @@ const DefaultPrune = 2
 type Options struct {
 	// Cases are tuned in this order. The default is all of [Cases].
 	Cases []Case
-	// Sizes rise, and are each from 1 to MaxBytes. The default is collectives.Comm.TuningSizes.
+	// Sizes has up to 256 rising sizes, each from 1 to MaxBytes. The default is collectives.Comm.TuningSizes.
 	Sizes []int64
 	// Prune leaves out what the cost model predicts to take more than so many times as long as its best.
 	// It is at least 1, and 0 means DefaultPrune. Infinity times everything, and varies more of the plans.
@@ -60,8 +59,8 @@ func (o Options) Check() error {
 		}
 	}
 	switch {
-	case len(o.Sizes) > MaxSizes:
-		return fmt.Errorf("%d Sizes: want at most %d", len(o.Sizes), MaxSizes)
+	case len(o.Sizes) > maxSizes:
+		return fmt.Errorf("%d Sizes: want at most %d", len(o.Sizes), maxSizes)
 	case o.Prune != 0 && !(o.Prune >= 1):
 		return fmt.Errorf("option Prune is %v: want 1 or more", o.Prune)
 	case o.Budget < 0:

@@ -35,7 +35,7 @@ type shard struct {
 	x, normed, hidden, active, partial, logits cftdev.Buffer
 }
 
-// graphFor returns the smallest graph that holds that many rows. It has 1<<graph of them.
+// graphFor returns the index of the smallest graph that holds so many rows. Graph i holds 1<<i rows.
 func graphFor(rows int) int { return bits.Len(uint(rows - 1)) }
 
 func newEngine(ctx context.Context, comms []*collectives.Comm, model *lm.Checkpoint, maxRows int) (*engine, error) {

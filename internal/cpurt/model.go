@@ -123,7 +123,7 @@ func (m *Model) FailedTransfers() int {
 	return int(C.weft_cpu_model_failed_transfers(m.handle))
 }
 
-// Check is one rank's place under a model.
+// Check names the model, and the rank in it, under which a kernel runs.
 type Check struct {
 	Model *Model
 	Rank  int

@@ -21,8 +21,8 @@ type Owner interface {
 // dependencies guards every tracking's plain fields. Events tie the ranks of several devices together.
 var dependencies sync.Mutex
 
-// tracking is an Order's knowledge of the other ranks' launches that its own follow. The device header's
-// RankState says how kernels use it.
+// tracking records which launches of other ranks an Order's launches follow, so that a failure can spread to them. The
+// device header's RankState says how kernels use it.
 type tracking struct {
 	// owner is nil until Serve, and nothing is tracked without one.
 	owner Owner
@@ -37,7 +37,7 @@ type tracking struct {
 	// retiredBefore is how many launches of retired ranks the device had seen before this rank was made.
 	retiredBefore uint64
 
-	// seen is how much of which history the rank has followed. The history's lock does not guard it.
+	// seen is the history, and the version of it, that the rank last read. The history's lock does not guard it.
 	seen struct {
 		sync.Mutex
 		history *history
@@ -45,7 +45,7 @@ type tracking struct {
 	}
 
 	page pinnedWords[rankPage]
-	// failedLaunch stands for the page's word once that is gone.
+	// failedLaunch keeps the value of the pinned page's word after the page is released.
 	failedLaunch uint64
 	predecessors map[*Order]*dependency
 	followers    map[*Order]struct{}
@@ -105,7 +105,8 @@ func (o *Order) latest(launch uint64) point {
 	return point{rank: o, launch: launch}
 }
 
-// before comes before a launch on s, and returns what is due after it. It fails if the launch would follow a failed call.
+// before prepares a launch on s, and returns the history and the capture, if any, in which to record it. It fails if the
+// launch would follow a failed call.
 func (o *Order) before(s *Stream, captured bool) (h *history, c *capture, err error) {
 	if h, c, err = s.historyOf(captured); err != nil || c != nil {
 		return h, c, err
@@ -134,7 +135,7 @@ func (o *Order) after(h *history, c *capture) error {
 	return h.merge(o.latest(o.launches.Add(1)))
 }
 
-// Refuse notes that the rank, which has failed, queued nothing for a call on s. What follows there fails too.
+// Refuse records that a call on s queued nothing because the rank has failed. Later calls on s then fail too.
 func (o *Order) Refuse(s *Stream) {
 	if o.owner == nil || s.Check(o.device) != nil {
 		return
@@ -199,7 +200,7 @@ func (o *Order) depend(points []point) (failed bool, err error) {
 		if on.launch = max(on.launch, p.launch); on.entry.at != nil {
 			on.entry.at.latest.Store(on.launch)
 		}
-		// A kernel that fails after this look raises the count after the store above.
+		// If a kernel fails after this check, it raises the failure count after the store above, so the next kernel sees it.
 		if p.rank.failedBy(on.launch) {
 			o.unwatched.Store(true)
 			failed = true

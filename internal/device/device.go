@@ -274,7 +274,7 @@ func (d *Device) drain() (err error) {
 	}
 	epoch := d.idle.epoch.Add(1)
 	waitUntil(func() bool { return d.idleEpoch() >= epoch })
-	// Unloading comes before any memory goes, as it also outwaits replays of graphs that the caller captured.
+	// Kernels are unloaded before any memory is freed, since unloading also waits for replays of the caller's own graphs.
 	return errors.Join(err, d.backend.Unload())
 }
 

@@ -89,7 +89,7 @@ func (h *history) insert(points []point) {
 	}
 }
 
-// share makes the device's history stand for h.
+// share replaces h with the device's history, for a stream that other CUDA code can now reach.
 func (h *history) share(d *Device) error {
 	h.mu.Lock()
 	d.foreign.mu.Lock()

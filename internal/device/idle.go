@@ -10,8 +10,8 @@ import (
 	"github.com/weft-gpu/weft/internal/device/backend"
 )
 
-// idleList holds what must wait for queued work. Each WhenIdle call starts an epoch. Polling puts a mark on
-// every busy stream, and an epoch is over when every stream has passed a mark made during or after it.
+// idleList holds the callbacks that wait for queued work to end. Each WhenIdle call starts an epoch. Polling records an
+// event, a mark, on every busy stream. An epoch is over when every stream has passed a mark made during or after it.
 type idleList struct {
 	epoch atomic.Uint64
 	count atomic.Int64 // of waiters, those being looked at included
@@ -60,7 +60,7 @@ func (d *Device) WhenIdle(extra func() bool, fn func()) {
 	}
 }
 
-// poll runs the waiters whose time has come. The caller has entered the device and holds no lock.
+// poll runs the callbacks whose epochs are over. The caller has entered the device and holds no lock.
 func (d *Device) poll() {
 	l := &d.idle
 	if l.count.Load() == 0 {

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// pauseTurn is how long a pause keeps new work out at a time. Queued kernels may be waiting for that work.
+// pauseTurn is the longest that a pause blocks new work at a stretch, since queued kernels may be waiting for that work.
 const pauseTurn = 50 * time.Millisecond
 
 // whilePaused calls do at a moment when the device's streams have no work and take none. do may not take d.mu.

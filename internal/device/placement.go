@@ -49,7 +49,7 @@ func (t *team) allocate(ctx context.Context, topic string, r request, refusal er
 	if err != nil {
 		return nil, err
 	}
-	// Memory goes back with the last mapping of it, so no rank asks for more until all have unmapped.
+	// Memory is freed only with its last mapping, so no rank allocates more until all ranks have unmapped theirs.
 	emptied, err := t.retire(reports)
 	if emptied || slices.ContainsFunc(reports, func(r report) bool { return len(r.Dropped) > 0 }) {
 		if err := agree.On(ctx, t.group, topic+": unmapping", err); err != nil {
@@ -69,8 +69,8 @@ func (t *team) allocate(ctx context.Context, topic string, r request, refusal er
 	return p.allocation, nil
 }
 
-// rehearse shares an arena and drops it again, since a system may claim a kind of handle, endpoints or
-// multicast and then refuse them. The team is not in use yet.
+// rehearse shares a trial arena and frees it, since a system may claim to support a kind of handle, endpoints or multicast
+// and then refuse them. The team is not in use yet.
 func (t *team) rehearse(ctx context.Context, topic string) error {
 	p := &placement{team: t, request: request{bytes: t.granularity, alone: true}}
 	defer p.undo()
@@ -86,7 +86,7 @@ func (p *placement) run(ctx context.Context, topic string) error {
 		})
 		return own, err
 	}
-	// Which stages follow is known once the first has run.
+	// The first stage decides which others are needed.
 	return runStages(ctx, p.group, topic, func(yield func(backend.Stage) bool) {
 		for more := yield(first); more && len(p.stages) > 0; p.stages = p.stages[1:] {
 			more = yield(p.stages[0])
@@ -94,7 +94,7 @@ func (p *placement) run(ctx context.Context, topic string) error {
 	})
 }
 
-// locked makes a stage safe beside Free and Close.
+// locked wraps a stage so that it cannot run at the same time as Free or Close.
 func (p *placement) locked(stage backend.Stage) backend.Stage {
 	return func(from []backend.Handles) (backend.Handles, error) {
 		p.mu.Lock()

@@ -53,7 +53,7 @@ type arena struct {
 	offset   int64 // in the endpoints
 	inView   *backend.Range
 	settled  atomic.Bool // the devices have taken work since it was bound
-	// In a team, how many blocks some rank holds, and whether the memory has gone while the range is still taken.
+	// These serve a team: how many blocks any rank still holds, and whether the memory is freed while the range stays taken.
 	claimed int
 	dropped bool
 }
@@ -281,7 +281,7 @@ func (a *allocation) release() {
 	p.letGo(a.block, a.rank)
 }
 
-// letGo ends one rank's hold on a block.
+// letGo records that one rank has stopped using a block.
 func (p *pool) letGo(b *block, rank int) {
 	if b.holders--; b.holders > 0 {
 		return

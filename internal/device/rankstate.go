@@ -34,7 +34,7 @@ type entry struct{ next, watched, latest atomic.Uint64 }
 // devicePage is the pinned words that a device's ranks share.
 type devicePage struct {
 	retiredLaunches atomic.Uint64
-	// An entry that watches one of these never fires, or always does.
+	// These words never change. A list entry that watches one never reports a failure, or always does.
 	zero, one atomic.Uint64
 }
 

@@ -47,7 +47,7 @@ func (d *Device) WrapStream(handle StreamHandle) (*Stream, error) {
 	defer d.leave()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	// The driver may give an own stream the handle of a foreign one that is gone.
+	// The driver may reuse the handle of a destroyed foreign stream for one of Weft's own.
 	s, own := d.wrapped[handle], d.exposed[handle]
 	if own != nil && (s == nil || s.queue != own) {
 		s = &Stream{queue: own, alias: true}
@@ -104,7 +104,7 @@ func (s *Stream) lockFor(o *Order) (*queue, error) {
 	return q, err
 }
 
-// lockToLook is lock for a caller that queues nothing.
+// lockToLook is lock for a caller that only reads the stream's state, and queues nothing.
 func (s *Stream) lockToLook() (*queue, error) {
 	d := s.Device()
 	if err := s.Check(d); err != nil {

@@ -24,7 +24,7 @@ type team struct {
 	shared backend.SharedView
 	group  peers.Group
 	rank   int
-	// topic is that of the heap's posts: a block's number when a rank lets go of it, and nothing when it closes.
+	// topic is where the heap posts to its peers: a block's number when this rank frees it, and an empty message on close.
 	topic string
 
 	// The pool's lock guards these.
@@ -74,7 +74,7 @@ func (t *team) release(b *block) {
 	}
 }
 
-// hear ignores a block that is not in the layout, since a report may have overtaken the post.
+// hear handles a peer's post. It ignores a block that is not in the layout, since a report may have overtaken the post.
 func (t *team) hear(rank int, number uint32) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -84,7 +84,7 @@ func (t *team) hear(rank int, number uint32) {
 	}
 }
 
-// forget ends every hold of other ranks.
+// forget treats every block as freed by the given ranks, which have left.
 func (t *team) forget(ranks ...int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -116,8 +116,8 @@ func (t *team) sweep(arenas ...*arena) {
 	}
 }
 
-// leave follows the pool's close. No kernel here reaches a peer any more, and peers that reach this rank's
-// memory by address have mappings of their own.
+// leave runs after the pool is closed. No kernel here reaches a peer any more, and peers that reach this rank's memory by
+// address have mappings of their own.
 func (t *team) leave() {
 	var others []int
 	for rank := range t.left {
@@ -160,8 +160,7 @@ func (t *team) end() {
 	t.sweep(t.arenas...)
 }
 
-// retire takes out of the layout the blocks that the reports show every rank to have let go of, and tells
-// whether an arena went with them.
+// retire removes from the layout the blocks that every rank has reported as freed, and says whether that removed an arena.
 func (t *team) retire(reports []report) (emptied bool, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

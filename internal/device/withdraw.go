@@ -13,14 +13,15 @@ import (
 var errWritable = errors.New("buffer may still be written by a rank that stalled in a failed call, " +
 	"and its memory could not be moved out of that rank's reach: free it, and use other memory")
 
-// refusal is memory of the caller's own that a stalled rank may write. Its address may come to hold other memory.
+// refusal is a range of the caller's own memory that Weft refuses to use, because a stalled rank may still write to it. The
+// address may later be given other memory.
 type refusal struct {
 	ptr      Ptr
 	bytes    int64
 	identity uint64
 }
 
-// exposure is an Order's knowledge of what its peers may write.
+// exposure records which of a rank's memory its peers may write to.
 type exposure struct {
 	// anywhere is set once they may run kernels of the user's, and failed once the rank has failed.
 	anywhere, failed atomic.Bool
@@ -49,7 +50,7 @@ func (o *Order) ExposeAll() { o.anywhere.Store(true) }
 // NoteFailure says that the rank has failed, whether or not a launch did.
 func (o *Order) NoteFailure() { o.failed.Store(true) }
 
-// disown follows the end of this rank's work on an allocation. The caller's own memory outlives that.
+// disown runs when this rank's work on an allocation has ended. Memory that the caller registered lives on after that.
 func (a *allocation) disown() {
 	if o := a.owner.Load(); o != nil && (!a.borrowed || !o.failed.Load() && !o.HasFailedLaunch()) {
 		o.mu.Lock()

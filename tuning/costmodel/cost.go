@@ -50,8 +50,8 @@ type Profile struct {
 	// Specialised and Direct are for the packet and bulk kernels that do not read their plan, and the others for
 	// the interpreters.
 	Specialised, Direct, Packet, Counted, Bulk Costs
-	// Header is what each rank adds to every call.
-	Header float64
+	// PerRank is the latency that each rank adds to every call.
+	PerRank float64
 	// A general kernel's steps each take GeneralStep longer, and its CTAs are General times as slow.
 	GeneralStep, General float64
 	// A device's cache holds CacheBytes of buffers, or MailCacheBytes of mailboxes.
@@ -84,7 +84,7 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	}
 	rounds, steps, sharing := float64(l.Rounds), float64(w.Steps), float64(l.Sharing)
 	passes := rounds + w.Fill
-	latency := c.Launch + float64(w.Ranks)*p.Header + float64(w.Exchanges)*c.Exchange +
+	latency := c.Launch + float64(w.Ranks)*p.PerRank + float64(w.Exchanges)*c.Exchange +
 		rounds*(steps*(c.Step+c.Crowding*float64(l.CTAs)*sharing)+float64(w.Signals)*c.Signal)
 
 	flagged := float64(l.SlotBytes) / float64(l.PieceBytes)
@@ -97,7 +97,7 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	share := slice * sharing / float64(w.Ranks)
 	buffers, mail := share*float64(w.All.Buffers), share*polled*float64(w.All.Mailboxes)
 	mailRoom := float64(l.Sets*l.CTAs*l.SlotBytes) * float64(w.Slots) * sharing / float64(w.Ranks)
-	// Mailboxes come round again in the next round or two, and buffers only in the next call.
+	// Mailboxes are reused within a round or two, but buffers only in the next call.
 	room := mailRoom + float64(l.BufferBytes)*sharing
 	missed := buffers*misses(room, p.CacheBytes) +
 		share*flagged*float64(w.All.Mailboxes)*misses(mailRoom+(room-mailRoom)*float64(l.Sets)/max(rounds, float64(l.Sets)), p.MailCacheBytes)

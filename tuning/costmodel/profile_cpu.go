@@ -14,6 +14,6 @@ var cpuProfile = Profile{
 		CTARate: 44.6, CacheRate: 42, MemoryRate: 28.7, Polling: 0.226},
 	Bulk: Costs{Launch: 0.145, Exchange: 0.551, Step: 0.0216, Signal: 0.0952, Crowding: 0.206,
 		CTARate: 71.9, CacheRate: 50, MemoryRate: 22, Polling: 0.347},
-	Header: 3.7, GeneralStep: 0.5, General: 1.5, CacheBytes: 174000, MailCacheBytes: 5.91e+07, Counts: true, Host: true,
+	PerRank: 3.7, GeneralStep: 0.5, General: 1.5, CacheBytes: 174000, MailCacheBytes: 5.91e+07, Counts: true, Host: true,
 	Margin: Margins{0, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05},
 }

@@ -14,6 +14,6 @@ var sharedProfile = Profile{
 		CTARate: 80.5, CacheRate: 5130, MemoryRate: 3150, Polling: 0.0211},
 	Bulk: Costs{Launch: 1.36, Exchange: 1.52, Step: 1.48, Signal: 0.0854, Crowding: 0.000962,
 		CTARate: 70, CacheRate: 5360, MemoryRate: 2800, Polling: 0.00202},
-	Header: 0.226, GeneralStep: 0.674, General: 4.83, CacheBytes: 2.88e+07, MailCacheBytes: 1.69e+08, Counts: false, Host: false,
+	PerRank: 0.226, GeneralStep: 0.674, General: 4.83, CacheBytes: 2.88e+07, MailCacheBytes: 1.69e+08, Counts: false, Host: false,
 	Margin: Margins{0, 0.22, 0.11, 0.18, 0.42, 0.19, 0.05},
 }

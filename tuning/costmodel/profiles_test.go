@@ -18,7 +18,7 @@ func TestEachMachineTakesTheNearestProfile(t *testing.T) {
 
 func TestEveryProfilesFiguresAreInRange(t *testing.T) {
 	for _, p := range costmodel.Profiles() {
-		figures := append(p.Margin[:], p.Header, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.LinkRate, p.SwitchRate)
+		figures := append(p.Margin[:], p.PerRank, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.LinkRate, p.SwitchRate)
 		for _, c := range []costmodel.Costs{p.Specialised, p.Direct, p.Packet, p.Counted, p.Bulk} {
 			figures = append(figures, c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.Round, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
 		}

@@ -62,8 +62,8 @@ func (p *point) time(c tuning.Choice) float64 {
 	return slices.Sorted(slices.Values(timings))[(len(timings)-1)/2]
 }
 
-// hopefulTime is the lower quartile of a preferred choice, so the noisier the timings, the more it takes to
-// unseat one. Of the others it is the median.
+// hopefulTime is the lower quartile of a preferred choice's timings, and the median of any other's. So the noisier the
+// timings, the larger the gain that is needed to replace a preferred choice.
 func (p *point) hopefulTime(c tuning.Choice) float64 {
 	if timings := p.timings[c]; len(timings) > 0 && slices.Contains(p.preferred, c) {
 		return slices.Sorted(slices.Values(timings))[(len(timings)-1)/4]
@@ -91,7 +91,7 @@ func (p *point) contenders() []tuning.Choice {
 	return append(near[:min(len(near), 2)], p.pick, p.steady)
 }
 
-// measure takes turns among the choices until each has so many timings, so that drift falls on all alike.
+// measure times the choices in turn until each has so many timings, so that drift affects all alike.
 func (p *point) measure(ctx context.Context, choices []tuning.Choice, repeats int) error {
 	for repeat := range repeats {
 		for _, c := range choices {
@@ -131,7 +131,7 @@ func (p *point) measureOnce(ctx context.Context, c tuning.Choice) error {
 	return nil
 }
 
-// heat times new choices, and times again those that one bad timing may have hidden.
+// heat is the first round of timing. It times new choices, and repeats those that one slow timing may have ruled out.
 func (p *point) heat(ctx context.Context, choices []tuning.Choice) error {
 	if err := p.measure(ctx, choices, 1); err != nil {
 		return err
@@ -208,7 +208,7 @@ func (p *point) decide(ctx context.Context, more []tuning.Choice) error {
 	if err := p.heat(ctx, slices.Concat(p.preferred, more)); err != nil {
 		return err
 	}
-	// A finalist can fall back and let another in, which must then be timed as well.
+	// More timings can drop a finalist and admit another choice, which must then be timed as well.
 	for {
 		finalists := p.ranked(finalistMargin)
 		if len(finalists) == 0 {

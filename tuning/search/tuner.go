@@ -27,8 +27,8 @@ type Subject struct {
 	// the first, and returns an error that matches ErrWrongResult if that is wrong. Trials of one case and
 	// size come together.
 	Measure func(ctx context.Context, t tuning.Trial) (float64, error)
-	// Anyone is set if several processes search in step, and Measure then gives them all the same. It returns
-	// whether any of them passed true. They ask it before they stop, so no clock or context of one parts them.
+	// Anyone is set if several processes search together, in which case Measure returns the same time to all. It reports
+	// whether any process passed true. They call it before they stop, so that all stop at the same timing.
 	Anyone func(ctx context.Context, own bool) (bool, error)
 }
 
@@ -70,7 +70,7 @@ func newTuner(s Subject, o tuning.Options) (*tuner, error) {
 	return t, err
 }
 
-// reasonToStop returns nil in every process or in none, and errBudget in every process or in none.
+// reasonToStop says why the search must end, or returns nil. All processes agree on whether it must, and on errBudget.
 func (t *tuner) reasonToStop(ctx context.Context) error {
 	anyone := t.Anyone
 	if anyone == nil {
@@ -175,7 +175,7 @@ func between(low, high int64) int64 {
 	return int64(math.Sqrt(float64(low)*float64(high))) &^ 127
 }
 
-// extend gives a point's choices to the sizes from a given one.
+// extend makes a point's choices apply from a given size upwards.
 func extend(e *tuning.Entry, from int64, p *point) {
 	r := tuning.Range{FromBytes: from, Choice: p.pick}
 	if p.steady != p.pick {

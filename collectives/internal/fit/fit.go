@@ -13,7 +13,7 @@ import (
 )
 
 func parameters(p *costmodel.Profile) []*float64 {
-	all := []*float64{&p.Header, &p.GeneralStep, &p.General, &p.CacheBytes, &p.MailCacheBytes}
+	all := []*float64{&p.PerRank, &p.GeneralStep, &p.General, &p.CacheBytes, &p.MailCacheBytes}
 	for _, c := range []*costmodel.Costs{&p.Specialised, &p.Direct, &p.Packet, &p.Counted, &p.Bulk} {
 		all = append(all, &c.Launch, &c.Exchange, &c.Step, &c.Signal, &c.Crowding, &c.CTARate, &c.CacheRate, &c.MemoryRate, &c.Polling)
 	}

@@ -50,7 +50,7 @@ func startingProfile(name string) costmodel.Profile {
 	costs := costmodel.Costs{Launch: 2, Exchange: 1, Step: 0.5, Signal: 0.05, Crowding: 0.005, CTARate: 60, CacheRate: 5000, MemoryRate: 2800, Polling: 0.02}
 	p := costmodel.Profile{
 		Name: name, Basis: "fitted to Weft's timings with 2, 4 and 8 ranks sharing one H100", Ranks: 8,
-		Header: 0.1, GeneralStep: 0.5, General: 1.5, CacheBytes: 30e6, MailCacheBytes: 30e6,
+		PerRank: 0.1, GeneralStep: 0.5, General: 1.5, CacheBytes: 30e6, MailCacheBytes: 30e6,
 	}
 	if name == "cpu" {
 		costs = costmodel.Costs{Launch: 20, Exchange: 10, Step: 5, Signal: 1, Crowding: 2, CTARate: 5, CacheRate: 10, MemoryRate: 10, Polling: 0.02}
@@ -71,7 +71,7 @@ func source(p *costmodel.Profile) ([]byte, error) {
 			c.Launch, c.Exchange, c.Step, c.Signal, c.Crowding, c.CTARate, c.CacheRate, c.MemoryRate, c.Polling)
 	}
 	margins := strings.ReplaceAll(strings.Trim(fmt.Sprint(p.Margin), "[]"), " ", ", ")
-	fmt.Fprintf(&b, "Header: %v, GeneralStep: %v, General: %v, CacheBytes: %v, MailCacheBytes: %v, Counts: %v, Host: %v,\nMargin: Margins{%s},\n}\n",
-		p.Header, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.Counts, p.Host, margins)
+	fmt.Fprintf(&b, "PerRank: %v, GeneralStep: %v, General: %v, CacheBytes: %v, MailCacheBytes: %v, Counts: %v, Host: %v,\nMargin: Margins{%s},\n}\n",
+		p.PerRank, p.GeneralStep, p.General, p.CacheBytes, p.MailCacheBytes, p.Counts, p.Host, margins)
 	return format.Source(b.Bytes())
 }

@@ -18,9 +18,9 @@ var errFenced = errors.New("another process is saving too")
 // Save replaces the file by a rename, so that a crash leaves the old one or the new one. If the file holds a later
 // step of the model, it stays, and Save returns nil.
 //
-// A rank that was dropped may wake at any point in here, and a lock that it held would block the survivors. So each
-// writer makes its draft, removes all others, looks at the file, and only then renames. Any writer that replaces the
-// file after that look has removed this one's draft first, so the rename fails and this one starts again.
+// A rank that was dropped may resume at any point in here, and a lock that it held would block the survivors. So each
+// writer makes its draft, removes all other drafts, checks the file's step, and only then renames. Any writer that replaces
+// the file after that check has removed this one's draft first, so the rename fails and this one starts again.
 func (c *Checkpoint) Save(path string) error {
 	data, err := c.encode()
 	if err == nil {

@@ -86,7 +86,7 @@ func newRank(ctx context.Context, comm *collectives.Comm, job *Job, s lm.Shape) 
 	return r, nil
 }
 
-// close leaves the reservation to the communicator.
+// close does not release the reservation, which the communicator does when it closes.
 func (r *rank) close() error { return errors.Join(r.side.Close(), r.event.Close(), r.Close()) }
 
 // train takes one step, and returns the global batch's mean loss before it.

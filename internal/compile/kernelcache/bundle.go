@@ -31,7 +31,7 @@ type bundled struct {
 	Cubin                  []byte
 }
 
-// bundleKey covers all that decides a cubin but the compiler, and the name, which only errors use.
+// bundleKey hashes the inputs of a cubin, except for the compiler and the source's name, which only errors use.
 func bundleKey(program nvrtc.Program) key {
 	program.Source.Name = ""
 	return keyOf("bundle", program)

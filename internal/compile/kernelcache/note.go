@@ -7,7 +7,8 @@ import (
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
 )
 
-// Note is a mark in the cache that something held for a kernel as the default NVRTC builds it. Without NVRTC there is none.
+// Note is a cache entry which records that some fact held for a kernel, as the default NVRTC builds it. Without NVRTC there
+// are no notes.
 type Note struct {
 	cache store
 	key   key

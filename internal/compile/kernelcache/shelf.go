@@ -102,7 +102,7 @@ func (s shelf) targets() (targets []string) {
 	return slices.Compact(targets)
 }
 
-// whyNot explains a kernel that find did not find.
+// whyNot says why no bundle in use has a kernel.
 func (s shelf) whyNot(name, target string) string {
 	switch {
 	case len(s) == 0:

@@ -2,8 +2,8 @@ package kernelcache
 
 import "sync"
 
-// unstored keeps, by path, what the cache could not. So with a read-only home each process compiles a kernel once,
-// and not once for every GPU.
+// unstored holds in memory, by path, the entries that could not be written. With a read-only home, a process then compiles
+// a kernel once, and not once for every GPU.
 var unstored = memory{cubins: map[string][]byte{}}
 
 type memory struct {

@@ -24,7 +24,7 @@ func (env environment) show(names ...string) string {
 	return strings.ReplaceAll(strings.Join(words, " "), `"`, "'") // Logs would escape double quotes.
 }
 
-// noIdentity is for weft run, whose token is its own.
+// noIdentity serves weft run, whose jobs are already told apart by their random tokens.
 func noIdentity(environment) string { return "" }
 
 // slurmJob tells apart two submissions of a script that sets the ranks' variables itself. Outside a step, ranks on other
@@ -36,8 +36,8 @@ func slurmJob(env environment) string {
 	return env.show("SLURM_JOB_ID")
 }
 
-// torchIdentity has more if one agent started all ranks. Each of several counts its own restarts, and has its
-// own spelling of the master's name.
+// torchIdentity includes the restart count and the master's name only if one agent started all ranks, since several agents
+// may disagree on them.
 func torchIdentity(env environment) string {
 	identity := strings.TrimSpace(env.show("MASTER_PORT", "TORCHELASTIC_RUN_ID") + " " + slurmJob(env))
 	if env("TORCHELASTIC_RUN_ID") != "" && env("LOCAL_WORLD_SIZE") == env("WORLD_SIZE") {

@@ -36,7 +36,7 @@ type Job struct {
 	Origin                string   // the variables that give the rank and the size, for people
 }
 
-// Rendezvous returns the process's way into the job.
+// Rendezvous returns the configuration with which this process joins the job.
 func (j Job) Rendezvous() rendezvous.Config {
 	return rendezvous.Config{
 		Rank: j.Rank, Size: j.Size, Address: j.Address, Fallbacks: j.Fallbacks, Token: j.Token, Identity: j.Identity, Origin: j.Origin,

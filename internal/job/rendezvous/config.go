@@ -27,7 +27,7 @@ const (
 // Setting is something that all ranks must agree on.
 type Setting struct{ Name, Value string }
 
-// Config is one rank's way into a job.
+// Config tells one rank how to find and join its job.
 type Config struct {
 	Rank, Size int
 	// Address is where rank 0 listens: "host:port", or "@name" for an abstract Unix socket. Unused if AllGather is set.
@@ -36,7 +36,7 @@ type Config struct {
 	Fallbacks []string
 	// Identity tells apart jobs that share an address and a token. A rank joins only a rank 0 with the same.
 	Identity string
-	// Origin tells people why this process takes itself for that rank. It may be empty.
+	// Origin names, for messages, the variables that gave this process its rank. It may be empty.
 	Origin string
 	// Token may be empty only for a job on one host (an @name or loopback Address). Unused if AllGather is set.
 	Token string

@@ -42,8 +42,8 @@ func (j *joiner) connectAll(ctx context.Context, m *mesh, roster []offer) error 
 	c.credentials = credentials{
 		key: roster[0].Secret, sameUser: j.config.AllGather == nil && j.config.Token == "", bareUnix: true, tls: j.tls,
 	}
-	entrance := openDoor(c.credentials.to(j.own.Rank), len(roster), j.log, j.listeners()...)
-	defer entrance.close()
+	incoming := newAcceptor(c.credentials.to(j.own.Rank), len(roster), j.log, j.listeners()...)
+	defer incoming.close()
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	defer stop()
@@ -74,7 +74,7 @@ func (j *joiner) connectAll(ctx context.Context, m *mesh, roster []offer) error 
 			linger = time.After(deathLinger)
 		}
 		select {
-		case peer := <-entrance.arrivals:
+		case peer := <-incoming.arrivals:
 			c.admit(peer, inbound)
 		case <-m.linksChanged:
 		case err := <-c.refusals:

@@ -72,7 +72,7 @@ func (m *mesh) newGroup(id groupID, members []int) *Group {
 		}
 		g.rankOf[member], g.hosts = rank, append(g.hosts, lowest[host])
 	}
-	g.rank, g.agreement.ranks = g.rankOf[m.rank], make([]standing, len(members))
+	g.rank, g.agreement.ranks = g.rankOf[m.rank], make([]peerState, len(members))
 	switch {
 	case errors.Is(m.down, errClosed):
 		g.closed = errClosed

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	greeting         = "weft-rdv"
+	magic            = "weft-rdv"
 	nonceBytes       = 32
 	handshakeTimeout = 10 * time.Second
 	// maxUnprovenBytes is all that is read from a peer before it has proved itself.
@@ -51,7 +51,8 @@ type credentials struct {
 	tls      *tls.Config
 }
 
-// throwAwayTLS only encrypts. Who is at the other end follows from the proof, which covers the session's keys.
+// throwAwayTLS encrypts with a certificate that nobody checks. The peers authenticate each other afterwards, with an HMAC
+// that covers the TLS session's keys.
 func throwAwayTLS() (*tls.Config, error) {
 	public, private, err := ed25519.GenerateKey(rand.Reader)
 	if err != nil {
@@ -67,13 +68,13 @@ func throwAwayTLS() (*tls.Config, error) {
 	}, err
 }
 
-// rationedConn fails once its allowance has been read.
-type rationedConn struct {
+// limitedConn fails once its allowance has been read.
+type limitedConn struct {
 	net.Conn
 	allowance int
 }
 
-func (c *rationedConn) Read(p []byte) (int, error) {
+func (c *limitedConn) Read(p []byte) (int, error) {
 	if c.allowance == 0 {
 		return 0, errNotWeft
 	}
@@ -101,18 +102,18 @@ func (c credentials) handshake(socket net.Conn, dialing bool) (*channel, error) 
 			return &channel{socket, socket}, prove(socket, []byte(listener.String()))
 		}
 	}
-	rationed := &rationedConn{socket, maxUnprovenBytes}
-	session := secure(rationed, c.tls)
+	limited := &limitedConn{socket, maxUnprovenBytes}
+	session := secure(limited, c.tls)
 	if err := session.Handshake(); err != nil {
 		return nil, err
 	}
 	state := session.ConnectionState()
-	binding, err := state.ExportKeyingMaterial("EXPERIMENTAL "+greeting, nil, sha256.Size)
+	binding, err := state.ExportKeyingMaterial("EXPERIMENTAL "+magic, nil, sha256.Size)
 	if err != nil {
 		return nil, err
 	}
 	err = prove(session, binding)
-	rationed.allowance = math.MaxInt
+	limited.allowance = math.MaxInt
 	return &channel{session, socket}, err
 }
 
@@ -122,32 +123,32 @@ func (c credentials) proof(role byte, challenge, response, binding []byte) []byt
 	return mac.Sum(nil)
 }
 
-func freshHello() []byte {
+func freshGreeting() []byte {
 	nonce := make([]byte, nonceBytes)
 	_, _ = rand.Read(nonce) // never fails
-	return append([]byte(greeting), nonce...)
+	return append([]byte(magic), nonce...)
 }
 
-// readHello reads a greeting, a nonce and some more bytes.
-func readHello(r io.Reader, more int) (hello, rest []byte, err error) {
-	b := make([]byte, len(greeting)+nonceBytes+more)
+// readGreeting reads a greeting, which is the magic and a nonce, and then so many more bytes.
+func readGreeting(r io.Reader, more int) (greeting, rest []byte, err error) {
+	b := make([]byte, len(magic)+nonceBytes+more)
 	if _, err := io.ReadFull(r, b); err != nil {
 		return nil, nil, err
 	}
-	if string(b[:len(greeting)]) != greeting {
+	if string(b[:len(magic)]) != magic {
 		return nil, nil, errNotWeft
 	}
 	return b[:len(b)-more], b[len(b)-more:], nil
 }
 
-// proveAsListener goes second, so that a stranger who connects gets nothing to test guesses against.
-// It refuses with zeros.
+// proveAsListener checks the dialer's proof before it sends its own, so that a stranger gets nothing to test guesses of the
+// key against. It answers a wrong proof with zeros.
 func (c credentials) proveAsListener(peer io.ReadWriter, binding []byte) error {
-	challenge := freshHello()
+	challenge := freshGreeting()
 	if _, err := peer.Write(challenge); err != nil {
 		return err
 	}
-	response, proof, err := readHello(peer, sha256.Size)
+	response, proof, err := readGreeting(peer, sha256.Size)
 	if err != nil {
 		return err
 	}
@@ -160,11 +161,11 @@ func (c credentials) proveAsListener(peer io.ReadWriter, binding []byte) error {
 }
 
 func (c credentials) proveAsDialer(peer io.ReadWriter, binding []byte) error {
-	challenge, _, err := readHello(peer, 0)
+	challenge, _, err := readGreeting(peer, 0)
 	if err != nil {
 		return err
 	}
-	response := freshHello()
+	response := freshGreeting()
 	if _, err := peer.Write(slices.Concat(response, c.proof('D', challenge, response, binding))); err != nil {
 		return err
 	}
@@ -223,7 +224,7 @@ func (c *channel) introduce(ctx context.Context, own offer) error {
 	return err
 }
 
-// welcome answers introduce. If the peer has gone, the next read says so.
+// welcome acknowledges the offer that introduce sent. If the peer has gone, the next read reports that.
 func (c *channel) welcome() {
 	_ = writeNote(c, note{})
 	_ = c.socket.SetDeadline(time.Time{})

@@ -55,7 +55,7 @@ func TestStrangersNeitherJoinNorStallAJob(t *testing.T) {
 	_, err := credentials{key: "guess", tls: all[1].tls}.connect(t.Context(), at)
 	assert.ErrorIs(t, err, errTokenRefused)
 
-	oversized, err := all[1].lobbyCredentials().connect(t.Context(), at)
+	oversized, err := all[1].rootCredentials().connect(t.Context(), at)
 	require.NoError(t, err)
 	defer oversized.close()
 	_, _ = oversized.Write(frame{kind: kindNote, data: make([]byte, maxNoteBytes+1)}.head(0))
@@ -93,8 +93,8 @@ func TestAProofCannotBeReplayedOrReflected(t *testing.T) {
 	assert.ErrorIs(t, c.proveAsDialer(&scripted{Reader: &fromListener}, nil), errUnproven)
 
 	mirror := &scripted{}
-	mirror.Reader = io.MultiReader(bytes.NewReader(freshHello()), readerFunc(func(p []byte) (int, error) {
-		return copy(p, mirror.heard.Bytes()[len(greeting)+nonceBytes:]), nil
+	mirror.Reader = io.MultiReader(bytes.NewReader(freshGreeting()), readerFunc(func(p []byte) (int, error) {
+		return copy(p, mirror.heard.Bytes()[len(magic)+nonceBytes:]), nil
 	}))
 	assert.ErrorIs(t, c.proveAsDialer(mirror, nil), errUnproven)
 }
@@ -140,7 +140,7 @@ func TestWithNoTokenAnotherUserIsRefused(t *testing.T) {
 	}
 	j := joiners(t, 2, Config{Address: freshName()}, 1)[0]
 	startChild(t, asNobody, role{Size: 2, Address: j.config.Address})
-	_, err := j.lobbyCredentials().handshake(dialWhenUp(t, j.places[0]), true)
+	_, err := j.rootCredentials().handshake(dialWhenUp(t, j.places[0]), true)
 	assert.ErrorContains(t, err, "belongs to user 65534")
 	_, err = credentials{tls: j.tls}.connect(t.Context(), j.places[0])
 	assert.ErrorIs(t, explainEnd(err), errHungUp, "the listener checks too")
@@ -158,7 +158,7 @@ func FuzzWire(f *testing.F) {
 		f.Add(append(seed.head(0), seed.data...))
 	}
 	f.Add(bytes.Repeat([]byte{0xff}, 100))
-	f.Add(slices.Concat(freshHello(), make([]byte, 32)))
+	f.Add(slices.Concat(freshGreeting(), make([]byte, 32)))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		const limit = 1 << 12
 		if parsed, files, err := readFrame(bytes.NewReader(input), limit); err == nil {

@@ -161,7 +161,7 @@ func (g *Group) wake() {
 	}
 }
 
-// wait lets go of mesh.mu until something happens. It reports whether that was a tick.
+// wait releases mesh.mu until the group changes or the ticker fires, and reports whether it was the ticker.
 func (g *Group) wait(ctx context.Context, ticks <-chan time.Time) (ticked bool) {
 	if g.changed == nil {
 		g.changed = make(chan struct{})

@@ -19,7 +19,7 @@ type joiner struct {
 	tls    *tls.Config
 	own    offer
 
-	places       []endpoint // where the lobby may be
+	places       []endpoint // where the root may be
 	multiHost    bool
 	rankZeroHost string // as this rank reached it
 
@@ -86,20 +86,20 @@ func (j *joiner) join(ctx context.Context) (_ *Group, err error) {
 		return nil, err
 	}
 
-	m, root := newMesh(j.own.Rank, roster, j.log, j.config.Origin)
+	m, group := newMesh(j.own.Rank, roster, j.log, j.config.Origin)
 	if err = j.connectAll(ctx, m, roster); err == nil {
-		_, err = root.Exchange(ctx, joinTopic, peers.Message{})
+		_, err = group.Exchange(ctx, joinTopic, peers.Message{})
 	}
 	if err != nil {
 		// A peer that failed first knows better why.
 		if told := Told(err); told != nil {
 			err = told
 		}
-		root.close(note{Verdict: verdictOf(err)}.frame(kindBye))
+		group.close(note{Verdict: verdictOf(err)}.frame(kindBye))
 		return nil, err
 	}
 	j.log.Debug("joined", "rank", j.own.Rank, "size", j.own.Size)
-	return root, nil
+	return group, nil
 }
 
 func (j *joiner) remind(ctx context.Context, describe func() string) (stop func()) {

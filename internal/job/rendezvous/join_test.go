@@ -126,12 +126,12 @@ func TestMismatchesFailEveryRank(t *testing.T) {
 	}
 }
 
-// enterLobby leaves an offer with rank 0, and does no more.
-func enterLobby(t *testing.T, j *joiner) *channel {
-	lobby, err := j.findLobby(within(t, hung))
+// offerToRoot leaves an offer with rank 0, and does no more.
+func offerToRoot(t *testing.T, j *joiner) *channel {
+	root, err := j.findRoot(within(t, hung))
 	require.NoError(t, err)
-	t.Cleanup(lobby.close)
-	return lobby
+	t.Cleanup(root.close)
+	return root
 }
 
 func startJoin(ctx context.Context, j *joiner) <-chan error {
@@ -148,7 +148,7 @@ func TestALateRankHearsOfAMismatch(t *testing.T) {
 	all := joiners(t, 3, Config{Address: freshName()})
 	all[1].own.Version++
 	first := startJoin(within(t, hung), all[0])
-	enterLobby(t, all[1])
+	offerToRoot(t, all[1])
 	var mismatch *MismatchError
 	assert.ErrorAs(t, await(t, startJoin(within(t, hung), all[2])), &mismatch)
 	assert.ErrorAs(t, await(t, first), &mismatch)
@@ -169,9 +169,9 @@ func TestEveryRankNamesThoseThatNeverCame(t *testing.T) {
 		contexts := []context.Context{within(t, hung), within(t, hung)}
 		contexts[impatient] = short
 		first := startJoin(contexts[0], all[0])
-		lobby := enterLobby(t, all[1])
+		root := offerToRoot(t, all[1])
 		cancel()
-		_, err := all[1].awaitRoster(contexts[1], lobby)
+		_, err := all[1].awaitRoster(contexts[1], root)
 		assertAbsent(t, err, 2, 3)
 		assertAbsent(t, await(t, first), 2, 3)
 	}
@@ -200,12 +200,12 @@ func TestJoinSaysWhatStoodInTheWay(t *testing.T) {
 	})
 }
 
-func TestADeathInTheLobbyFailsTheOthers(t *testing.T) {
+func TestADeathWhileWaitingAtTheRootFailsTheOthers(t *testing.T) {
 	t.Parallel()
 	all := joiners(t, 4, Config{Address: freshName()})
 	first := startJoin(t.Context(), all[0])
-	waiting := enterLobby(t, all[1])
-	enterLobby(t, all[2]).close()
+	waiting := offerToRoot(t, all[1])
+	offerToRoot(t, all[2]).close()
 	_, err := all[1].awaitRoster(within(t, hung), waiting)
 	assertAbsent(t, err, 2)
 	assertAbsent(t, await(t, first), 2)

@@ -15,40 +15,40 @@ import (
 	"github.com/weft-gpu/weft/internal/job/peers"
 )
 
-// lastWordTimeout is how long a rank whose time is up waits to hear who was missing.
-const lastWordTimeout = time.Second
+// replyTimeout is how long a rank whose time is up waits to hear who was missing.
+const replyTimeout = time.Second
 
-func (j *joiner) lobbyCredentials() credentials {
+func (j *joiner) rootCredentials() credentials {
 	return credentials{key: j.config.Token, sameUser: j.config.Token == "", tls: j.tls}
 }
 
-// meet learns every rank's offer through rank 0's lobby.
+// meet learns every rank's offer through the root, which rank 0 runs.
 func (j *joiner) meet(ctx context.Context) ([]offer, error) {
 	if j.own.Rank == 0 {
 		return j.host(ctx)
 	}
-	lobby, err := j.findLobby(ctx)
+	root, err := j.findRoot(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return j.awaitRoster(ctx, lobby)
+	return j.awaitRoster(ctx, root)
 }
 
-// findLobby leaves this rank's offer with its job's rank 0.
-func (j *joiner) findLobby(ctx context.Context) (entered *channel, _ error) {
+// findRoot connects to this job's root, and sends it this rank's offer.
+func (j *joiner) findRoot(ctx context.Context) (entered *channel, _ error) {
 	var entering sync.Mutex
 	searching, found := context.WithCancel(ctx)
 	defer found()
-	s := j.search(searching, func(_ context.Context, lobby *channel) error {
+	s := j.search(searching, func(_ context.Context, root *channel) error {
 		entering.Lock()
 		defer entering.Unlock()
 		if entered != nil {
-			lobby.close()
+			root.close()
 			return nil
 		}
-		err := j.enter(ctx, lobby)
+		err := j.enter(ctx, root)
 		if err == nil {
-			entered = lobby
+			entered = root
 			found()
 		}
 		return err
@@ -63,16 +63,16 @@ func (j *joiner) findLobby(ctx context.Context) (entered *channel, _ error) {
 	return entered, nil
 }
 
-// host runs the lobby. It also searches as the other ranks do, to find a second rank 0.
+// host runs the root. It also searches as the other ranks do, to find a second rank 0.
 func (j *joiner) host(ctx context.Context) ([]offer, error) {
 	own, rival := j.own, make(chan error, len(j.places))
-	s := j.search(ctx, func(ctx context.Context, lobby *channel) error {
-		if err := lobby.introduce(ctx, own); err != nil {
+	s := j.search(ctx, func(ctx context.Context, root *channel) error {
+		if err := root.introduce(ctx, own); err != nil {
 			return err
 		}
-		defer lobby.close()
-		defer context.AfterFunc(ctx, lobby.close)()
-		if outcome, err := readNote(lobby, peers.MaxBytes); err == nil && outcome.Verdict != nil {
+		defer root.close()
+		defer context.AfterFunc(ctx, root.close)()
+		if outcome, err := readNote(root, peers.MaxBytes); err == nil && outcome.Verdict != nil {
 			rival <- outcome.Verdict.err()
 		}
 		return nil
@@ -88,7 +88,7 @@ func (j *joiner) host(ctx context.Context) ([]offer, error) {
 			return nil, err
 		}
 	}
-	return j.runLobby(ctx, listener, rival)
+	return j.runRoot(ctx, listener, rival)
 }
 
 // awaitFreePlace listens at the first of the job's addresses that is free. Another job holds one only while it joins.
@@ -138,33 +138,33 @@ func (j *joiner) offerReachedFrom(ctx context.Context, local net.Addr) error {
 	return err
 }
 
-// enter offers this rank to a lobby. If that fails it closes the channel.
-func (j *joiner) enter(ctx context.Context, lobby *channel) error {
+// enter sends this rank's offer to a root. If that fails it closes the channel.
+func (j *joiner) enter(ctx context.Context, root *channel) error {
 	if j.multiHost {
-		j.rankZeroHost, _, _ = net.SplitHostPort(lobby.socket.RemoteAddr().String())
-		if err := j.offerReachedFrom(ctx, lobby.socket.LocalAddr()); err != nil {
-			lobby.close()
+		j.rankZeroHost, _, _ = net.SplitHostPort(root.socket.RemoteAddr().String())
+		if err := j.offerReachedFrom(ctx, root.socket.LocalAddr()); err != nil {
+			root.close()
 			return err
 		}
 	}
-	return lobby.introduce(ctx, j.own)
+	return root.introduce(ctx, j.own)
 }
 
-// awaitOutcome reads the lobby's last note. Meanwhile it asks who is missing, with an empty one.
-func (j *joiner) awaitOutcome(ctx context.Context, lobby *channel) (note, error) {
+// awaitOutcome reads the root's final note. During a long wait it sends empty notes, which ask who is missing.
+func (j *joiner) awaitOutcome(ctx context.Context, root *channel) (note, error) {
 	answers := make(chan []int, 1)
 	defer j.remind(ctx, func() string {
-		_ = writeNote(lobby, note{}) // if it fails, so does the read
+		_ = writeNote(root, note{}) // if it fails, so does the read
 		select {
 		case missing := <-answers:
 			return waitingFor(missing, "to join at "+j.config.Address)
-		case <-time.After(lastWordTimeout):
+		case <-time.After(replyTimeout):
 			return "waiting for rank 0, which has stopped answering at " + j.config.Address
 		}
 	})()
 	defer close(answers)
 	for {
-		n, err := readNote(lobby, peers.MaxBytes)
+		n, err := readNote(root, peers.MaxBytes)
 		if err != nil || n.Missing == nil {
 			return n, err
 		}
@@ -175,13 +175,13 @@ func (j *joiner) awaitOutcome(ctx context.Context, lobby *channel) (note, error)
 	}
 }
 
-func (j *joiner) awaitRoster(ctx context.Context, lobby *channel) ([]offer, error) {
-	defer lobby.close()
+func (j *joiner) awaitRoster(ctx context.Context, root *channel) ([]offer, error) {
+	defer root.close()
 	defer context.AfterFunc(ctx, func() {
-		_ = lobby.socket.SetDeadline(time.Now().Add(lastWordTimeout))
-		_ = writeNote(lobby, note{Verdict: verdictOf(context.Cause(ctx))}) // if it fails, so does the read
+		_ = root.socket.SetDeadline(time.Now().Add(replyTimeout))
+		_ = writeNote(root, note{Verdict: verdictOf(context.Cause(ctx))}) // if it fails, so does the read
 	})()
-	outcome, err := j.awaitOutcome(ctx, lobby)
+	outcome, err := j.awaitOutcome(ctx, root)
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return nil, absentFromJoin(fmt.Errorf("rank 0 does not answer: %w", context.Cause(ctx)), 0)

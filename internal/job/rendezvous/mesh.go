@@ -27,7 +27,7 @@ type peer struct {
 	// ended is set once nothing more will come. lost is then nil if it said goodbye.
 	ended, exited bool
 	lost          error
-	// kept is the cost of its frames that nobody has collected.
+	// kept is the size, by frame.cost, of the frames from this peer that no group has consumed yet.
 	kept     int
 	dropping bool
 }
@@ -214,7 +214,7 @@ func (m *mesh) warnOfDrop(rank int) {
 	}
 }
 
-// collect stops counting an event against its sender.
+// collect takes a consumed event's size off its sender's total.
 func (m *mesh) collect(e event) { m.peers[e.from].kept -= e.charge }
 
 func (m *mesh) discard(events ...event) {
@@ -224,7 +224,7 @@ func (m *mesh) discard(events ...event) {
 	}
 }
 
-// retire has a group's messages dropped from now on.
+// retire makes the mesh drop all later messages for a group.
 func (m *mesh) retire(id groupID) {
 	m.discard(m.early[id]...)
 	delete(m.early, id)

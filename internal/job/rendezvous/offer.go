@@ -16,7 +16,7 @@ const protocolVersion = 2
 
 const joinTopic = "Join"
 
-// offer is what a rank says of itself.
+// offer describes a rank to the others during Join.
 type offer struct {
 	Version, Rank, Size int
 	Settings            []Setting `json:",omitempty"`
@@ -79,7 +79,7 @@ func (o offer) setting(name string) string {
 	return "unset"
 }
 
-// verdict is why Join failed, in a form that one rank can tell another.
+// verdict is the reason that Join failed, in a form that can be sent to another rank.
 type verdict struct {
 	Mismatch *MismatchError `json:",omitempty"`
 	Absent   []int          `json:",omitempty"`

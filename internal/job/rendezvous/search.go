@@ -17,7 +17,7 @@ const (
 	strangerDelay = time.Second
 )
 
-// search looks for the job's lobby at all of its addresses, again and again. So it does not matter which of them
+// search looks for the job's root at all of its addresses, again and again. So it does not matter which of them
 // were free when rank 0 came, and a program that holds one and never answers delays nothing.
 type search struct {
 	cancel  context.CancelFunc
@@ -29,16 +29,16 @@ type search struct {
 	obstacles []error
 }
 
-// search hands each proven listener to visit, and is done with a place once that returns nil.
+// search calls visit with each authenticated connection, and stops trying an address once visit returns nil for it.
 func (j *joiner) search(ctx context.Context, visit func(context.Context, *channel) error) *search {
 	s := &search{places: j.places, obstacles: make([]error, len(j.places))}
 	ctx, s.cancel = context.WithCancel(ctx)
 	for i, at := range j.places {
 		s.running.Go(func() {
 			for attempt, more := 0, pause(ctx, time.Duration(i)*fallbackDelay); more; attempt++ {
-				lobby, err := j.lobbyCredentials().connect(ctx, at)
+				root, err := j.rootCredentials().connect(ctx, at)
 				if err == nil {
-					if err = visit(ctx, lobby); err == nil {
+					if err = visit(ctx, root); err == nil {
 						return
 					}
 				}
@@ -58,7 +58,7 @@ func (j *joiner) search(ctx context.Context, visit func(context.Context, *channe
 func (s *search) record(place int, err error, interrupted bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Being turned away says more than what follows it, such as that rank 0 having given up.
+	// A refusal explains more than the errors after it, which may only mean that rank 0 has given up, so it is kept.
 	before := s.obstacles[place]
 	if before == nil || !interrupted && (turnedAway(err) || !turnedAway(before)) {
 		s.obstacles[place] = err
@@ -69,7 +69,7 @@ func turnedAway(err error) bool {
 	return errors.Is(err, errTokenRefused) || errors.Is(err, errOtherJob)
 }
 
-// obstacle returns what stands in the way at the first place, and at any other that has turned this rank away.
+// obstacle returns the error from the first address, with those of any others that refused this rank.
 func (s *search) obstacle() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -21,7 +21,7 @@ var ErrExpelled = errors.New("this rank came too late, and the others have gone 
 // A quorum is of the ranks that are not known to have exited, which is safe only if no rank in another team is taken
 // for exited. So before a rank proposes, it tells those that it leaves out, and they count it from then on.
 type agreement struct {
-	ranks  []standing
+	ranks  []peerState
 	called bool
 	// finished is set once this rank has decided or quit.
 	finished, expelled bool
@@ -31,14 +31,14 @@ type agreement struct {
 	idle time.Duration
 }
 
-// standing is what this rank knows of another in the agreement.
-type standing struct {
+// peerState is what this rank knows of another in the agreement.
+type peerState struct {
 	called, quit bool
 	// parted is set once it has quit, decided or expelled this rank. It closes the group next, and that is no exit:
 	// it may be in another team, or have left for want of a quorum.
 	parted   bool
 	proposal []int
-	// waited is how long it has owed this rank a step.
+	// waited is how long this rank has waited for its next message.
 	waited time.Duration
 }
 
@@ -57,7 +57,7 @@ func (g *Group) Survivors(ctx context.Context, quorum Quorum, patience func(rank
 	}
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	defer g.remind(ctx, "Shrink", g.owing)()
+	defer g.remind(ctx, "Shrink", g.awaitedRanks)()
 	m, a := g.mesh, &g.agreement
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -85,17 +85,17 @@ func (g *Group) Survivors(ctx context.Context, quorum Quorum, patience func(rank
 			g.tell(g.id, kindDecide, a.decision, a.decision...)
 			return a.decision, m.newGroup(g.nextID(), g.membersOf(a.decision)), nil
 		case ctx.Err() != nil:
-			err = fmt.Errorf("the survivors have not agreed, and ranks %v have not answered: %w", g.owing(), context.Cause(ctx))
+			err = fmt.Errorf("the survivors have not agreed, and ranks %v have not answered: %w", g.awaitedRanks(), context.Cause(ctx))
 		case list != nil && !slices.Equal(list, a.proposal):
 			g.propose(list)
-		case list != nil && len(g.owing()) == 0:
+		case list != nil && len(g.awaitedRanks()) == 0:
 			a.decision = list
 		case !g.dispatching && !quorum.Met(g.present(g.everyone()), living), a.idle > slices.Max(limits):
 			err = fmt.Errorf("%w: ranks %v are here, of ranks %v that are not known to have exited",
-				ErrNoQuorum, without(g.candidates(), g.owing()), living)
+				ErrNoQuorum, without(g.candidates(), g.awaitedRanks()), living)
 		case g.wait(ctx, ticker.C):
 			a.idle += tick
-			for _, rank := range g.owing() {
+			for _, rank := range g.awaitedRanks() {
 				a.ranks[rank].waited += tick
 			}
 		}
@@ -163,8 +163,8 @@ func (g *Group) candidates() []int {
 	return ranks
 }
 
-// owing returns the candidates that have not called, or have not answered this rank's proposal.
-func (g *Group) owing() []int {
+// awaitedRanks returns the candidates that have not called, or have not answered this rank's proposal.
+func (g *Group) awaitedRanks() []int {
 	a := &g.agreement
 	return filter(g.candidates(), func(rank int) bool {
 		return rank != g.rank && (!a.ranks[rank].called || a.proposal != nil && !slices.Equal(a.ranks[rank].proposal, a.proposal))
@@ -206,7 +206,7 @@ func (g *Group) propose(list []int) {
 	}
 }
 
-// hear takes in a step of another rank, whether or not this one has called.
+// hear applies another rank's message of the agreement, whether or not this rank has called Survivors yet.
 func (g *Group) hear(rank int, f frame) {
 	a := &g.agreement
 	s, list := &a.ranks[rank], decodeRanks(f.data, g.Size())
@@ -243,7 +243,7 @@ func (g *Group) quit() {
 	g.mesh.retire(g.nextID())
 }
 
-// leaveNext has some ranks find this one lost in the next group, though not exited.
+// leaveNext tells some ranks to treat this one as lost in the next group, but not as having exited.
 func (g *Group) leaveNext(why string, ranks []int) {
 	for _, member := range g.membersOf(ranks) {
 		g.mesh.send(member, frame{kind: kindLeave, group: g.nextID(), data: []byte(why)}, nil)

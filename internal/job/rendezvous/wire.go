@@ -87,7 +87,7 @@ type note struct {
 	Offer   *offer   `json:",omitempty"`
 	Roster  []offer  `json:",omitempty"`
 	Verdict *verdict `json:",omitempty"`
-	// Missing answers a rank in the lobby that asks who has yet to come.
+	// Missing is the root's answer to a rank that asks which ranks have not joined yet.
 	Missing []int `json:",omitempty"`
 	// OtherJob turns an offer away, with the listener's identity.
 	OtherJob *string `json:",omitempty"`

@@ -1,0 +1,163 @@
+package rendezvous
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+)
+
+const (
+	// After a fault, rank 0 waits this long for ranks that have yet to come, to tell them too.
+	mismatchLinger = 2 * time.Second
+	deathLinger    = 500 * time.Millisecond
+	tellTimeout    = 2 * time.Second
+)
+
+// root is rank 0's server during Join. It collects an offer from every other rank, and sends each the full list.
+type root struct {
+	own offer
+	// mu guards offers and expected against the goroutines that read them.
+	mu     sync.Mutex
+	offers map[int]offer
+	// expected is the largest world size that anyone has named.
+	expected int
+	clients  []*channel
+	fault    error
+	linger   <-chan time.Time
+}
+
+// departure reports a rank that stopped waiting, with its reason, or whose connection ended.
+type departure struct {
+	rank   int
+	reason *verdict
+	err    error
+}
+
+// runRoot serves on the listener, closes it, and returns every rank's offer. It closes the listener before it answers, so
+// that no rank can start its next Join and reach this root. An error on rival, about a second rank 0, ends it.
+func (j *joiner) runRoot(ctx context.Context, listener net.Listener, rival <-chan error) ([]offer, error) {
+	r := &root{own: j.own, offers: map[int]offer{0: j.own}, expected: j.own.Size}
+	incoming := newAcceptor(j.rootCredentials(), j.own.Size, j.log, listener)
+	departures, done := make(chan departure), make(chan struct{})
+	var readers sync.WaitGroup
+	defer j.remind(ctx, func() string { return waitingFor(r.missing(MaxRanks), "to join at "+j.config.Address) })()
+	for waiting := true; waiting && len(r.missing(1)) > 0; {
+		select {
+		case client := <-incoming.arrivals:
+			if client.offer.Job != j.own.Job {
+				_ = writeNote(client, note{OtherJob: &j.own.Job}) // It looks elsewhere, or comes again, either way.
+				client.close()
+				continue
+			}
+			if client.offer.Unix == j.own.Unix {
+				client.welcome() // this process, looking for a rival
+				r.clients = append(r.clients, client.channel)
+				continue
+			}
+			r.admit(client)
+			readers.Go(func() {
+				last, err := r.serve(client.channel)
+				select {
+				case departures <- departure{client.offer.Rank, last.Verdict, err}:
+				case <-done:
+				}
+			})
+		case d := <-departures:
+			if d.reason == nil {
+				r.fail(absentFromJoin(whyGone(d.rank, explainEnd(d.err)), d.rank), deathLinger)
+				continue
+			}
+			waiting = false
+			r.giveUp(d.rank, d.reason)
+		case <-ctx.Done():
+			waiting = false
+			r.giveUp(0, context.Cause(ctx))
+		case err := <-rival:
+			waiting = false
+			r.fail(err, 0)
+		case <-r.linger:
+			waiting = false
+		}
+	}
+	incoming.close()
+	close(done)
+	defer readers.Wait()
+	if r.fault != nil {
+		r.tell(note{Verdict: verdictOf(r.fault)})
+		return nil, r.fault
+	}
+	roster := make([]offer, j.own.Size)
+	for rank := range roster {
+		roster[rank] = r.offers[rank]
+		roster[rank].Settings, roster[rank].Process, roster[rank].Job = nil, "", ""
+	}
+	r.tell(note{Roster: roster})
+	return roster, nil
+}
+
+func (r *root) admit(client arrival) {
+	client.welcome()
+	r.clients = append(r.clients, client.channel)
+	o := client.offer
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.expected = max(r.expected, min(o.Size, MaxRanks))
+	if mismatch := compare(r.own, o); mismatch != nil {
+		r.fail(mismatch, mismatchLinger)
+	}
+	if first, taken := r.offers[o.Rank]; taken {
+		r.fail(duplicate(first, o), mismatchLinger)
+	}
+	r.offers[o.Rank] = o
+}
+
+// serve tells a client who is missing whenever it asks, and returns its last note.
+func (r *root) serve(client *channel) (note, error) {
+	for {
+		n, err := readNote(client, maxNoteBytes)
+		if err != nil || n.Verdict != nil {
+			return n, err
+		}
+		if missing := r.missing(MaxRanks); missing != nil {
+			_ = writeNote(client, note{Missing: missing}) // if it fails, so does the next read
+		}
+	}
+}
+
+// missing returns the first ranks that have not come, up to limit.
+func (r *root) missing(limit int) (ranks []int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for rank := 0; rank < r.expected && len(ranks) < limit; rank++ {
+		if _, came := r.offers[rank]; !came {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+func (r *root) fail(err error, linger time.Duration) {
+	if r.fault == nil {
+		r.fault, r.linger = err, time.After(linger)
+	}
+}
+
+func (r *root) giveUp(rank int, cause error) {
+	r.fail(absentFromJoin(fmt.Errorf("they had not come when rank %d stopped waiting: %w", rank, cause), r.missing(MaxRanks)...), 0)
+}
+
+// tell sends every client the outcome and closes its connection. A client that misses it fails on the closed connection.
+func (r *root) tell(outcome note) {
+	f := outcome.frame(kindNote)
+	var writers sync.WaitGroup
+	for _, client := range r.clients {
+		writers.Go(func() {
+			_ = client.socket.SetWriteDeadline(time.Now().Add(tellTimeout))
+			_ = f.writeTo(client)
+			client.close()
+		})
+	}
+	writers.Wait()
+}
