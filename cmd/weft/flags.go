@@ -36,10 +36,7 @@ func (o *outputFlag) deliver(stdout io.Writer, write func(io.Writer) error) erro
 	if err := write(&out); err != nil {
 		return err
 	}
-	flush := func(w io.Writer) error {
-		_, err := out.WriteTo(w)
-		return err
-	}
+	flush := writeBytes(out.Bytes())
 	if *o == "" {
 		return flush(stdout)
 	}

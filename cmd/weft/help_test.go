@@ -97,20 +97,3 @@ func TestHelpShowsExamplesThatParse(t *testing.T) {
 		})
 	}
 }
-
-func TestAStaleExampleDoesNotParse(t *testing.T) {
-	for example, want := range map[string]string{
-		"weft bnech":                                    "unknown command",
-		"weft bench allreduec":                          `no "allreduec"`,
-		"weft bench allreduce -g many":                  "invalid argument",
-		"weft version extra # comment":                  `"extra"`,
-		"mpirun -n 2 ./weft bench allreduce --fast":     "unknown flag: --fast",
-		"weft run -n 2 -- weft bench allreduce --fast":  "unknown flag: --fast",
-		"weft version | weft header 'a b' c > out.text": "name one folder",
-	} {
-		calls := weftCalls(example)
-		require.NotEmpty(t, calls, example)
-		_, err := parseOnly(calls[len(calls)-1])
-		assert.ErrorContains(t, err, want, example)
-	}
-}

@@ -130,10 +130,7 @@ func TestBadPlanCommandLines(t *testing.T) {
 		"alltoall --algo ring":               "there is no ring AllToAll",
 		"reduce --algo ring --deterministic": "not deterministic",
 	} {
-		status, stdout, stderr := execute(t.Context(), "plan "+line)
-		assert.Equal(t, exitFailure, status, line)
-		assert.Empty(t, stdout, line)
-		assert.Contains(t, stderr, want, line)
+		assertRefused(t, "plan "+line, want)
 	}
 }
 

@@ -41,7 +41,8 @@ func TestRandomAllocationsStayDisjointAndAreReturned(t *testing.T) {
 			}
 			limit := 4 * mebibyte >> rapid.IntRange(0, 21).Draw(t, "halvings")
 			n := limit - rapid.IntRange(0, limit).Draw(t, "less")
-			buffers, err := make([]device.Buffer, 1), error(nil)
+			var err error
+			buffers := make([]device.Buffer, 1)
 			if rapid.Bool().Draw(t, "symmetric") {
 				buffers, err = heap.Alloc(device.Uint8, n)
 			} else {

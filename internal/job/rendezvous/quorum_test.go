@@ -140,15 +140,7 @@ func TestTheOthersGoOnWhereverARankStalls(t *testing.T) {
 
 func TestNoSplitOrDeathLeavesTwoTeams(t *testing.T) {
 	t.Parallel()
-	seeds := 160
-	if testing.Short() {
-		seeds = 32
-	}
-	each(8, func(worker int) {
-		for seed := worker; seed < seeds; seed += 8 {
-			shrinkAmidSplits(t, uint64(seed))
-		}
-	})
+	eachSeed(t, 160, 8, shrinkAmidSplits)
 }
 
 // shrinkAmidSplits has ranks shrink twice, while each at some moment may cut its links to the other side, or die.

@@ -3,7 +3,6 @@ package rendezvous
 import (
 	"context"
 	"math/rand/v2"
-	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -70,17 +69,21 @@ func sent(g *Group) (bytes int) {
 	return bytes
 }
 
-func TestSurvivorsAgreeWheneverRanksDie(t *testing.T) {
-	t.Parallel()
-	seeds := 120
+// eachSeed runs a randomised trial with so many seeds, or a fifth of them under -short, on several goroutines.
+func eachSeed(t *testing.T, seeds, workers int, trial func(*testing.T, uint64)) {
 	if testing.Short() {
-		seeds = 24
+		seeds /= 5
 	}
-	each(4, func(worker int) {
-		for seed := worker; seed < seeds; seed += 4 {
-			agreeAmidFaults(t, uint64(seed))
+	each(workers, func(worker int) {
+		for seed := worker; seed < seeds; seed += workers {
+			trial(t, uint64(seed))
 		}
 	})
+}
+
+func TestSurvivorsAgreeWheneverRanksDie(t *testing.T) {
+	t.Parallel()
+	eachSeed(t, 120, 4, agreeAmidFaults)
 }
 
 func agreeAmidFaults(t *testing.T, seed uint64) {
@@ -110,16 +113,14 @@ func agreeAmidFaults(t *testing.T, seed uint64) {
 	each(size, func(rank int) {
 		g, f := groups[rank], fates[rank]
 		ctx, cancel := context.WithTimeout(t.Context(), hung)
-		moment := sent(g) + f.afterFrames*headerBytes
+		first := sent(g)
 		each(2, func(task int) {
 			if task == 0 {
 				time.Sleep(f.delay)
 				lists[rank], next[rank], errs[rank] = g.Survivors(ctx, 1, f.patience)
 				cancel()
 			} else if f.severed || f.cancelled {
-				for sent(g) < moment && ctx.Err() == nil {
-					runtime.Gosched()
-				}
+				after(ctx, g, first, f.afterFrames)
 				if f.severed {
 					g.Sever()
 				}
