@@ -61,7 +61,10 @@ func (c *Comm) describeBuffers(call *engine.Call, dst, src *device.Buffer) error
 		call.Count /= int64(c.Size())
 	}
 	call.Input, call.Output = src.Ptr(), dst.Ptr()
-	// Ranks compare only what all of them have.
+	// Ranks compare only where those buffers lie that all of them have, and that peers may reach.
+	if !call.Collective.MayBeDirect() {
+		return nil
+	}
 	if !in.RootOnly {
 		call.Src = c.window(*src)
 	}

@@ -94,9 +94,13 @@ func Cases() (cases []Case) {
 	for _, group := range [][]Elements{{Copy, Sum32}, {Sum16}, {General32}, {General64}} {
 		for _, c := range plan.DataCollectives() {
 			for _, e := range group {
-				if c.Reduces() != (e == Copy) {
-					cases = append(cases, Case{c, e, Symmetric}, Case{c, e, Plain})
+				if c.Reduces() == (e == Copy) {
+					continue
 				}
+				if c.MayBeDirect() {
+					cases = append(cases, Case{c, e, Symmetric})
+				}
+				cases = append(cases, Case{c, e, Plain})
 			}
 		}
 	}

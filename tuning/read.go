@@ -52,7 +52,7 @@ func Decode(text []byte) (*Table, error) {
 // tableFile is a table as JSON. Most of its values are left untyped, so that the reader can tell 0 from a missing
 // number, take 1e3 for an integer, and give the place of a name that it does not know.
 type tableFile struct {
-	Version     int `json:"version"`
+	Version     float64 `json:"version"`
 	Fingerprint struct {
 		Fingerprint
 		MaxCTAs any `json:"max_ctas"`

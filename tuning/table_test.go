@@ -66,6 +66,7 @@ func TestTablesLoadAsEditorsSaveThem(t *testing.T) {
 		"BOM and CRLF":  "\ufeff" + strings.ReplaceAll(text, "\n", "\r\n"),
 		"UTF-16":        wide,
 		"upper case":    strings.ToUpper(text),
+		"float version": strings.Replace(text, `"version": 1`, `"version": 1.0`, 1),
 		"exponent":      strings.Replace(text, "1000", "1.0e3", 1),
 		"no group size": strings.Replace(text, `"group_size": 0,`, "", 1),
 	} {

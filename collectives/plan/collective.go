@@ -160,6 +160,14 @@ func (c Collective) Rooted() bool { return c.Input().RootOnly || c.Output().Root
 // PerRank reports whether either buffer has a part for each rank.
 func (c Collective) PerRank() bool { return c.Input().PerRank || c.Output().PerRank }
 
+// Unicast reports whether each part of an input goes, unchanged, to one rank.
+func (c Collective) Unicast() bool {
+	return c.PerRank() && !c.Reduces() && (c.Input().PerRank || c.Output().RootOnly)
+}
+
+// MayBeDirect reports whether any plan of the collective reaches into the peers' own buffers.
+func (c Collective) MayBeDirect() bool { return len(c.traits().direct) > 0 }
+
 // Parts returns how many parts the longer buffer has in a team of so many ranks.
 func (c Collective) Parts(ranks int) int { return Buffer{PerRank: c.PerRank()}.Parts(ranks) }
 

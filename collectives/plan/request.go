@@ -174,8 +174,8 @@ func New(r Request) (*Plan, error) {
 	case !r.Collective.MovesData():
 	case r.Ranks == 1:
 		b.step(0, b.copy(0, b.input(0, 0), b.output(0, 0)))
-	case r.Collective == AllToAll:
-		b.allToAll()
+	case r.Collective.Unicast():
+		b.deliver()
 	case r.Collective.Rooted():
 		b.rooted()
 	case r.Algorithm == Hierarchical:

@@ -119,28 +119,41 @@ func (b *builder) onEachFrom(member int, team []int, place Place) []Place {
 	return places
 }
 
-// allToAll gives each rank its slice of every input, in one exchange.
-func (b *builder) allToAll() {
-	s := b.whole()
-	var moves []Move
-	if b.plan.Direct {
-		for rank := range b.n {
-			moves = moves[:0]
-			for distance := range b.n {
-				peer := s.after(rank, distance)
-				moves = append(moves, b.copy(peer, b.input(rank, peer), b.output(peer, rank)))
-			}
-			b.step(rank, moves...)
-		}
-		return
+// deliver sends one part from every rank that has an input to every rank that has an output, in one exchange.
+func (b *builder) deliver() {
+	s, c, root := b.whole(), b.plan.Collective, b.plan.Root
+	sends := func(sender, receiver int) bool { return c.Input().On(sender, root) && c.Output().On(receiver, root) }
+	slice := func(sender, receiver int) int {
+		_, slice := b.plan.promised(receiver, sender)
+		return slice
 	}
-	mail := b.scatter(s)
-	for rank := range b.n {
+	var moves []Move
+	held := b.newHoldings(b.n)
+	for sender := range b.n {
 		moves = moves[:0]
 		for distance := range b.n {
-			sender := s.after(rank, -distance)
-			moves = append(moves, b.copy(rank, *mail.at(sender, rank), b.output(rank, sender)))
+			receiver := s.after(sender, distance)
+			from, to := b.input(sender, receiver), held.at(sender, receiver)
+			switch {
+			case !sends(sender, receiver):
+			case b.plan.Direct:
+				moves = append(moves, b.copy(slice(sender, receiver), from, b.output(receiver, sender)))
+			case distance == 0:
+				*to = from
+			default:
+				*to = b.slot(receiver)
+				moves = append(moves, b.copy(slice(sender, receiver), from, *to))
+			}
 		}
-		b.step(rank, moves...)
+		b.step(sender, moves...)
+	}
+	for receiver := 0; receiver < b.n && !b.plan.Direct; receiver++ {
+		moves = moves[:0]
+		for distance := range b.n {
+			if sender := s.after(receiver, -distance); sends(sender, receiver) {
+				moves = append(moves, b.copy(slice(sender, receiver), *held.at(sender, receiver), b.output(receiver, sender)))
+			}
+		}
+		b.step(receiver, moves...)
 	}
 }

@@ -157,6 +157,8 @@ func (d Descriptor) String() string {
 		text += fmt.Sprintf(", from %v", d.Converted)
 	case d.Fusion == Norm:
 		text += fmt.Sprintf(", rows of %d, epsilon %v, to %v, residual %v, src %v", d.Hidden, d.Epsilon, d.Converted, d.Dst, d.Src)
+	case !d.Collective.MayBeDirect():
+		text += fmt.Sprintf(", root %d", d.Root)
 	case d.InPlace:
 		text += fmt.Sprintf(", in place in %v", d.Dst)
 	case d.Collective.Input().RootOnly:

@@ -86,10 +86,14 @@ func (c *collective) round(dst, src rows, bytes int64) {
 		staged = c.versions
 	}
 	byRank := rows{at: staged, stride: c.block}
-	if c.layout == &c.rails && c.call.Collective != plan.AllToAll {
+	if c.call.Collective.Unicast() {
+		c.deliver(dst, src, bytes)
+		return
+	}
+	if c.layout == &c.rails {
 		byRank.places = c.places
 	}
-	everyone, isRoot := c.flat.owners, c.call.Root == c.Config.Rank
+	isRoot := c.call.Root == c.Config.Rank
 	switch c.call.Collective {
 	case plan.AllReduce, plan.Reduce:
 		c.copy(staged, src.at, bytes)
@@ -117,11 +121,30 @@ func (c *collective) round(dst, src rows, bytes int64) {
 		c.exchange(c.atRoot(), toEach([]int{c.call.Root}, c.own, c.block))
 		c.spread()
 		c.copy(dst.at, c.whole, bytes)
-	case plan.AllToAll:
-		c.move(byRank, src, c.ranks, bytes)
-		c.exchange(inRows(everyone, c.whole, c.block), inRows(everyone, c.versions, c.block))
-		c.move(dst, rows{at: c.versions, stride: c.block}, c.ranks, bytes)
-	case plan.Barrier: // It is all seal.
+	default: // A Barrier is only its trailer.
+	}
+}
+
+// deliver sends one part from every rank that has an input to every rank that has an output.
+func (c *collective) deliver(dst, src rows, bytes int64) {
+	in, out := c.call.Collective.Input(), c.call.Collective.Output()
+	having := func(b plan.Buffer) []int {
+		if b.RootOnly {
+			return []int{c.call.Root}
+		}
+		return c.flat.owners
+	}
+	var receivers, senders []int
+	if in.On(c.Config.Rank, c.call.Root) {
+		receivers = having(out)
+		c.move(rows{at: c.whole, stride: c.block}, src, len(receivers), bytes)
+	}
+	if out.On(c.Config.Rank, c.call.Root) {
+		senders = having(in)
+	}
+	c.exchange(inRows(receivers, c.whole, c.block), inRows(senders, c.versions, c.block))
+	if len(senders) > 0 {
+		c.move(dst, rows{at: c.versions, stride: c.block}, len(senders), bytes)
 	}
 }
 

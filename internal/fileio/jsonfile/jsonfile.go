@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"reflect"
 	"strings"
@@ -45,17 +46,17 @@ func ReadText(r io.Reader, limit int) ([]byte, error) {
 func Decode[T any](text []byte, format string, newest int, into *T) error {
 	// These come first, since another format or version may have any other keys.
 	var head struct {
-		Format  string `json:"format"`
-		Version int    `json:"version"`
+		Format  string  `json:"format"`
+		Version float64 `json:"version"`
 	}
 	switch err := json.Unmarshal(text, &head); {
 	case err != nil:
 		return explain(text, err)
 	case format != "" && !strings.EqualFold(head.Format, format):
 		return fmt.Errorf("its format is %.40q: want %q", head.Format, format)
-	case head.Version > newest:
-		return fmt.Errorf("it has version %d, and this Weft reads up to %d: use a newer Weft", head.Version, newest)
-	case head.Version < 1:
+	case head.Version > float64(newest):
+		return fmt.Errorf("it has version %v, and this Weft reads up to %d: use a newer Weft", head.Version, newest)
+	case head.Version < 1 || head.Version != math.Trunc(head.Version):
 		return errors.New("it has no valid version")
 	}
 	decoder := json.NewDecoder(bytes.NewReader(text))

@@ -97,7 +97,7 @@ class Norm {
     float squares = 0;
     WEFT_NO_UNROLL
     for (u32 block = Warp::rank(); block * Lanes::kBytes < share.bytes; block += Warp::size())
-      squares += (sums + block * sizeof(float)).load<float>();
+      squares += (sums + block * sizeof(float)).template load<float>();
     const float byRow = factor(warpSum(squares));
     eachBatch<kDepth>(share, [&](u32 first) {
       Lanes in[kDepth], weights[kDepth];
