@@ -54,6 +54,20 @@ func (c *Comm) AllToAll(s *cftdev.Stream, dst, src cftdev.Buffer, options ...Cal
 	return c.call(s, arguments{plan.AllToAll, dst, src, Op{}, 0}, options)
 }
 
+// Gather writes rank r's src to the r-th part of the root's dst, bit for bit. At the root, dst has src's dtype and is
+// Size() times as long, and src is the root's part of dst or does not overlap it. Other ranks ignore dst, which may
+// be the zero Buffer. It only enqueues, as [Comm.AllReduce] does.
+func (c *Comm) Gather(s *cftdev.Stream, dst, src cftdev.Buffer, root int, options ...CallOption) error {
+	return c.call(s, arguments{plan.Gather, dst, src, Op{}, root}, options)
+}
+
+// Scatter writes the r-th part of the root's src to rank r's dst, bit for bit. At the root, src has dst's dtype and is
+// Size() times as long, and dst is the root's part of src or does not overlap it. Other ranks ignore src, which may
+// be the zero Buffer. It only enqueues, as [Comm.AllReduce] does.
+func (c *Comm) Scatter(s *cftdev.Stream, dst, src cftdev.Buffer, root int, options ...CallOption) error {
+	return c.call(s, arguments{plan.Scatter, dst, src, Op{}, root}, options)
+}
+
 // Barrier holds s until every rank's stream has reached its own Barrier. Later work on s sees what earlier
 // work on those streams wrote. It only enqueues, as [Comm.AllReduce] does: [Comm.Wait] makes the host wait too.
 //

@@ -18,6 +18,8 @@ const (
 	Reduce
 	AllToAll
 	Barrier
+	Gather
+	Scatter
 )
 
 // Buffer is the shape of a collective's input or output. A call's count is the length of one part.
@@ -76,6 +78,14 @@ var table = [...]traits{
 	Barrier: {
 		name: "Barrier", summary: "no rank goes on until all have arrived", noData: true,
 		algorithms: []Algorithm{OneShot}, direct: []Algorithm{OneShot},
+	},
+	Gather: {
+		name: "Gather", summary: "the root gets all inputs, in rank order", output: Buffer{PerRank: true, RootOnly: true},
+		algorithms: []Algorithm{OneShot},
+	},
+	Scatter: {
+		name: "Scatter", summary: "each rank gets its share of the root's input", input: Buffer{PerRank: true, RootOnly: true},
+		algorithms: []Algorithm{OneShot},
 	},
 }
 
