@@ -9,6 +9,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/job/agree"
 )
 
 // Alloc returns n elements of symmetric memory, with unspecified contents. Every rank must make the
@@ -67,7 +68,7 @@ func (c *Comm) allocJoined(ctx context.Context, request string, t device.DType, 
 			return err
 		}
 		// No peer may write to it before it is zero.
-		if err = c.group.link.agree(ctx, "zeroing", c.device.Zero(buffer)); err != nil {
+		if err = agree.On(ctx, c.group.link, "zeroing", c.device.Zero(buffer)); err != nil {
 			err = errors.Join(err, engine.FreeIfOpen(buffer))
 		}
 		return err

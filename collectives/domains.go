@@ -9,6 +9,7 @@ import (
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/internal/multinode"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 	"github.com/weft-gpu/weft/internal/transport"
@@ -139,7 +140,7 @@ func (f *formation) connect(c *Comm, cards []card) error {
 	net, err := dial(f.ctx, multinode.Seat{
 		Device: c.device, Rank: c.rank, Ranks: c.Size(), CTAs: c.MaxCTAs(), SharedGPU: len(gpus) < len(cards),
 		Share: func(own []byte) ([]byte, error) {
-			all, err := l.allGather(f.ctx, "starting NCCL", own)
+			all, err := agree.Gather(f.ctx, l, "starting NCCL", own, nil)
 			if err != nil {
 				return nil, err
 			}
@@ -157,7 +158,10 @@ func (c *Comm) inEveryDomain(ctx context.Context, made *device.Buffer, err error
 	if c.span == nil || isAbsence(err) {
 		return err
 	}
-	agreed := c.group.link.agree(ctx, "the outcome in each domain", err)
+	agreed := agree.On(ctx, c.group.link, "the outcome in each domain", err)
+	if err != nil && !agree.Interrupted(agreed) {
+		return err // It names its rank already.
+	}
 	if agreed != nil && err == nil {
 		agreed, *made = errors.Join(agreed, engine.FreeIfOpen(*made)), device.Buffer{}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 	"github.com/weft-gpu/weft/internal/sys/version"
@@ -137,7 +138,7 @@ type card struct {
 
 func (f *formation) run(inherited *transport.Choice) (*group, error) {
 	l, rank := f.link, f.link.Rank()
-	cards, err := gather(f.ctx, l, "set-up", card{f.device.Info(), f.device.MPS(), f.compared()})
+	cards, err := agree.Gather(f.ctx, l, "set-up", card{f.device.Info(), f.device.MPS(), f.compared()}, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -158,7 +159,7 @@ func (f *formation) run(inherited *transport.Choice) (*group, error) {
 	members[rank].Device = f.device
 	var resident []int
 	if members[rank].Kernels, err = engine.Load(f.ctx, f.device, choice.Mode.Transport); err == nil {
-		resident, err = gather(f.ctx, l, "loading kernels", members[rank].Kernels.ResidentCTAs)
+		resident, err = agree.Gather(f.ctx, l, "loading kernels", members[rank].Kernels.ResidentCTAs, nil)
 	}
 	if err != nil {
 		return nil, errors.Join(err, f.heap.Close())
@@ -172,7 +173,7 @@ func (f *formation) run(inherited *transport.Choice) (*group, error) {
 	}
 	if err == nil {
 		// No rank may call before all have zeroed their scratch space.
-		_, err = gather(f.ctx, l, "starting", true)
+		err = agree.On(f.ctx, l, "starting", nil)
 	}
 	if err != nil {
 		return nil, errors.Join(err, g.local[0].release())
@@ -245,13 +246,14 @@ func (f *formation) Table(find func() (tuning.Found, error)) (found tuning.Found
 		}
 	}
 	found.Table = nil
-	all, err := gather(f.ctx, f.link, "finding a tuning table", found)
+	all, err := agree.Gather(f.ctx, f.link, "finding a tuning table", found, nil)
 	if err != nil {
 		return found, err
 	}
-	texts, err := f.link.allGather(f.ctx, "sharing the tuning table", text)
-	if found = all[first]; err == nil && len(texts[first]) > 0 {
-		found.Table, err = tuning.Decode(texts[first])
+	// A large table fits in a message only as it is, and not encoded again.
+	texts, err := f.link.Exchange(f.ctx, "sharing the tuning table", peers.Message{Data: text})
+	if found = all[first]; err == nil && len(texts[first].Data) > 0 {
+		found.Table, err = tuning.Decode(texts[first].Data)
 	}
 	return found, err
 }

@@ -1,6 +1,10 @@
 package collectives
 
-import "context"
+import (
+	"context"
+
+	"github.com/weft-gpu/weft/internal/job/peers"
+)
 
 // Sever drops the rank's connections, as the death of its process would.
 func (c *Comm) Sever() { c.group.link.Sever() }
@@ -15,7 +19,7 @@ func (c *Comm) SplitPastACue(ctx context.Context, ranks []int) (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := l.allGather(ctx, "Split", nil); err != nil {
+	if _, err := l.Exchange(ctx, "Split", peers.Message{}); err != nil {
 		return nil, err
 	}
 	l.Post("cue", nil)

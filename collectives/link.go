@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/internal/device/agree"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )
 

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/weft-gpu/weft/internal/device/agree"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )

@@ -9,7 +9,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/internal/device/agree"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/transport"
 )
 

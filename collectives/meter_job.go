@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -16,7 +17,7 @@ func pooled[T any](ctx context.Context, c *Comm, topic string, own T) (all []T, 
 		return []T{own}, nil
 	}
 	err = c.together(context.WithoutCancel(ctx), topic, func(ctx context.Context) (err error) {
-		all, err = gather(ctx, c.group.link, topic, own)
+		all, err = agree.Gather(ctx, c.group.link, topic, own, nil)
 		return err
 	})
 	return all, err

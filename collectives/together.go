@@ -3,13 +3,12 @@ package collectives
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )
@@ -18,47 +17,6 @@ import (
 const stepTimeouts = 6
 
 var errTooLong = errors.New("the time was up")
-
-func (l *link) allGather(ctx context.Context, topic string, own []byte) ([][]byte, error) {
-	messages, err := l.Exchange(ctx, topic, peers.Message{Data: own})
-	all := make([][]byte, len(messages))
-	for rank, m := range messages {
-		all[rank] = m.Data
-	}
-	return all, err
-}
-
-// gather returns every rank's value.
-func gather[T any](ctx context.Context, l *link, topic string, own T) ([]T, error) {
-	text, err := json.Marshal(own)
-	if err != nil {
-		return nil, err
-	}
-	texts, err := l.allGather(ctx, topic, text)
-	if err != nil {
-		return nil, err
-	}
-	all := make([]T, len(texts))
-	for rank, text := range texts {
-		if err := json.Unmarshal(text, &all[rank]); err != nil {
-			return nil, fmt.Errorf("rank %d's part of %s: %w", rank, topic, err)
-		}
-	}
-	return all, nil
-}
-
-// agree returns an error on every rank if any passes one.
-func (l *link) agree(ctx context.Context, topic string, own error) error {
-	var text []byte
-	if own != nil {
-		text = []byte(own.Error())
-	}
-	texts, err := l.allGather(ctx, topic, text)
-	if rank := slices.IndexFunc(texts, func(text []byte) bool { return len(text) > 0 }); rank >= 0 && own == nil {
-		return fmt.Errorf("rank %d: %s", rank, texts[rank])
-	}
-	return errors.Join(own, err)
-}
 
 // together runs a step of the host's once every process has come to it. request is what they must agree on.
 func (c *Comm) together(ctx context.Context, request string, step func(context.Context) error) error {
@@ -76,7 +34,7 @@ func (c *Comm) together(ctx context.Context, request string, step func(context.C
 		return cmp.Or(c.Err(), ctx.Err())
 	}
 	err = within(ctx, time.Duration(c.timeout.Load()), func(ctx context.Context) error {
-		_, err := l.allGather(ctx, request, nil)
+		_, err := l.Exchange(ctx, request, peers.Message{})
 		return err
 	})
 	if err == nil {
@@ -134,7 +92,7 @@ func (c *Comm) splitJoined(ctx context.Context, s settings) (child *Comm, err er
 	err = c.together(ctx, "Split", func(ctx context.Context) error {
 		l.splits++
 		name = fmt.Sprint("split ", l.splits)
-		asked, err := gather(ctx, l, "the members of a Split", splitTerms{ranks, s.fields()})
+		asked, err := agree.Gather(ctx, l, "the members of a Split", splitTerms{ranks, s.fields()}, nil)
 		if interrupted = isAbsence(err); err != nil {
 			return err
 		}

@@ -17,6 +17,7 @@ import (
 	"github.com/weft-gpu/weft/cmd/weft/internal/tuneview"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/procgroup/jobcomm"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -133,7 +134,7 @@ func (r *tuneRun) connect(ctx context.Context, devices []*cftdev.Device) ([]*col
 	if r.processes == nil {
 		return collectives.NewLocal(ctx, devices, options...)
 	}
-	comm, err := procgroup.Join(ctx, devices[0], r.via, r.timeout, options...)
+	comm, err := jobcomm.Join(ctx, devices[0], r.via, r.timeout, options...)
 	if err != nil {
 		return nil, err
 	}

@@ -4,8 +4,8 @@ import (
 	"context"
 	"slices"
 
-	"github.com/weft-gpu/weft/internal/device/agree"
 	"github.com/weft-gpu/weft/internal/device/backend"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 )
 

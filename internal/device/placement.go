@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/weft-gpu/weft/internal/device/agree"
 	"github.com/weft-gpu/weft/internal/device/backend"
+	"github.com/weft-gpu/weft/internal/job/agree"
 )
 
 // request is one rank's part of a new allocation of a team.

@@ -9,9 +9,9 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/weft-gpu/weft/internal/device/agree"
 	"github.com/weft-gpu/weft/internal/device/backend"
 	"github.com/weft-gpu/weft/internal/device/spans"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 )
 

@@ -4,7 +4,6 @@ package procgroup
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -12,8 +11,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/launch"
-	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 	"github.com/weft-gpu/weft/internal/sys/version"
 )
@@ -28,7 +27,7 @@ const (
 	maxFailureRunes = 4000
 )
 
-// Group is this process's tie to the others of its job. A nil Group is a process that works alone.
+// Group is this process's connection to the others of its job. A nil Group is a process that works alone.
 type Group struct {
 	group *rendezvous.Group
 	job   launch.Job
@@ -36,15 +35,15 @@ type Group struct {
 
 type contextKey struct{}
 
-// news is another process's failure, which names that process.
-type news string
+// peerError is another process's failure, which names that process.
+type peerError string
 
-func (n news) Error() string { return string(n) }
+func (e peerError) Error() string { return string(e) }
 
-// toldError is an error that the other processes have heard of, or cannot hear of.
-type toldError struct{ error }
+// reportedError is an error that the other processes already know of, or cannot be sent.
+type reportedError struct{ error }
 
-func (e toldError) Unwrap() error { return e.error }
+func (e reportedError) Unwrap() error { return e.error }
 
 // Run calls work, with a Group if a launcher started several processes. If one of them fails or dies, the others'
 // contexts end with that cause, and Run returns an error in all. A Run inside work gets the same Group.
@@ -60,14 +59,14 @@ func Run(ctx context.Context, work func(context.Context, *Group) error) error {
 		err = runIn(ctx, job, work)
 	}
 	if err != nil {
-		return toldError{err}
+		return reportedError{err}
 	}
 	return nil
 }
 
 // Refuse passes on an error that came before Run, so that the other processes do not wait for this one.
 func Refuse(ctx context.Context, reason error) {
-	if _, told := errors.AsType[toldError](reason); told {
+	if _, reported := errors.AsType[reportedError](reason); reported {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, refusalPatience)
@@ -90,10 +89,10 @@ func runIn(ctx context.Context, job launch.Job, work func(context.Context, *Grou
 	c := &Group{group: group, job: job}
 	ctx, fail := context.WithCancelCause(context.WithValue(ctx, contextKey{}, c))
 	defer fail(nil)
-	group.Listen(failureTopic, func(_ int, text []byte) { fail(news(text)) })
+	group.Listen(failureTopic, func(_ int, text []byte) { fail(peerError(text)) })
 	group.Watch(func(rank int, lost error) {
 		if lost != nil {
-			fail(news(fmt.Sprintf("rank %d is gone: %v", rank, lost)))
+			fail(peerError(fmt.Sprintf("rank %d is gone: %v", rank, lost)))
 		}
 	})
 	// After this rank 0 has stopped listening, so a communicator can be joined at the same address.
@@ -107,10 +106,10 @@ func runIn(ctx context.Context, job launch.Job, work func(context.Context, *Grou
 		return nil
 	}
 	text := fmt.Sprintf("rank %d stopped: %.*s", job.Rank, maxFailureRunes, err)
-	if heard, ok := errors.AsType[news](context.Cause(ctx)); ok {
-		text = string(heard) // A third process may see this one leave before it hears from the first.
-		if errors.Is(err, context.Canceled) || errors.Is(err, heard) {
-			err = heard
+	if remote, ok := errors.AsType[peerError](context.Cause(ctx)); ok {
+		text = string(remote) // A third process may see this one leave before the first one's error reaches it.
+		if errors.Is(err, context.Canceled) || errors.Is(err, remote) {
+			err = remote
 		}
 	}
 	group.Post(failureTopic, []byte(text))
@@ -148,26 +147,13 @@ func Gather[T any](ctx context.Context, c *Group, topic string, own T) ([]T, err
 	if c == nil {
 		return []T{own}, nil
 	}
-	text, err := json.Marshal(own)
-	if err != nil {
-		return nil, err
-	}
 	bounded, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("waited for %s", patience))
 	defer cancel()
-	messages, err := c.group.Exchange(bounded, topic, peers.Message{Data: text})
-	if err != nil {
-		if heard, ok := errors.AsType[news](context.Cause(ctx)); ok {
-			return nil, heard
-		}
-		return nil, err
+	all, err := agree.Gather(bounded, c.group, topic, own, nil)
+	if remote, ok := errors.AsType[peerError](context.Cause(ctx)); ok && err != nil {
+		return nil, remote
 	}
-	all := make([]T, len(messages))
-	for rank, m := range messages {
-		if err := json.Unmarshal(m.Data, &all[rank]); err != nil {
-			return nil, fmt.Errorf("rank %d's part of %s: %w", rank, topic, err)
-		}
-	}
-	return all, nil
+	return all, err
 }
 
 // Compare returns an error in every process, with both values, unless all have the same settings.
@@ -180,4 +166,17 @@ func (c *Group) Compare(ctx context.Context, settings map[string]string) error {
 		}
 	}
 	return err
+}
+
+// Overdue is the error of a step that has outlasted --timeout.
+func Overdue(timeout time.Duration) error {
+	return fmt.Errorf("not done within --timeout (%s)", timeout)
+}
+
+// WithTimeout bounds a step by --timeout. Zero sets no bound.
+func WithTimeout(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	if timeout == 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeoutCause(ctx, timeout, Overdue(timeout))
 }

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/internal/device/agree"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/transport/links"
 )

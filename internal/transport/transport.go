@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/internal/device/agree"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/transport/links"
 )
 

@@ -13,6 +13,7 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/procgroup/jobcomm"
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 	"github.com/weft-gpu/weft/internal/sys/nccl"
 )
@@ -55,7 +56,7 @@ func openWeft(ctx context.Context, m *rig.Machine, s *params.Settings) (*weftLib
 	}
 	comms := make([]*collectives.Comm, 1)
 	if m.Job != nil {
-		comms[0], err = procgroup.Join(ctx, m.Ranks[0], transport, s.Timeout, options...)
+		comms[0], err = jobcomm.Join(ctx, m.Ranks[0], transport, s.Timeout, options...)
 	} else {
 		comms, err = collectives.NewLocal(ctx, m.Ranks, options...)
 	}

@@ -4,17 +4,17 @@ package backend
 
 import (
 	"context"
-	"errors"
 	"io/fs"
 	"time"
 
 	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/job/agree"
 )
 
-// Errors that the backends wrap.
+// Errors that the backends wrap. Package agree defines them, since it carries them between processes.
 var (
-	ErrUnavailable = errors.New("device unavailable")
-	ErrOutOfMemory = errors.New("out of memory")
+	ErrUnavailable = agree.ErrUnavailable
+	ErrOutOfMemory = agree.ErrOutOfMemory
 )
 
 // Ptr is an address that kernels can use.

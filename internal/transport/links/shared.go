@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/internal/device/agree"
+	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 )
 

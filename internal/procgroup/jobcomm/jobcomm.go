@@ -1,26 +1,14 @@
-package procgroup
+// Package jobcomm makes the communicator of "weft bench" and "weft tune" under a launcher.
+package jobcomm
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/procgroup"
 )
-
-// Overdue is the error of a step that has outlasted --timeout.
-func Overdue(timeout time.Duration) error {
-	return fmt.Errorf("not done within --timeout (%s)", timeout)
-}
-
-// WithTimeout bounds a step by --timeout. Zero sets no bound.
-func WithTimeout(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	if timeout == 0 {
-		return context.WithCancel(ctx)
-	}
-	return context.WithTimeoutCause(ctx, timeout, Overdue(timeout))
-}
 
 // Join returns this process's rank of the launcher's job. It waits for the others within timeout.
 func Join(ctx context.Context, dev *cftdev.Device, via collectives.Transport, timeout time.Duration, options ...collectives.Option) (*collectives.Comm, error) {
@@ -30,7 +18,8 @@ func Join(ctx context.Context, dev *cftdev.Device, via collectives.Transport, ti
 			_ = alone[0].Close() // Join reports what is wrong with the device.
 		}
 	}
-	ctx, cancel := WithTimeout(ctx, timeout)
+	ctx, cancel := procgroup.WithTimeout(ctx, timeout)
 	defer cancel()
 	return collectives.Join(ctx, dev, collectives.FromEnv(), options...)
 }
+

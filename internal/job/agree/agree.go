@@ -10,11 +10,16 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/weft-gpu/weft/internal/device/backend"
 	"github.com/weft-gpu/weft/internal/job/peers"
 )
 
 const maxReasonRunes = 2000
+
+// The device layer's errors that still match when another rank reports them.
+var (
+	ErrUnavailable = errors.New("device unavailable")
+	ErrOutOfMemory = errors.New("out of memory")
+)
 
 // envelope is one rank's message.
 type envelope[T any] struct {
@@ -47,7 +52,7 @@ func (e *rankError) Error() string {
 func (e *rankError) Unwrap() error { return e.own }
 
 func (e *rankError) Is(target error) bool {
-	return e.OutOfMemory && target == backend.ErrOutOfMemory || e.Unavailable && target == backend.ErrUnavailable
+	return e.OutOfMemory && target == ErrOutOfMemory || e.Unavailable && target == ErrUnavailable
 }
 
 type exchangeError struct{ error }
@@ -100,7 +105,7 @@ func Pass[T any](ctx context.Context, group peers.Group, topic string, value T, 
 	if own = WithCause(ctx, own); own != nil {
 		sent, message.Files = envelope[T]{Failure: &failure{
 			Reason:      fmt.Sprintf("%.*s", maxReasonRunes, own),
-			OutOfMemory: errors.Is(own, backend.ErrOutOfMemory), Unavailable: errors.Is(own, backend.ErrUnavailable),
+			OutOfMemory: errors.Is(own, ErrOutOfMemory), Unavailable: errors.Is(own, ErrUnavailable),
 		}}, nil
 	}
 	var err error
