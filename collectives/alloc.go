@@ -36,11 +36,11 @@ func (c *Comm) alloc(ctx context.Context, call, request string, t device.DType, 
 	if err := c.ready(ctx); err != nil {
 		return buffer, err
 	}
-	if c.group.link != nil {
+	if c.shared.health.Monitor != nil {
 		return c.allocJoined(ctx, call+"("+request+")", t, n, zeroed)
 	}
 	create := func() (shares []share, err error) {
-		buffers, err := c.group.team.Heap.Alloc(t, n)
+		buffers, err := c.shared.team.Heap.Alloc(t, n)
 		for _, b := range buffers {
 			shares = append(shares, share{buffer: b})
 			if zeroed {
@@ -54,21 +54,21 @@ func (c *Comm) alloc(ctx context.Context, call, request string, t device.DType, 
 		}
 		return shares, err
 	}
-	err = c.group.pendingAllocs.claim(c.rank, request, create, func(s share) error {
+	err = c.shared.pendingAllocs.claim(c.rank, request, create, func(s share) error {
 		buffer = s.buffer
 		return nil
 	})
-	return buffer, c.describeIfFailure(err)
+	return buffer, c.publicIfFailure(err)
 }
 
 func (c *Comm) allocJoined(ctx context.Context, request string, t device.DType, n int, zeroed bool) (buffer device.Buffer, err error) {
-	err = c.together(ctx, request, func(ctx context.Context) (err error) {
-		buffer, err = c.group.team.Heap.AllocShared(ctx, t, n)
+	err = c.health.CollectiveStep(ctx, request, func(ctx context.Context) (err error) {
+		buffer, err = c.shared.team.Heap.AllocShared(ctx, t, n)
 		if err = c.inEveryDomain(ctx, &buffer, err); err != nil || !zeroed {
 			return err
 		}
 		// No peer may write to it before it is zero.
-		if err = agree.On(ctx, c.group.link, "zeroing", c.device.Zero(buffer)); err != nil {
+		if err = agree.On(ctx, c.shared.health.Monitor, "zeroing", c.device.Zero(buffer)); err != nil {
 			err = errors.Join(err, engine.FreeIfOpen(buffer))
 		}
 		return err
@@ -100,22 +100,22 @@ func (c *Comm) register(ctx context.Context, foreign device.Buffer) (buffer devi
 	if err := foreign.Check(c.device); err != nil {
 		return buffer, err
 	}
-	if c.group.link != nil {
-		err = c.together(ctx, fmt.Sprintf("Register(%d bytes)", foreign.Bytes()), func(ctx context.Context) (err error) {
-			buffer, err = c.group.team.Heap.RegisterShared(ctx, foreign)
+	if c.shared.health.Monitor != nil {
+		err = c.health.CollectiveStep(ctx, fmt.Sprintf("Register(%d bytes)", foreign.Bytes()), func(ctx context.Context) (err error) {
+			buffer, err = c.shared.team.Heap.RegisterShared(ctx, foreign)
 			return c.inEveryDomain(ctx, &buffer, err)
 		})
 		return buffer, err
 	}
 	create := func() ([]share, error) {
-		window, err := c.group.team.Heap.ReserveWindow(foreign.Bytes())
+		window, err := c.shared.team.Heap.ReserveWindow(foreign.Bytes())
 		return slices.Repeat([]share{{window: window}}, c.Size()), err
 	}
-	err = c.group.pendingAllocs.claim(c.rank, fmt.Sprintf("a window of %d bytes", foreign.Bytes()), create, func(s share) (err error) {
+	err = c.shared.pendingAllocs.claim(c.rank, fmt.Sprintf("a window of %d bytes", foreign.Bytes()), create, func(s share) (err error) {
 		buffer, err = s.window.Attach(c.rank, foreign)
 		return err
 	})
-	return buffer, c.describeIfFailure(err)
+	return buffer, c.publicIfFailure(err)
 }
 
 // ready returns an error unless both the communicator and ctx are live.

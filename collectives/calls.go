@@ -120,18 +120,18 @@ func (c *Comm) call(s *cftdev.Stream, a arguments, options []CallOption) error {
 	return nil
 }
 
-// beginCall takes the rank's turn, which lasts until c.mu is unlocked, unless it returns an error.
+// beginCall takes the rank's turn, which lasts until c.health.Turn is unlocked, unless it returns an error.
 func (c *Comm) beginCall(s *device.Stream) error {
 	if !c.valid() {
 		return errNoComm
 	}
-	c.mu.Lock()
-	err := c.refusal(s)
+	c.health.Turn.Lock()
+	err := c.health.Refusal(s)
 	if err == nil {
 		err = s.Check(c.device)
 	}
 	if err != nil {
-		c.mu.Unlock()
+		c.health.Turn.Unlock()
 	}
 	return err
 }
@@ -141,8 +141,8 @@ func (c *Comm) refuse(name string, err error) error {
 	if c.valid() {
 		c.recorder.countRefusal()
 	}
-	if failure, ok := errors.AsType[*Error](err); ok && failure.provisional {
-		<-c.done
+	if e, ok := errors.AsType[*Error](err); ok && e.failure.Provisional {
+		<-c.health.Done
 		err = c.Err()
 	}
 	return fmt.Errorf("%s: %w", name, err)
@@ -152,25 +152,23 @@ func (c *Comm) enqueue(s *device.Stream, a *arguments, options []CallOption) err
 	if err := c.beginCall(s); err != nil {
 		return err
 	}
-	defer c.mu.Unlock()
-	call := engine.Call{Descriptor: barrier(c.defaults)}
+	defer c.health.Turn.Unlock()
+	call := &c.pending
+	*call = engine.Call{Descriptor: barrier(c.defaults)}
 	var err error
 	if a.collective.MovesData() {
-		err = c.describe(&call, a, options)
+		err = c.describe(call, a, options)
 	} else {
 		err = refuseOptions(options)
 	}
 	if err != nil {
 		return err
 	}
-	if c.span != nil {
-		return c.span.collective(s, call, device.Buffer(a.dst), device.Buffer(a.src))
+	if err := c.launcher.Route(call); err != nil {
+		return c.explainRefusal(call, err)
 	}
-	if err := c.engine.Route(&call); err != nil {
-		return c.explainRefusal(&call, err)
-	}
-	c.stream.Store(s)
-	if err := c.engine.Enqueue(s, call, device.Buffer(a.dst), device.Buffer(a.src)); err != nil {
+	c.health.Stream.Store(s)
+	if err := c.launcher.Enqueue(s, *call, device.Buffer(a.dst), device.Buffer(a.src)); err != nil {
 		return err
 	}
 	c.record(&entry{call: call.Descriptor})

@@ -3,7 +3,6 @@ package collectives
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -11,54 +10,45 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
 // Comm is one rank of a communicator. It is safe for concurrent use.
 type Comm struct {
-	group    *group
+	shared   *commShared
 	rank     int
 	device   *device.Device
 	engine   *engine.Rank
+	health   *health.Rank
+	launcher launcher
 	defaults engine.Choice
 	// teamRank is the rank's number in its domain's team and heap.
 	teamRank int
-	// span is nil unless the communicator has several domains.
-	span *span
+
+	// pending and segments describe the call that has health.Turn. On the stack they would escape through launcher.
+	pending  engine.Call
+	segments [engine.MaxSegments]engine.Segment
 
 	// counters is how many the rank has reserved.
 	counters atomic.Int64
-
-	// programs is set once the rank may have kernels of the user's.
-	programs atomic.Bool
-
-	// stream is where the rank's latest call went.
-	stream atomic.Pointer[device.Stream]
+	// splitCount numbers the Splits between processes. It changes only in a collective step.
+	splitCount int
 
 	name     atomic.Pointer[string]
-	timeout  atomic.Int64 // a time.Duration
 	recorder recorder
 
-	// mu puts the rank's calls in order.
-	mu sync.Mutex
-
-	done     chan struct{}
-	doneOnce sync.Once
-
-	shrinking   atomic.Bool
-	closing     atomic.Bool
-	closeOnce   sync.Once
-	closedWith  atomic.Pointer[error] // what Err returns once the rank has closed
-	releaseCTAs func()
-	unhook      atomic.Pointer[func()]
+	shrinking atomic.Bool
+	closeOnce sync.Once
+	unhook    atomic.Pointer[func()]
 }
 
-func (c *Comm) valid() bool { return c != nil && c.group != nil }
+func (c *Comm) valid() bool { return c != nil && c.shared != nil }
 
 // orZero lets the accessors, which cannot return an error, answer for a nil Comm.
 func (c *Comm) orZero() *Comm {
 	if !c.valid() {
-		return &Comm{group: &group{}}
+		return &Comm{shared: &commShared{}}
 	}
 	return c
 }
@@ -67,11 +57,11 @@ func (c *Comm) orZero() *Comm {
 func (c *Comm) Rank() int { return c.orZero().rank }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return len(c.orZero().group.comms) }
+func (c *Comm) Size() int { return len(c.orZero().shared.members) }
 
 // ParentRanks returns, for each rank, its number in the communicator that [Comm.Split] or [Comm.Shrink] made
 // this one from, or nil if there is none. It never blocks.
-func (c *Comm) ParentRanks() []int { return slices.Clone(c.orZero().group.parentRanks) }
+func (c *Comm) ParentRanks() []int { return slices.Clone(c.orZero().shared.settings.parentRanks) }
 
 // Device returns the device that this rank runs on.
 func (c *Comm) Device() *cftdev.Device { return (*cftdev.Device)(c.orZero().device) }
@@ -89,19 +79,7 @@ func (c *Comm) Wait(ctx context.Context, s *cftdev.Stream) error {
 	if !c.valid() {
 		return errNoComm
 	}
-	stream := (*device.Stream)(s)
-	err := stream.Check(c.device)
-	if err == nil {
-		err = stream.Sync(ctx)
-	}
-	if err != nil {
-		return errors.Join(fmt.Errorf("Wait: %w", err), c.Err())
-	}
-	if c.Err() == nil {
-		return c.failedCallOn(stream)
-	}
-	c.group.settle(ctx)
-	return c.Err() // Other processes may have said more by now.
+	return c.health.Wait(ctx, (*device.Stream)(s))
 }
 
 // Err returns the communicator's failure as an [*Error], or else [ErrClosed] once this rank has
@@ -113,26 +91,7 @@ func (c *Comm) Err() error {
 	if !c.valid() {
 		return errNoComm
 	}
-	err := c.failure()
-	if _, failed := errors.AsType[*Error](err); failed {
-		c.group.noteTold()
-	}
-	return err
-}
-
-// failure is Err for a caller that may not pass it on.
-func (c *Comm) failure() error {
-	if final := c.closedWith.Load(); final != nil {
-		return *final
-	}
-	if failure := c.group.failed(); failure != nil {
-		return c.describeFailure(failure)
-	}
-	// Read last: Close may have put the reports out of reach since the first look.
-	if c.closing.Load() {
-		return errCommClosed
-	}
-	return nil
+	return c.health.Err()
 }
 
 // Done returns a channel that is closed when the communicator fails or this rank closes. It never blocks.
@@ -142,27 +101,18 @@ func (c *Comm) Done() <-chan struct{} {
 		close(done)
 		return done
 	}
-	c.group.told.Store(true)
-	c.group.watch()
-	return c.done
+	c.shared.health.Subscribe()
+	return c.health.Done
 }
-
-func (c *Comm) finish() { c.doneOnce.Do(func() { close(c.done) }) }
 
 // Abort fails the communicator on every rank with [ErrAborted] and cause, which may be nil. Waiting
 // kernels return, and queued ones do nothing. It may be called from any goroutine, and blocks only for
 // a small copy to each local rank's device. It does nothing once the communicator has failed or this rank has
 // closed. Other processes get the text of cause.
 func (c *Comm) Abort(cause error) {
-	if c.Err() == nil {
-		c.abort(abortedBy(c.rank, "called Abort", cause))
+	if c.valid() {
+		c.health.Abort("called Abort", cause)
 	}
-}
-
-func (c *Comm) abort(failure *Error) {
-	c.group.told.Store(true)
-	c.group.fail(failure)
-	c.group.stop()
 }
 
 // SetTimeout replaces the timeout of this rank, for its running kernels and captured graphs too.
@@ -174,9 +124,44 @@ func (c *Comm) SetTimeout(timeout time.Duration) error {
 	if err := checkTimeout(timeout); err != nil {
 		return err
 	}
-	if !c.group.withPage(c.rank, func(r *engine.Rank) { r.SetTimeout(timeout) }) {
-		return errCommClosed
+	if !c.health.IfAttached(func() { c.engine.SetTimeout(timeout) }) {
+		return health.ErrCommClosed
 	}
-	c.timeout.Store(int64(timeout))
+	c.health.Timeout.Store(int64(timeout))
 	return nil
+}
+
+// Close ends this rank. It needs no peer. Peers can finish every call that this rank has finished, and one that
+// needs more of it fails at once. A call of this rank that is still queued or in flight after a tenth of a second
+// is aborted, on every rank. Close blocks for that long at most, or after a failure for up to a few seconds more.
+//
+// Work that is queued after Close no longer fails for following this rank's failed calls. So if one of them failed, and
+// this process has neither caused that nor been told, Close returns the failure. The rank is closed all the same.
+//
+// Graphs that hold the rank's calls are stale from then on. [cftdev.Graph.Launch] refuses them. A replay of one that
+// other CUDA code captured does nothing, and fails every communicator that is then open on the device.
+//
+// After a failure, a peer that has not said that its kernels have ended may be stalled, and write to this rank's
+// symmetric memory when it wakes. Close then moves the buffers that it could write to new memory at the same addresses,
+// while Weft's streams on the device pause; other CUDA code must not be using symmetric memory meanwhile. A buffer that
+// cannot move, such as one from [Comm.Register], is refused by every later use but Free.
+//
+// A process that exits without it counts as lost, and fails its peers' communicators.
+//
+// The scratch space is freed once every rank has closed and its kernels have ended. Buffers from
+// [Comm.Alloc] stay valid, as plain memory, and communicators from [Comm.Split] stay open. Closing the
+// device closes its ranks. Closing a rank again does nothing.
+func (c *Comm) Close() (err error) {
+	if !c.valid() {
+		return errNoComm
+	}
+	c.closeOnce.Do(func() {
+		err = c.health.Close(func() error {
+			return errors.Join(c.shared.pendingAllocs.leave(c.rank), c.shared.splits.leave(c.rank), c.shared.shrinks.leave(c.rank))
+		})
+		if unhook := c.unhook.Load(); unhook != nil {
+			(*unhook)()
+		}
+	})
+	return err
 }

@@ -28,9 +28,9 @@ func (c *Comm) Compile(ctx context.Context, source cftdev.Source) (*cftdev.Progr
 		return nil, fmt.Errorf("Compile: %w", err)
 	}
 	shared := c.engine.Communicator()
-	shared.Turn, shared.Stream, shared.Refusal = &c.mu, &c.stream, c.refusal
-	c.programs.Store(true)
-	c.group.watch() // Only the host tells the peers that such a kernel has failed.
+	shared.Turn, shared.Stream, shared.Refusal = &c.health.Turn, &c.health.Stream, c.health.Refusal
+	c.health.UserKernels.Store(true)
+	c.shared.health.StartPolling() // Only the host tells the peers that such a kernel has failed.
 	p, err := c.device.Compile(ctx, program.Source(source), shared)
 	if err != nil {
 		return nil, fmt.Errorf("Compile: %w", err)

@@ -4,14 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/collectives/internal/multinode"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/agree"
-	"github.com/weft-gpu/weft/internal/job/peers"
-	"github.com/weft-gpu/weft/internal/job/rendezvous"
 	"github.com/weft-gpu/weft/internal/transport"
 )
 
@@ -28,28 +26,33 @@ func WithDomainSize(n int) Option {
 	})
 }
 
-// errSpans refuses what needs a single domain.
-func errSpans(why string) error {
-	return fmt.Errorf("%w: %s, and the ranks are in several: Split by TransportInfo's Domains first", device.ErrUnavailable, why)
+// launcher queues the calls that a Comm has checked. It is a oneDomain, or across domains a *multinode.Rank.
+// The first six methods are those of engine.Rank.
+type launcher interface {
+	Route(call *engine.Call) error
+	RouteGroup(call *engine.Call, segments []engine.Segment) error
+	Enqueue(s *device.Stream, call engine.Call, dst, src device.Buffer) error
+	EnqueueGroup(s *device.Stream, call *engine.Call, segments []engine.Segment) error
+	EnqueueSendRecv(s *device.Stream, send, receive engine.Side) error
+	Captures() uint64
+	// Window returns where peers can reach a buffer, or the zero Window.
+	Window(b device.Buffer) engine.Window
+	// CheckOneDomain returns an error with the given reason if there are several domains.
+	CheckOneDomain(why string) error
 }
 
-// domain is the ranks that share memory with this one, as a group of their own.
-type domain struct {
-	*rendezvous.Group
-	// ranks has each member's number in the communicator.
-	ranks []int
-	// whole is the communicator's group.
-	whole *rendezvous.Group
+type oneDomain struct {
+	*engine.Rank
+	heap     *device.Heap
+	teamRank int
 }
 
-// Exchange reports absent ranks only once the link has heard why they left.
-func (d *domain) Exchange(ctx context.Context, topic string, own peers.Message) ([]peers.Message, error) {
-	messages, err := d.Group.Exchange(ctx, topic, own)
-	if isAbsence(err) {
-		d.whole.CatchUp(ctx)
-	}
-	return messages, err
+func (d oneDomain) Window(b device.Buffer) engine.Window {
+	allocation, offset, _ := d.heap.Locate(b, d.teamRank)
+	return engine.Window{Allocation: allocation, Offset: offset}
 }
+
+func (oneDomain) CheckOneDomain(string) error { return nil }
 
 func pick[T any](all []T, indices []int) []T {
 	picked := make([]T, len(indices))
@@ -59,12 +62,12 @@ func pick[T any](all []T, indices []int) []T {
 	return picked
 }
 
-// findDomains gives the link its domain. together says that the ranks are known to share memory.
-func (f *formation) findDomains(together bool) (err error) {
-	l := f.link
-	lowest := make([]int, l.Size())
-	if !together {
-		if lowest, err = transport.Domains(f.ctx, f.device, l); err != nil {
+// findDomains divides the ranks into domains. oneDomain says that the ranks are known to share memory.
+func (f *commInit) findDomains(oneDomain bool) (err error) {
+	m := f.monitor
+	lowest := make([]int, m.Size())
+	if !oneDomain {
+		if lowest, err = transport.Domains(f.ctx, f.device, m); err != nil {
 			return err
 		}
 	}
@@ -77,18 +80,10 @@ func (f *formation) findDomains(together bool) (err error) {
 			return fmt.Errorf("%d ranks in one domain: want at most %d, or divide them with WithDomainSize", len(ranks), engine.MaxRanks)
 		}
 	}
-	if l.enterDomain(domains); !l.spans() {
+	if m.EnterDomain(domains); len(domains) == 1 {
 		return nil
 	}
 	return multinode.CheckChoice(f.defaults)
-}
-
-func (l *link) enterDomain(domains [][]int) {
-	own := domains[slices.IndexFunc(domains, func(ranks []int) bool { return slices.Contains(ranks, l.Rank()) })]
-	l.domains, l.domain = domains, &domain{Group: l.Group, ranks: own, whole: l.Group}
-	if l.spans() {
-		l.domain.Group = l.Section(fmt.Sprint("domain ", own[0]), own)
-	}
 }
 
 // divide lists the ranks that have the same label and, unless size is 0, lie in the same run of that many.
@@ -107,40 +102,30 @@ func divide(labels []int, size int) (domains [][]int) {
 	return domains
 }
 
-func (l *link) spans() bool { return len(l.domains) > 1 }
-
-// leaveDomain does nothing where the domain is the link's own group.
-func (l *link) leaveDomain() error {
-	if l.domain == nil || l.domain.Group == l.Group {
-		return nil
-	}
-	return l.domain.Close()
-}
-
-// connect readies a rank whose team is made for calls that cross domains.
-func (f *formation) connect(c *Comm, cards []card) error {
-	g, l := c.group, f.link
-	rank, err := multinode.New(f.ctx, multinode.Config{
-		Device: c.device, Transport: g.choice.Mode.Transport, Engine: c.engine, Domains: l.domains, Rank: c.rank,
+// connect makes a rank launch its calls across domains, once its own domain is set up.
+func (f *commInit) connect(c *Comm, infos []peerInfo) error {
+	g, m := c.shared, f.monitor
+	rank, err := multinode.New(f.ctx, m, multinode.Config{
+		Device: c.device, Transport: g.choice.Mode.Transport, Engine: c.engine, Health: c.health, Domains: m.Domains, Rank: c.rank,
 		CTAs: c.MaxCTAs(), SharedBytes: g.members[c.rank].Kernels.SharedBytes(), FirstCall: f.FirstCall,
 	})
 	if err != nil {
 		return err
 	}
-	c.span = newSpan(c, l, rank)
+	c.launcher, c.health.Kernels = rank, rank
 	gpus := map[string]bool{}
-	for _, card := range cards {
-		gpus[card.Info.ID] = true
+	for _, info := range infos {
+		gpus[info.Info.ID] = true
 	}
 	dial := f.dial
 	if dial == nil {
 		dial = multinode.DialNCCL
 	}
 	// A rank runs one kernel at a time, so the net's take the CTAs that it has reserved.
-	net, err := dial(f.ctx, multinode.Seat{
-		Device: c.device, Rank: c.rank, Ranks: c.Size(), CTAs: c.MaxCTAs(), SharedGPU: len(gpus) < len(cards),
+	net, err := dial(f.ctx, multinode.NetConfig{
+		Device: c.device, Rank: c.rank, Ranks: c.Size(), CTAs: c.MaxCTAs(), SharedGPU: len(gpus) < len(infos),
 		Share: func(own []byte) ([]byte, error) {
-			all, err := agree.Gather(f.ctx, l, "starting NCCL", own, nil)
+			all, err := agree.Gather(f.ctx, m, "starting NCCL", own, nil)
 			if err != nil {
 				return nil, err
 			}
@@ -148,17 +133,17 @@ func (f *formation) connect(c *Comm, cards []card) error {
 		},
 	})
 	if err != nil {
-		return fmt.Errorf("the ranks are in %d NVLink domains: %w", len(l.domains), err)
+		return fmt.Errorf("the ranks are in %d NVLink domains: %w", len(m.Domains), err)
 	}
 	return rank.Connect(f.ctx, net)
 }
 
 // inEveryDomain makes a step that each domain's heap has taken fail on all ranks if it failed on one.
 func (c *Comm) inEveryDomain(ctx context.Context, made *device.Buffer, err error) error {
-	if c.span == nil || isAbsence(err) {
+	if c.shared.domains() == nil || health.IsAbsence(err) {
 		return err
 	}
-	agreed := agree.On(ctx, c.group.link, "the outcome in each domain", err)
+	agreed := agree.On(ctx, c.shared.health.Monitor, "the outcome in each domain", err)
 	if err != nil && !agree.Interrupted(agreed) {
 		return err // It names its rank already.
 	}
@@ -169,12 +154,9 @@ func (c *Comm) inEveryDomain(ctx context.Context, made *device.Buffer, err error
 }
 
 // domains lists the ranks of each, if there are several.
-func (g *group) domains() (domains [][]int) {
-	if g.link == nil || !g.link.spans() {
-		return nil
+func (g *commShared) domains() [][]int {
+	if m := g.health.Monitor; m != nil && len(m.Domains) > 1 {
+		return m.Domains
 	}
-	for _, ranks := range g.link.domains {
-		domains = append(domains, slices.Clone(ranks))
-	}
-	return domains
+	return nil
 }

@@ -43,23 +43,23 @@ func newNetwork(t *testing.T) *network {
 	return n
 }
 
-func (n *network) dial(ctx context.Context, seat multinode.Seat) (multinode.Net, error) {
-	id, err := seat.Share([]byte(rand.Text()))
+func (n *network) dial(ctx context.Context, config multinode.NetConfig) (multinode.Net, error) {
+	id, err := config.Share([]byte(rand.Text()))
 	if err != nil {
 		return nil, err
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.jobs[string(id)] == nil {
-		devices := slices.Repeat([]*cftdev.Device{(*cftdev.Device)(seat.Device)}, seat.Ranks)
+		devices := slices.Repeat([]*cftdev.Device{(*cftdev.Device)(config.Device)}, config.Ranks)
 		if n.jobs[string(id)], err = collectives.NewLocal(ctx, devices, collectives.WithMaxCTAs(1), collectives.WithTimeout(time.Hour)); err != nil {
 			return nil, err
 		}
 	}
-	c := &standInNet{comm: n.jobs[string(id)][seat.Rank], ended: n.ended}
+	c := &standInNet{comm: n.jobs[string(id)][config.Rank], ended: n.ended}
 	c.comm.Untrack()
 	if len(n.jobs) == 1 {
-		n.nets[seat.Rank] = c
+		n.nets[config.Rank] = c
 	}
 	return c, nil
 }

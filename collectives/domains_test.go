@@ -90,11 +90,11 @@ func TestDomainsThatCannotBeCrossedFailEveryRank(t *testing.T) {
 		t.Skip("it is about cpu ranks")
 	}
 	n := newNetwork(t)
-	oneLacksIt := func(ctx context.Context, seat multinode.Seat) (multinode.Net, error) {
-		if seat.Rank == 1 {
+	oneLacksIt := func(ctx context.Context, config multinode.NetConfig) (multinode.Net, error) {
+		if config.Rank == 1 {
 			return nil, errors.New("no libnccl here")
 		}
-		return n.dial(ctx, seat)
+		return n.dial(ctx, config)
 	}
 	for want, option := range map[string]collectives.Option{
 		"only NCCL crosses between domains": collectives.WithoutTuningTable(),

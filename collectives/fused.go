@@ -67,9 +67,9 @@ func (c *Comm) enqueueFused(s *device.Stream, fusion engine.Fusion, o *engine.Op
 	if err := c.beginCall(s); err != nil {
 		return err
 	}
-	defer c.mu.Unlock()
-	if c.span != nil {
-		return errSpans("a fused call is one kernel, which reaches only its own domain")
+	defer c.health.Turn.Unlock()
+	if err := c.launcher.CheckOneDomain("a fused call is one kernel, which reaches only its own domain"); err != nil {
+		return err
 	}
 	call := engine.Call{Input: o.Input.Ptr(), Output: o.Output.Ptr(), Descriptor: engine.Descriptor{
 		Collective: plan.AllReduce, Fusion: fusion, DType: device.BFloat16, Op: engine.Sum, Count: int64(o.Input.Len()),
@@ -82,7 +82,7 @@ func (c *Comm) enqueueFused(s *device.Stream, fusion engine.Fusion, o *engine.Op
 		call.Converted, err = o.Input.DType(), c.checkCast(o)
 	default:
 		if err = c.checkNorm(o); err == nil {
-			call.DType, call.Hidden, call.Src, call.Dst = o.Input.DType(), o.Weight.Len(), c.window(o.Input), c.window(o.Output)
+			call.DType, call.Hidden, call.Src, call.Dst = o.Input.DType(), o.Weight.Len(), c.launcher.Window(o.Input), c.launcher.Window(o.Output)
 			call.OffWords, call.Converted = o.OffWords(), o.Normed.DType()
 			call.Epsilon = max(o.Epsilon, 0) // Ranks compare its bits, and -0 is 0.
 		}
@@ -93,7 +93,7 @@ func (c *Comm) enqueueFused(s *device.Stream, fusion engine.Fusion, o *engine.Op
 	if err := c.engine.Route(&call); err != nil {
 		return c.explainRefusal(&call, err)
 	}
-	c.stream.Store(s)
+	c.health.Stream.Store(s)
 	if err := c.engine.EnqueueFused(s, &call, o); err != nil {
 		return err
 	}

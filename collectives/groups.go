@@ -50,34 +50,32 @@ func (c *Comm) enqueueGroup(s *device.Stream, a *groupArguments, options []CallO
 	if err := c.beginCall(s); err != nil {
 		return err
 	}
-	defer c.mu.Unlock()
+	defer c.health.Turn.Unlock()
 	switch {
 	case len(a.dst) != len(a.src):
 		return fmt.Errorf("dst has %d buffers and src has %d: want the same number", len(a.dst), len(a.src))
 	case len(a.dst) == 0 || len(a.dst) > maxGroup:
 		return fmt.Errorf("dst has %d buffers: want 1 to %d", len(a.dst), maxGroup)
 	}
-	var call engine.Call
-	var room [engine.MaxSegments]engine.Segment
+	c.pending = engine.Call{}
+	call, room := &c.pending, &c.segments
 	var segments []engine.Segment
 	var err error
-	// Going backward checks every launch before any is made, and leaves the first in hand.
+	// Going backward checks every launch before any is made, and ends with the first one described.
 	for first := (len(a.dst) - 1) / len(room) * len(room); first >= 0; first -= len(room) {
-		if segments, err = c.describeGroup(&call, room[:0], a, first, options); err != nil {
+		if segments, err = c.describeGroup(call, room[:0], a, first, options); err != nil {
 			return err
 		}
 	}
 	if err := a.checkApart(); err != nil {
 		return err
 	}
-	c.stream.Store(s)
+	c.health.Stream.Store(s)
 	if err := a.markUsed(s); err != nil {
 		return err
 	}
 	for next := len(room); ; next += len(room) {
-		if c.span != nil {
-			err = c.span.segments(s, call, segments)
-		} else if err = c.engine.EnqueueGroup(s, &call, segments); err == nil {
+		if err = c.launcher.EnqueueGroup(s, call, segments); err == nil {
 			c.record(&entry{call: call.Descriptor})
 			for i := range segments {
 				c.engine.Expose(call.Dst, device.Buffer(a.dst[next-len(room)+i]))
@@ -86,7 +84,7 @@ func (c *Comm) enqueueGroup(s *device.Stream, a *groupArguments, options []CallO
 		if err != nil || next >= len(a.dst) {
 			return err
 		}
-		if segments, err = c.describeGroup(&call, room[:0], a, next, options); err != nil {
+		if segments, err = c.describeGroup(call, room[:0], a, next, options); err != nil {
 			return err
 		}
 	}
@@ -114,10 +112,7 @@ func (c *Comm) describeGroup(call *engine.Call, segments []engine.Segment, a *gr
 		})
 	}
 	call.Group(segments, len(a.dst))
-	if c.span != nil {
-		return segments, c.span.Check(&call.Descriptor)
-	}
-	if err := c.engine.RouteGroup(call, segments); err != nil {
+	if err := c.launcher.RouteGroup(call, segments); err != nil {
 		return nil, c.explainRefusal(call, err)
 	}
 	return segments, nil

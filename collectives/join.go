@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
@@ -68,81 +68,64 @@ func join(ctx context.Context, d *device.Device, job Job, options []Option) (*Co
 	}
 	processes, err := rendezvous.Join(ctx, config)
 	if mismatch, ok := errors.AsType[*rendezvous.MismatchError](err); ok {
-		return nil, s.describeFailure(&Error{Ranks: mismatch.Ranks, kind: ErrMismatch, detail: mismatch.Detail}, job.Rank())
+		return nil, s.publicError(&health.Failure{Ranks: mismatch.Ranks, Kind: ErrMismatch, Detail: mismatch.Detail}, job.Rank(), s.name)
 	}
-	if failure := absenceFromJoin(err, errors.Is(ctx.Err(), context.DeadlineExceeded)); failure != nil {
-		return nil, s.describeFailure(failure, job.Rank())
+	if failure := health.AbsenceFromJoin(err, errors.Is(ctx.Err(), context.DeadlineExceeded)); failure != nil {
+		return nil, s.publicError(failure, job.Rank(), s.name)
 	}
 	if err != nil {
 		return nil, err
 	}
-	c, err := s.form(ctx, processes, d, nil)
+	c, err := s.initComm(ctx, processes, d, nil)
 	if err != nil {
 		return nil, errors.Join(err, processes.Close())
 	}
 	return c, nil
 }
 
-// absenceFromJoin returns nil unless err is a rendezvous that some ranks took no part in.
-func absenceFromJoin(err error, overdue bool) *Error {
-	absent, ok := errors.AsType[*peers.AbsentError](err)
-	if !ok {
-		return nil
-	}
-	kind := ErrAborted
-	if errors.Is(err, rendezvous.ErrLost) {
-		kind = ErrLost
-	} else if overdue || errors.Is(err, context.DeadlineExceeded) {
-		kind = ErrTimeout
-	}
-	return &Error{Ranks: absent.Ranks, kind: kind, cause: absent.Cause, detail: err.Error()}
-}
-
-// form makes this process's rank of a communicator of some processes, which then owns them. If it fails it tells
+// initComm makes this process's rank of a communicator of some processes, which then owns them. If it fails it tells
 // the others why. inherited is the transport of a parent, or nil.
-func (s *settings) form(ctx context.Context, processes *rendezvous.Group, d *device.Device, inherited *transport.Choice) (*Comm, error) {
-	l := newLink(processes)
-	ctx, done := bind(ctx, l.ctx)
+func (s *settings) initComm(ctx context.Context, processes *rendezvous.Group, d *device.Device, inherited *transport.Choice) (*Comm, error) {
+	m := health.NewPeerMonitor(processes)
+	ctx, done := health.EndWith(ctx, m.Healthy)
 	defer done()
 	ctx, release, err := holdDevices(ctx, d)
 	defer release()
-	var g *group
+	var g *commShared
 	if err == nil {
-		g, err = (&formation{settings: s, ctx: ctx, link: l, device: d}).run(inherited)
+		g, err = (&commInit{settings: s, ctx: ctx, monitor: m, device: d}).run(inherited)
 	}
 	if err != nil {
-		err = l.abandon(ctx, s, err)
-		_ = l.leaveDomain() // It cannot fail.
-		return nil, err
+		return nil, m.Abandon(ctx, err, func(f *health.Failure) error { return s.publicError(f, m.Rank(), s.name) })
 	}
-	l.serve(g)
+	m.Attach(g.health, g.choice.Mode)
 	g.open()
 	return g.local[0], nil
 }
 
-// formation is one call of form. It is the team's engine.Bootstrap.
-type formation struct {
+// commInit is one call of initComm. It is the team's engine.Bootstrap.
+type commInit struct {
 	*settings
-	ctx    context.Context
-	link   *link
-	device *device.Device
-	heap   *device.Heap
+	ctx     context.Context
+	monitor *health.PeerMonitor
+	device  *device.Device
+	heap    *device.Heap
 }
 
-// card is how a rank introduces itself.
-type card struct {
+// peerInfo is what a rank tells the others at the start of the set-up.
+type peerInfo struct {
 	Info     device.Info
 	MPS      bool
 	Settings []string
 }
 
-func (f *formation) run(inherited *transport.Choice) (*group, error) {
-	l, rank := f.link, f.link.Rank()
-	cards, err := agree.Gather(f.ctx, l, "set-up", card{f.device.Info(), f.device.MPS(), f.compared()}, nil)
+func (f *commInit) run(inherited *transport.Choice) (*commShared, error) {
+	m, rank := f.monitor, f.monitor.Rank()
+	infos, err := agree.Gather(f.ctx, m, "set-up", peerInfo{f.device.Info(), f.device.MPS(), f.compared()}, nil)
 	if err != nil {
 		return nil, err
 	}
-	if err := f.checkCards(cards); err != nil {
+	if err := f.checkPeers(infos); err != nil {
 		return nil, err
 	}
 	if err := f.findDomains(inherited != nil); err != nil {
@@ -152,38 +135,38 @@ func (f *formation) run(inherited *transport.Choice) (*group, error) {
 	if err != nil {
 		return nil, err
 	}
-	members := make([]engine.Member, len(cards))
-	for peer, c := range cards {
+	members := make([]engine.Member, len(infos))
+	for peer, c := range infos {
 		members[peer].Info = c.Info
 	}
 	members[rank].Device = f.device
 	var resident []int
 	if members[rank].Kernels, err = engine.Load(f.ctx, f.device, choice.Mode.Transport); err == nil {
-		resident, err = agree.Gather(f.ctx, l, "loading kernels", members[rank].Kernels.ResidentCTAs, nil)
+		resident, err = agree.Gather(f.ctx, m, "loading kernels", members[rank].Kernels.ResidentCTAs, nil)
 	}
 	if err != nil {
 		return nil, errors.Join(err, f.heap.Close())
 	}
-	g, err := f.newGroup(members, l.domain.ranks, resident, f.heap, choice, f)
+	g, err := f.newShared(members, m.Domain.Ranks, resident, f.heap, choice, f)
 	if err != nil {
 		return nil, err
 	}
-	if l.spans() {
-		err = f.connect(g.local[0], cards)
+	if len(m.Domains) > 1 {
+		err = f.connect(g.local[0], infos)
 	}
 	if err == nil {
 		// No rank may call before all have zeroed their scratch space.
-		err = agree.On(f.ctx, l, "starting", nil)
+		err = agree.On(f.ctx, m, "starting", nil)
 	}
 	if err != nil {
-		return nil, errors.Join(err, g.local[0].release())
+		return nil, errors.Join(err, g.local[0].health.Release())
 	}
-	g.warnings = timeSlicing(cards)
+	g.warnings = timeSlicing(infos)
 	return g, nil
 }
 
 // compared has all that the processes must agree on.
-func (f *formation) compared() []string {
+func (f *commInit) compared() []string {
 	kind := "cpu"
 	if f.device.Info().GPU {
 		kind = "a GPU"
@@ -191,19 +174,15 @@ func (f *formation) compared() []string {
 	return append(f.fields(), "device "+kind, fmt.Sprint("Transport ", f.transport), fmt.Sprint("staging ", f.device.Staged(device.Mapped)))
 }
 
-func (f *formation) checkCards(cards []card) error {
-	own := cards[f.link.Rank()].Settings
-	if slices.ContainsFunc(cards, func(c card) bool { return len(c.Settings) != len(own) }) {
-		return errors.New("ranks have different settings, so they were built from different sources")
+func (f *commInit) checkPeers(infos []peerInfo) error {
+	all := make([][]string, len(infos))
+	for rank, info := range infos {
+		if all[rank] = info.Settings; len(all[rank]) != len(all[0]) {
+			return errors.New("ranks have different settings, so they were built from different sources")
+		}
 	}
-	for i := range own {
-		values := make([]string, len(cards))
-		for rank, c := range cards {
-			values[rank] = c.Settings[i]
-		}
-		if e := differing(values, "set"); e != nil {
-			return f.describeFailure(e, f.link.Rank())
-		}
+	if mismatch := health.CompareSettings(all, "set"); mismatch != nil {
+		return mismatch
 	}
 	if f.Model != nil {
 		return errors.New("WithModel: the checking model needs all ranks in one process")
@@ -211,9 +190,9 @@ func (f *formation) checkCards(cards []card) error {
 	return nil
 }
 
-func (f *formation) openHeap(inherited *transport.Choice) (choice transport.Choice, err error) {
+func (f *commInit) openHeap(inherited *transport.Choice) (choice transport.Choice, err error) {
 	open := func(mode device.Mode) (*device.Heap, error) {
-		return device.NewSharedHeap(f.ctx, f.device, mode, f.link.domain)
+		return device.NewSharedHeap(f.ctx, f.device, mode, f.monitor.Domain)
 	}
 	switch {
 	case inherited != nil:
@@ -222,22 +201,22 @@ func (f *formation) openHeap(inherited *transport.Choice) (choice transport.Choi
 		choice.Mode = *f.mode
 		f.heap, err = open(choice.Mode)
 	default:
-		f.heap, choice, err = transport.OpenShared(f.ctx, f.device, f.transport, f.link.domain)
+		f.heap, choice, err = transport.OpenShared(f.ctx, f.device, f.transport, f.monitor.Domain)
 	}
 	return choice, err
 }
 
-func (f *formation) Alloc(t device.DType, n int) (buffers []device.Buffer, err error) {
-	buffers = make([]device.Buffer, f.link.domain.Size())
-	buffers[f.link.domain.Rank()], err = f.heap.AllocShared(f.ctx, t, n)
+func (f *commInit) Alloc(t device.DType, n int) (buffers []device.Buffer, err error) {
+	buffers = make([]device.Buffer, f.monitor.Domain.Size())
+	buffers[f.monitor.Domain.Rank()], err = f.heap.AllocShared(f.ctx, t, n)
 	return buffers, err
 }
 
 // Table is that of the domain's first rank, whatever files the others have.
-func (f *formation) Table(find func() (tuning.Found, error)) (found tuning.Found, err error) {
+func (f *commInit) Table(find func() (tuning.Found, error)) (found tuning.Found, err error) {
 	var text []byte
-	first := f.link.domain.ranks[0]
-	if f.link.Rank() == first {
+	first := f.monitor.Domain.Ranks[0]
+	if f.monitor.Rank() == first {
 		if found, err = find(); err == nil && found.Table != nil {
 			text, err = found.Table.Encode()
 		}
@@ -246,12 +225,12 @@ func (f *formation) Table(find func() (tuning.Found, error)) (found tuning.Found
 		}
 	}
 	found.Table = nil
-	all, err := agree.Gather(f.ctx, f.link, "finding a tuning table", found, nil)
+	all, err := agree.Gather(f.ctx, f.monitor, "finding a tuning table", found, nil)
 	if err != nil {
 		return found, err
 	}
 	// A large table fits in a message only as it is, and not encoded again.
-	texts, err := f.link.Exchange(f.ctx, "sharing the tuning table", peers.Message{Data: text})
+	texts, err := f.monitor.Exchange(f.ctx, "sharing the tuning table", peers.Message{Data: text})
 	if found = all[first]; err == nil && len(texts[first].Data) > 0 {
 		found.Table, err = tuning.Decode(texts[first].Data)
 	}
@@ -259,18 +238,18 @@ func (f *formation) Table(find func() (tuning.Found, error)) (found tuning.Found
 }
 
 // timeSlicing has a warning for each GPU that processes share without MPS.
-func timeSlicing(cards []card) (warnings []string) {
-	for first, c := range cards {
+func timeSlicing(infos []peerInfo) (warnings []string) {
+	for first, c := range infos {
 		var ranks []int
 		sliced := false
-		for rank, other := range cards {
+		for rank, other := range infos {
 			if other.Info.ID == c.Info.ID {
 				ranks, sliced = append(ranks, rank), sliced || !other.MPS
 			}
 		}
 		if c.Info.GPU && sliced && len(ranks) > 1 && ranks[0] == first {
 			warnings = append(warnings, fmt.Sprintf("%s share %s without MPS, so they are time-sliced and a call takes milliseconds: "+
-				"give each a GPU, or start nvidia-cuda-mps-control -d first", rankList(ranks), strings.TrimPrefix(c.Info.ID, "cuda:")))
+				"give each a GPU, or start nvidia-cuda-mps-control -d first", health.RankList(ranks), strings.TrimPrefix(c.Info.ID, "cuda:")))
 		}
 	}
 	return warnings

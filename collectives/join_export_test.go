@@ -7,23 +7,23 @@ import (
 )
 
 // Sever drops the rank's connections, as the death of its process would.
-func (c *Comm) Sever() { c.group.link.Sever() }
+func (c *Comm) Sever() { c.shared.health.Monitor.Sever() }
 
 // OnCue calls do when a peer has called SplitPastACue.
-func (c *Comm) OnCue(do func()) { c.group.link.Listen("cue", func(int, []byte) { do() }) }
+func (c *Comm) OnCue(do func()) { c.shared.health.Monitor.Listen("cue", func(int, []byte) { do() }) }
 
 // SplitPastACue is the first Split of a rank that hears from all others, though they hear its cue and then nothing.
 func (c *Comm) SplitPastACue(ctx context.Context, ranks []int) (*Comm, error) {
-	l := c.group.link
-	s, err := c.group.childSettings(ranks, nil)
+	m := c.shared.health.Monitor
+	s, err := c.shared.childSettings(ranks, nil)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := l.Exchange(ctx, "Split", peers.Message{}); err != nil {
+	if _, err := m.Exchange(ctx, "Split", peers.Message{}); err != nil {
 		return nil, err
 	}
-	l.Post("cue", nil)
-	processes := l.Sub("split 1", ranks)
+	m.Post("cue", nil)
+	processes := m.Sub("split 1", ranks)
 	defer func() { _ = processes.Close() }()
-	return c.formChild(ctx, s, processes)
+	return c.initChild(ctx, s, processes)
 }

@@ -255,7 +255,7 @@ func TestAStepOfJoinThatOnlySeesItsContextEndSaysWhyItDid(t *testing.T) {
 		address, devices := "@weft-test-"+rand.Text(), []*cftdev.Device{testdev.Open(t), testdev.Open(t)}
 		var dialling atomic.Int32
 		var closing sync.WaitGroup
-		wait := collectives.WithNet(func(ctx context.Context, _ multinode.Seat) (multinode.Net, error) {
+		wait := collectives.WithNet(func(ctx context.Context, _ multinode.NetConfig) (multinode.Net, error) {
 			if dialling.Add(1) == 2 {
 				closing.Go(func() { assert.NoError(t, devices[0].Close()) })
 			}

@@ -75,12 +75,12 @@ func (s *settings) newComms(ctx context.Context, devices []*device.Device, heap 
 		}
 		members[rank], resident[rank] = engine.Member{Info: d.Info(), Device: d, Kernels: kernels}, kernels.ResidentCTAs
 	}
-	g, err := s.newGroup(members, domains[0], resident, heap, choice, engine.Alone{Heap: heap})
+	g, err := s.newShared(members, domains[0], resident, heap, choice, engine.Alone{Heap: heap})
 	if err != nil {
 		return nil, err
 	}
 	g.open()
-	return slices.Clone(g.comms), nil
+	return slices.Clone(g.local), nil
 }
 
 func checkDevices(public []*cftdev.Device) ([]*device.Device, error) {

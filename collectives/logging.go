@@ -19,7 +19,7 @@ func WithLogger(logger *slog.Logger) Option {
 }
 
 func (c *Comm) logs(level slog.Level) bool {
-	logger := c.group.settings.logger
+	logger := c.shared.settings.logger
 	return logger != nil && logger.Enabled(context.Background(), level)
 }
 
@@ -29,24 +29,24 @@ func (c *Comm) log(level slog.Level, message string, attributes ...slog.Attr) {
 		if name := c.Name(); name != "" {
 			who = append(who, slog.String("name", name))
 		}
-		if c.group.parentRanks != nil {
+		if c.shared.settings.parentRanks != nil {
 			who = append(who, slog.Int("job_rank", c.JobRank()))
 		}
 		attributes = append(who, attributes...)
-		c.group.settings.logger.LogAttrs(context.Background(), level, "weft: "+message, attributes...)
+		c.shared.settings.logger.LogAttrs(context.Background(), level, "weft: "+message, attributes...)
 	}
 }
 
 func (c *Comm) logOpened() {
 	transport, tuning := c.TransportInfo(), c.TuningInfo()
-	c.log(slog.LevelInfo, "communicator ready", slog.String("device", c.device.Info().ID), slog.String("transport", c.group.choice.Mode.String()),
+	c.log(slog.LevelInfo, "communicator ready", slog.String("device", c.device.Info().ID), slog.String("transport", c.shared.choice.Mode.String()),
 		slog.Int("max_ctas", c.MaxCTAs()), slog.String("tuning", tuning.String()))
 	for _, reason := range append(transport.Skipped, tuning.Skipped...) {
 		c.log(slog.LevelDebug, "not using", slog.String("reason", reason))
 	}
-	if c.rank == 0 && c.group.parentRanks == nil {
+	if c.rank == 0 && c.shared.settings.parentRanks == nil {
 		for _, warning := range transport.Warnings {
-			cmp.Or(c.group.settings.logger, slog.Default()).Warn("weft: " + warning)
+			cmp.Or(c.shared.settings.logger, slog.Default()).Warn("weft: " + warning)
 		}
 	}
 }
@@ -55,18 +55,5 @@ func (c *Comm) logCall(e *entry) {
 	if c.logs(slog.LevelDebug) {
 		r := e.record()
 		c.log(slog.LevelDebug, "enqueued", slog.String("text", r.Text), slog.Uint64("call", r.Call), slog.Bool("captured", r.Captured))
-	}
-}
-
-func (c *Comm) logFailure(failure *Error) {
-	c.log(slog.LevelError, "communicator failed", slog.String("error", c.describeFailure(failure).Error()))
-}
-
-func (c *Comm) logClosed() { c.log(slog.LevelInfo, "communicator closed") }
-
-// logCleanUp is for a clean-up that ends after Close has returned.
-func (c *Comm) logCleanUp(err error) {
-	if err != nil {
-		c.log(slog.LevelError, "clean-up failed", slog.String("error", err.Error()))
 	}
 }

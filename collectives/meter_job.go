@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -13,11 +14,11 @@ import (
 // pooled returns every process's value. It does not heed ctx's end, which only one process may have seen; the
 // communicator's timeout bounds the wait.
 func pooled[T any](ctx context.Context, c *Comm, topic string, own T) (all []T, err error) {
-	if c.group.link == nil {
+	if c.shared.health.Monitor == nil {
 		return []T{own}, nil
 	}
-	err = c.together(context.WithoutCancel(ctx), topic, func(ctx context.Context) (err error) {
-		all, err = agree.Gather(ctx, c.group.link, topic, own, nil)
+	err = c.health.CollectiveStep(context.WithoutCancel(ctx), topic, func(ctx context.Context) (err error) {
+		all, err = agree.Gather(ctx, c.shared.health.Monitor, topic, own, nil)
 		return err
 	})
 	return all, err
@@ -38,7 +39,7 @@ func (o outcome) Is(target error) bool { return o.Wrong && target == tuning.ErrW
 func (c *Comm) settleStep(ctx context.Context, topic string, own error) error {
 	var mine outcome
 	if own != nil {
-		mine = outcome{fmt.Sprintf("%.*s", maxDetailRunes, own), errors.Is(own, tuning.ErrWrongResult)}
+		mine = outcome{fmt.Sprintf("%.*s", 4000, own), errors.Is(own, tuning.ErrWrongResult)}
 	}
 	all, err := pooled(ctx, c, topic, mine)
 	if own != nil && !mine.Wrong {
@@ -62,16 +63,8 @@ func (c *Comm) compareSearches(ctx context.Context, own []string) error {
 	if err != nil {
 		return err
 	}
-	for i := range own {
-		values := make([]string, len(all))
-		for rank, settings := range all {
-			if i < len(settings) {
-				values[rank] = settings[i]
-			}
-		}
-		if e := differing(values, "passed"); e != nil {
-			return c.describeFailure(e)
-		}
+	if mismatch := health.CompareSettings(all, "passed"); mismatch != nil {
+		return c.publicError(mismatch)
 	}
 	return nil
 }

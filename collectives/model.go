@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
 )
@@ -75,8 +76,8 @@ func (v *ViolationError) Error() string {
 	return text
 }
 
-// violation returns what the group's model has found, or nil.
-func (g *group) violation() *Error {
+// violation returns what the checking model has found, or nil.
+func (g *commShared) violation() *health.Failure {
 	if g.team.Model == nil {
 		return nil
 	}
@@ -85,5 +86,5 @@ func (g *group) violation() *Error {
 		return nil
 	}
 	v := &ViolationError{Rule: found.Rule, At: Site(found.At), Other: Site(found.Other), detail: found.Detail}
-	return &Error{Ranks: []int{v.At.Rank}, kind: ErrViolation, cause: v, detail: v.Error()}
+	return &health.Failure{Ranks: []int{v.At.Rank}, Kind: ErrViolation, Cause: v, Detail: v.Error()}
 }

@@ -19,7 +19,7 @@ func WithSkipped(step cpurt.Step) Option {
 }
 
 // CheckingModel returns the model that WithModel asked for.
-func (c *Comm) CheckingModel() *cpurt.Model { return c.group.team.Model }
+func (c *Comm) CheckingModel() *cpurt.Model { return c.shared.team.Model }
 
 // ModelCheck returns what a launch must carry to run under the communicator's model, or nil if it has none.
 func (c *Comm) ModelCheck() *cpurt.Check { return c.engine.Check() }

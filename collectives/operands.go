@@ -66,13 +66,13 @@ func (c *Comm) describeBuffers(call *engine.Call, dst, src *device.Buffer) error
 		return nil
 	}
 	if !in.RootOnly {
-		call.Src = c.window(*src)
+		call.Src = c.launcher.Window(*src)
 	}
 	if !out.RootOnly {
-		call.Dst = c.window(*dst)
+		call.Dst = c.launcher.Window(*dst)
 	}
 	// In place, each rank's part has an offset of its own, so ranks compare only the whole buffer's.
-	if shared := c.window(whole.Buffer); inPlace && parts > 1 && shared.Allocation != 0 {
+	if shared := c.launcher.Window(whole.Buffer); inPlace && parts > 1 && shared.Allocation != 0 {
 		call.Src, call.Dst, call.InPlace = shared, shared, true
 	}
 	return nil
@@ -87,12 +87,4 @@ func lengthError(whole, part operand, parts int) error {
 
 func overlaps(a, b device.Buffer) bool {
 	return a.Ptr() < b.Ptr()+device.Ptr(b.Bytes()) && b.Ptr() < a.Ptr()+device.Ptr(a.Bytes())
-}
-
-func (c *Comm) window(b device.Buffer) engine.Window {
-	if c.span != nil { // Calls that cross domains go through staging memory.
-		return engine.Window{}
-	}
-	allocation, offset, _ := c.group.team.Heap.Locate(b, c.rank)
-	return engine.Window{Allocation: allocation, Offset: offset}
 }

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
@@ -48,7 +49,7 @@ func (l *pendingAllocs) claim(rank int, request string, create func() ([]share, 
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.left[rank] {
-		return errCommClosed
+		return health.ErrCommClosed
 	}
 	if len(l.unclaimed[rank]) == 0 {
 		shares, err := create()
@@ -70,7 +71,7 @@ func (l *pendingAllocs) claim(rank int, request string, create func() ([]share, 
 	next := l.unclaimed[rank][0]
 	if next.request != request {
 		detail := fmt.Sprintf("rank %d asked for %s, but rank %d for %s", next.asker, next.request, rank, request)
-		return &Error{Rank: rank, Ranks: []int{rank}, kind: ErrMismatch, detail: detail}
+		return &health.Failure{Ranks: []int{rank}, Kind: ErrMismatch, Detail: detail}
 	}
 	if err := take(next.share); err != nil {
 		return err

@@ -11,7 +11,7 @@ import (
 // AgreeAndThen is a Shrink that calls do in place of the set-up, and then tries to agree again.
 func (c *Comm) AgreeAndThen(ctx context.Context, do func()) error {
 	patience := func(int) time.Duration { return time.Minute }
-	_, next, err := c.group.link.Survivors(ctx, 0, patience)
+	_, next, err := c.shared.health.Monitor.Survivors(ctx, 0, patience)
 	if err != nil {
 		return err
 	}

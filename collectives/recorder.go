@@ -113,15 +113,12 @@ type recorder struct {
 	captured, refused     uint64
 }
 
-// record notes the launch that the rank has just made. The caller holds c.mu.
+// record notes the launch that the rank has just made. The caller has the rank's turn.
 func (c *Comm) record(e *entry) {
 	r := &c.recorder
 	e.since = time.Since(clockStart)
 	r.mu.Lock()
-	captures := c.engine.Captures()
-	if c.span != nil {
-		captures = c.span.captures
-	}
+	captures := c.launcher.Captures()
 	e.captured, r.captured = captures != r.captured, captures
 	var bytes int64
 	if call := &e.call; call.Collective != 0 {
@@ -171,13 +168,13 @@ func (c *Comm) Recent() (records []Record) {
 	return records
 }
 
-// finalStatus describes the latest call of a rank, for the error of one that waited for it.
-func (c *Comm) finalStatus() string {
+// lastCall describes the latest call of a rank, for the error of one that waited for it.
+func (c *Comm) lastCall() string {
 	text := fmt.Sprintf("rank %d has made no call", c.rank)
 	if last := c.recorder.latest(1); len(last) > 0 {
 		text = fmt.Sprintf("rank %d last enqueued %v, %v earlier", c.rank, last[0].record(), (time.Since(clockStart) - last[0].since).Round(time.Millisecond))
 	}
-	if c.closing.Load() {
+	if c.health.Closing.Load() {
 		text += ", and has closed"
 	}
 	return text

@@ -86,7 +86,7 @@ func (c *Comm) reserve(ctx context.Context, needs Needs) (*Reservation, error) {
 		return nil, err
 	}
 	c.engine.Order().ExposeAll()
-	heap := c.group.team.Heap
+	heap := c.shared.team.Heap
 	window, err := heap.Window(r.memory, c.rank)
 	if err != nil {
 		return nil, errors.Join(err, r.Free())
@@ -99,13 +99,13 @@ func (c *Comm) reserve(ctx context.Context, needs Needs) (*Reservation, error) {
 func (n Needs) channelBytes() int { return cmp.Or(n.ChannelBytes, defaultChannelBytes) }
 
 func (c *Comm) checkNeeds(needs Needs) error {
-	endpoints := c.group.team.Heap.Endpoints()
+	endpoints := c.shared.team.Heap.Endpoints()
 	lacks := func(what string) error {
 		return fmt.Errorf("%w: the %v transport %s here (%q)", cftdev.ErrUnavailable, endpoints.Mode.Transport, what, c.TransportInfo().Skipped)
 	}
-	switch {
-	case c.span != nil:
-		return errSpans("a kernel reaches only its own domain")
+	switch err := c.launcher.CheckOneDomain("a kernel reaches only its own domain"); {
+	case err != nil:
+		return err
 	case needs.Barriers < 0 || needs.Barriers > maxBarriers:
 		return fmt.Errorf("needs.Barriers is %d: want 0 to %d", needs.Barriers, maxBarriers)
 	case needs.Counters < 0 || needs.Counters > maxCounters:
@@ -158,7 +158,7 @@ func (c *Comm) Window(b cftdev.Buffer) (cftdev.Window, error) {
 		err = device.Buffer(b).Check(c.device)
 	}
 	if err == nil {
-		window, err = c.group.team.Heap.Window(device.Buffer(b), c.teamRank)
+		window, err = c.shared.team.Heap.Window(device.Buffer(b), c.teamRank)
 	}
 	if err != nil {
 		return cftdev.Window{}, fmt.Errorf("Window: %w", err)

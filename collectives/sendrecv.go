@@ -3,8 +3,6 @@ package collectives
 import (
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
@@ -70,7 +68,7 @@ func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
 	if err := c.beginCall(s); err != nil {
 		return err
 	}
-	defer c.mu.Unlock()
+	defer c.health.Turn.Unlock()
 	paired := out.exists() && in.exists()
 	copies := paired && out.Peer == c.rank && in.Peer == c.rank
 	for _, e := range [...]*end{&in, &out} {
@@ -85,11 +83,8 @@ func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
 			return err
 		}
 	}
-	if c.span != nil {
-		return c.span.transfer(s, out, in)
-	}
-	c.stream.Store(s)
-	if err := c.engine.EnqueueSendRecv(s, out.Side, in.Side); err != nil {
+	c.health.Stream.Store(s)
+	if err := c.launcher.EnqueueSendRecv(s, out.Side, in.Side); err != nil {
 		return err
 	}
 	c.record(&entry{send: out.transfer(), receive: in.transfer()})
@@ -123,41 +118,4 @@ func checkPaired(dst, src device.Buffer, copies bool) error {
 		return errors.New("dst and src overlap")
 	}
 	return nil
-}
-
-// diagnoseSides explains a mismatch or a timeout of a rank's Send, Recv or SendRecv.
-func diagnoseSides(rank int, report engine.Report) *Error {
-	e := &Error{kind: ErrTimeout}
-	var absences []string
-	for _, side := range report.Sides {
-		sender, receiver, answer := rank, side.Peer, "receive"
-		sent, received := &side.Own, side.Theirs
-		if !side.Sends {
-			sender, receiver, answer = receiver, sender, "send"
-			sent, received = received, sent
-		}
-		name := fmt.Sprintf("transfer %d from rank %d to rank %d", side.Number, sender, receiver)
-		switch {
-		case side.Theirs == nil:
-			e.Ranks = append(e.Ranks, side.Peer)
-			absences = append(absences, fmt.Sprintf("rank %d never began to %s %s (%v)", side.Peer, answer, name, side.Own))
-			if side.Sends && len(report.Sides) == 1 {
-				absences = append(absences, "two ranks that both send first need SendRecv")
-			}
-		case *sent != *received:
-			// As in a collective, a tie goes to the lower rank.
-			detail := fmt.Sprintf("in %s, rank %d sends %v, but rank %d receives %v", name, sender, sent, receiver, received)
-			return &Error{Ranks: []int{max(sender, receiver)}, kind: ErrMismatch, detail: detail}
-		}
-	}
-	switch {
-	case len(absences) > 0:
-		e.Ranks, e.detail = slices.Compact(slices.Sorted(slices.Values(e.Ranks))), strings.Join(absences, ", and ")
-	case report.Detail >= 0:
-		e.Ranks = []int{report.Detail}
-		e.detail = fmt.Sprintf("rank %d began a transfer with rank %d but stopped answering", report.Detail, rank)
-	default:
-		e.detail = fmt.Sprintf("a transfer of rank %d never completed", rank)
-	}
-	return e
 }

@@ -9,8 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weft-gpu/weft/collectives/internal/engine"
-	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )
 
@@ -77,27 +76,25 @@ func (c *Comm) shrink(ctx context.Context) (child *Comm, err error) {
 		return nil, errNoComm
 	case ctx == nil:
 		return nil, errNoContext
-	case c.closing.Load() || c.shrinking.Swap(true):
-		return nil, errCommClosed
+	case c.health.Closing.Load() || c.shrinking.Swap(true):
+		return nil, health.ErrCommClosed
 	}
 	defer func() {
 		// A communicator that works is worth more than the old one's clean-up.
 		if closeErr := c.Close(); err != nil {
 			err = errors.Join(err, closeErr)
 		} else {
-			c.logCleanUp(closeErr)
+			c.health.LogCleanUp(closeErr)
 		}
 	}()
-	if c.Err() == nil {
-		c.abort(abortedBy(c.rank, "called Shrink", nil))
-	}
-	g := c.group
-	g.settle(ctx)
-	c.dismissPredecessors(ctx)
+	c.health.Abort("called Shrink", nil)
+	g := c.shared
+	g.health.Settle(ctx)
+	c.health.DismissPredecessors(ctx)
 	for _, rank := range g.local {
-		rank.releaseCTAs() // Its kernels wait for nothing now.
+		rank.health.ReleaseCTAs() // Its kernels wait for nothing now.
 	}
-	if g.link != nil {
+	if g.health.Monitor != nil {
 		return c.shrinkJoined(ctx)
 	}
 	ranks := g.survivors()
@@ -117,42 +114,8 @@ func (c *Comm) shrink(ctx context.Context) (child *Comm, err error) {
 	return child.inheritTimeout(c), nil
 }
 
-// localSurvivors follows a timeout to the ranks that stalled: one that was waited for may only have been waiting too.
-// It returns nil if the rest are no quorum.
-func (g *group) localSurvivors() (ranks []int) {
-	awaited, waited := map[int]bool{}, map[int]bool{}
-	for _, c := range g.local {
-		g.withPage(c.rank, func(r *engine.Rank) {
-			if waited[c.rank] = r.Fault() != 0; waited[c.rank] && g.failure.Load().timedOut() {
-				report := r.Report()
-				report.Fault = device.FaultTimeout
-				for _, rank := range diagnose(c.rank, report).Ranks {
-					awaited[rank] = true
-				}
-			}
-		})
-	}
-	var open []int
-	for _, c := range g.local {
-		if c.closing.Load() {
-			continue
-		}
-		if open = append(open, c.rank); waited[c.rank] || !awaited[c.rank] {
-			ranks = append(ranks, c.rank)
-		}
-	}
-	if !rendezvous.Quorum(g.settings.quorum).Met(ranks, open) {
-		return nil
-	}
-	return ranks
-}
-
-func suspects(failure *Error, rank int) bool {
-	return failure != nil && failure.timedOut() && slices.Contains(failure.Ranks, rank)
-}
-
 func (c *Comm) shrunkSettings(ranks []int) (settings, error) {
-	g := c.group
+	g := c.shared
 	s, err := g.childSettings(ranks, []Option{WithMaxCTAs(g.settings.defaults.Channels)})
 	s.name = c.Name()
 	if s.defaults.Algorithm == Hierarchical {
@@ -163,24 +126,24 @@ func (c *Comm) shrunkSettings(ranks []int) (settings, error) {
 
 // inheritTimeout is apart from the settings, which ranks compare: each may have set a timeout of its own.
 func (c *Comm) inheritTimeout(parent *Comm) *Comm {
-	_ = c.SetTimeout(time.Duration(parent.timeout.Load())) // It fails only if the device has closed the rank, which Err says.
+	_ = c.SetTimeout(time.Duration(parent.health.Timeout.Load())) // It fails only if the device has closed the rank, which Err says.
 	return c
 }
 
 // shrinkJoined agrees on the survivors again for as long as one of them is lost while they set up.
 func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
-	l, failure := c.group.link, c.group.failure.Load()
-	ctx, done := bind(rendezvous.WarnOfWaits(ctx, c.group.settings.logger), l.life)
+	m, failure := c.shared.health.Monitor, c.shared.health.Failure()
+	ctx, done := health.EndWith(rendezvous.WarnOfWaits(ctx, c.shared.settings.logger), m.Open)
 	defer done()
-	processes, patience := l.Group, max(suspectGrace, time.Duration(c.timeout.Load()))
+	processes, patience := m.Group, max(suspectGrace, time.Duration(c.health.Timeout.Load()))
 	var ranks []int // in c; nil stands for all
 	for attempt := 0; ; attempt++ {
 		waited := make([]bool, processes.Size())
 		for rank := range waited {
-			waited[rank] = attempt == 0 && l.waited(rank)
+			waited[rank] = attempt == 0 && m.Waited(rank)
 		}
-		survivors, next, err := processes.Survivors(ctx, rendezvous.Quorum(c.group.settings.quorum), func(rank int) time.Duration {
-			if suspects(failure, rank) && !waited[rank] {
+		survivors, next, err := processes.Survivors(ctx, rendezvous.Quorum(c.shared.settings.quorum), func(rank int) time.Duration {
+			if failure != nil && failure.TimedOut() && slices.Contains(failure.Ranks, rank) && !waited[rank] {
 				return suspectGrace
 			}
 			return patience
@@ -203,35 +166,37 @@ func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
 			s, err = c.shrunkSettings(ranks)
 		}
 		if err == nil {
-			child, err = c.formSurvivors(ctx, s, processes, patience)
+			child, err = c.initSurvivors(ctx, s, processes, patience)
 		}
 		if err == nil {
 			return child.inheritTimeout(c), nil
 		}
-		failure, _ = errors.AsType[*Error](err)
-		if failure == nil || errors.Is(failure, ErrMismatch) || ctx.Err() != nil || attempt == c.Size() {
+		e, failed := errors.AsType[*Error](err)
+		if !failed || errors.Is(e, ErrMismatch) || ctx.Err() != nil || attempt == c.Size() {
 			if processes != nil {
 				err = errors.Join(err, processes.Close())
 			}
 			return nil, err
 		}
+		failure = &e.failure
 	}
 }
 
-// formSurvivors is formChild, but gives a process that stops only patience, and not all the time that a set-up may take.
-func (c *Comm) formSurvivors(ctx context.Context, s settings, processes *rendezvous.Group, patience time.Duration) (*Comm, error) {
+// initSurvivors is initChild, but gives a process that stops only patience, and not all the time that a set-up may take.
+func (c *Comm) initSurvivors(ctx context.Context, s settings, processes *rendezvous.Group, patience time.Duration) (*Comm, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	var stalled []int
 	var watching sync.WaitGroup
 	watching.Go(func() {
 		if stalled = processes.Unresponsive(ctx, patience); stalled != nil {
-			cancel(errTooLong)
+			cancel(health.ErrTooLong)
 		}
 	})
-	child, err := c.formChild(ctx, s, processes)
+	child, err := c.initChild(ctx, s, processes)
 	cancel(nil)
 	if watching.Wait(); err != nil && stalled != nil {
-		err = &Error{Rank: processes.Rank(), Ranks: stalled, kind: ErrTimeout, detail: rankList(stalled) + " stopped answering in the set-up"}
+		failure := &health.Failure{Ranks: stalled, Kind: ErrTimeout, Detail: health.RankList(stalled) + " stopped answering in the set-up"}
+		err = s.publicError(failure, processes.Rank(), s.name)
 	}
 	return child, err
 }

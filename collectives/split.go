@@ -9,7 +9,10 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/job/agree"
+	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )
 
 // Split returns this rank's part of a new communicator. ranks lists its members by their numbers in this
@@ -39,12 +42,12 @@ func (c *Comm) split(ctx context.Context, ranks []int, options []Option) (*Comm,
 	if err := c.checkMembers(ranks); err != nil {
 		return nil, err
 	}
-	g := c.group
+	g := c.shared
 	s, err := g.childSettings(ranks, options)
 	if err != nil {
 		return nil, err
 	}
-	if g.link != nil {
+	if g.health.Monitor != nil {
 		return c.splitJoined(ctx, s)
 	}
 	return c.claimChild(ctx, &g.splits, s)
@@ -55,12 +58,12 @@ func (c *Comm) claimChild(ctx context.Context, from *splits, s settings) (*Comm,
 	child, err := from.claim(&splitRequest{c.rank, splitTerms{s.parentRanks, s.fields()}}, func() ([]*Comm, error) {
 		devices := make([]*device.Device, len(s.parentRanks))
 		for i, rank := range s.parentRanks {
-			devices[i] = c.group.comms[rank].device
+			devices[i] = c.shared.local[rank].device
 		}
 		if err := s.checkModel(devices); err != nil {
 			return nil, err
 		}
-		heap, choice, err := inheritHeap(ctx, c.group.choice, func(mode device.Mode) (*device.Heap, error) {
+		heap, choice, err := inheritHeap(ctx, c.shared.choice, func(mode device.Mode) (*device.Heap, error) {
 			return device.NewHeap(ctx, devices, mode)
 		})
 		if err != nil {
@@ -71,7 +74,61 @@ func (c *Comm) claimChild(ctx context.Context, from *splits, s settings) (*Comm,
 	if child != nil {
 		child.name.Store(&s.name) // Another member may have made it.
 	}
-	return child, c.describeIfFailure(err)
+	return child, c.publicIfFailure(err)
+}
+
+func (c *Comm) splitJoined(ctx context.Context, s settings) (child *Comm, err error) {
+	m, ranks := c.shared.health.Monitor, s.parentRanks
+	var name string
+	var interrupted bool
+	err = c.health.CollectiveStep(ctx, "Split", func(ctx context.Context) error {
+		c.splitCount++
+		name = fmt.Sprint("split ", c.splitCount)
+		asked, err := agree.Gather(ctx, m, "the members of a Split", splitTerms{ranks, s.fields()}, nil)
+		if interrupted = health.IsAbsence(err); err != nil {
+			return err
+		}
+		for rank, terms := range asked {
+			for _, member := range terms.Ranks {
+				if member >= 0 && member < len(asked) && !terms.agrees(asked[member]) {
+					return terms.mismatch(rank, member, asked[member])
+				}
+			}
+		}
+		return nil
+	})
+	if err != nil && !interrupted || len(ranks) == 0 {
+		return nil, err
+	}
+	processes := m.Sub(name, ranks)
+	if interrupted {
+		// Members that received every rank's request are setting the child up, and would wait for this one.
+		if failure := c.shared.health.Failure(); failure != nil {
+			failure.InChild(ranks).Post(processes)
+		}
+		return nil, errors.Join(err, processes.Close())
+	}
+	if child, err = c.initChild(ctx, s, processes); err != nil {
+		return nil, errors.Join(err, processes.Close())
+	}
+	return child, nil
+}
+
+// initChild is initComm for processes that have all begun it.
+func (c *Comm) initChild(ctx context.Context, s settings, processes *rendezvous.Group) (*Comm, error) {
+	setupTimeout, err := device.SetupTimeout()
+	if err != nil {
+		return nil, err
+	}
+	inherited := &c.shared.choice
+	if c.shared.domains() != nil { // Each domain has made a choice of its own.
+		inherited, s.transport = nil, c.shared.settings.transport
+	}
+	ctx, done := health.EndWith(ctx, c.shared.health.Monitor.Open)
+	defer done()
+	ctx, cancel := health.StepContext(ctx, setupTimeout)
+	defer cancel()
+	return s.initComm(ctx, processes, c.device, inherited)
 }
 
 func (c *Comm) checkMembers(ranks []int) error {
@@ -92,7 +149,7 @@ func (c *Comm) checkMembers(ranks []int) error {
 	return nil
 }
 
-func (g *group) childSettings(ranks []int, options []Option) (settings, error) {
+func (g *commShared) childSettings(ranks []int, options []Option) (settings, error) {
 	if i := slices.Index(options, nil); i >= 0 {
 		return settings{}, fmt.Errorf("option %d is nil", i)
 	}
@@ -166,7 +223,7 @@ func (s *splits) claim(request *splitRequest, create func() ([]*Comm, error)) (*
 	defer s.mu.Unlock()
 	rank := request.asker
 	if s.left[rank] {
-		return nil, errCommClosed
+		return nil, health.ErrCommClosed
 	}
 	k := s.calls[rank]
 	if s.rounds[k] == nil {
@@ -242,9 +299,9 @@ func (t splitTerms) agrees(other splitTerms) bool {
 }
 
 // mismatch blames the second rank, whose terms are the other ones.
-func (t splitTerms) mismatch(first, second int, other splitTerms) *Error {
+func (t splitTerms) mismatch(first, second int, other splitTerms) *health.Failure {
 	detail := fmt.Sprintf("rank %d asked for %s, but rank %d for %s", first, t.beside(other), second, other.beside(t))
-	return &Error{Rank: second, Ranks: []int{second}, kind: ErrMismatch, detail: detail}
+	return &health.Failure{Ranks: []int{second}, Kind: ErrMismatch, Detail: detail}
 }
 
 // beside describes the terms as far as it takes to tell them from others.

@@ -71,7 +71,7 @@ func (c *Comm) TuningInfo() TuningInfo {
 	if !c.valid() {
 		return TuningInfo{}
 	}
-	team := c.group.team
+	team := c.shared.team
 	info := TuningInfo{Fingerprint: team.Fingerprint, Path: team.Found.Path, Profile: team.Machine().Profile.Name, Skipped: slices.Clone(team.Found.Skipped)}
 	if team.Found.Table != nil {
 		info.Table = team.Found.Table.String()

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/transport"
 )
@@ -68,10 +69,13 @@ func (c *Comm) TransportInfo() TransportInfo {
 	if !c.valid() {
 		return TransportInfo{}
 	}
-	mode := c.group.choice.Mode
+	mode := c.shared.choice.Mode
 	info := TransportInfo{Transport: Transport(mode.Transport), HardwareMulticast: mode.Multicast, HardwareCounting: mode.Counted}
-	info.Warnings, info.Domains = slices.Clone(c.group.warnings), c.group.domains()
-	for _, skip := range c.group.choice.Skipped {
+	info.Warnings = slices.Clone(c.shared.warnings)
+	for _, ranks := range c.shared.domains() {
+		info.Domains = append(info.Domains, slices.Clone(ranks))
+	}
+	for _, skip := range c.shared.choice.Skipped {
 		info.Skipped = append(info.Skipped, skip.String())
 	}
 	return info
@@ -89,7 +93,7 @@ func (s *settings) openHeap(ctx context.Context, devices []*device.Device) (*dev
 // multicast if they cannot have it, as a lone rank cannot.
 func inheritHeap(ctx context.Context, choice transport.Choice, open func(device.Mode) (*device.Heap, error)) (*device.Heap, transport.Choice, error) {
 	heap, err := open(choice.Mode)
-	if err != nil && choice.Mode.Multicast && ctx.Err() == nil && !isAbsence(err) {
+	if err != nil && choice.Mode.Multicast && ctx.Err() == nil && !health.IsAbsence(err) {
 		skip := transport.Skip{Mode: choice.Mode, Reason: strings.ReplaceAll(err.Error(), "\n", "; ")}
 		choice.Skipped = append(slices.Clone(choice.Skipped), skip)
 		choice.Mode.Multicast = false

@@ -64,7 +64,7 @@ func VerifyTuning(ctx context.Context, comms []*Comm, table *tuning.Table, optio
 // as far as 4 GiB or a quarter of a device's memory allows. It never blocks.
 func (c *Comm) TuningSizes() []int64 {
 	largest := int64(largestTunedBytes)
-	members := c.orZero().group.members
+	members := c.orZero().shared.members
 	for _, m := range members {
 		info := m.Info
 		sharing, _ := ranksOn(info.ID, members)
@@ -80,15 +80,15 @@ func (c *Comm) TuningSizes() []int64 {
 
 // withSubject calls use in every process or in none. table names what is verified, and refusal says what is wrong with it.
 func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, table string, refusal error, use func(search.Subject) error) error {
-	if len(comms) == 0 || !comms[0].valid() || !slices.Equal(comms, comms[0].group.local) {
+	if len(comms) == 0 || !comms[0].valid() || !slices.Equal(comms, comms[0].shared.local) {
 		return errors.New("comms must be all the ranks of one communicator that are in this process, in order")
 	}
 	if ctx == nil {
 		return errNoContext
 	}
 	first := comms[0]
-	if first.span != nil {
-		return errSpans("a table steers one domain")
+	if err := first.launcher.CheckOneDomain("a table steers one domain"); err != nil {
+		return err
 	}
 	if err := first.agreeOnSearch(ctx, options, table, refusal); err != nil {
 		return err
@@ -97,7 +97,7 @@ func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, ta
 	if err != nil {
 		return err
 	}
-	team := first.group.team
+	team := first.shared.team
 	typical := func(c tuning.Case, bytes int64) engine.Descriptor {
 		return engine.Typical(c, bytes, first.Size(), first.MaxCTAs())
 	}
@@ -121,10 +121,10 @@ func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, ta
 // agreeOnSearch fills in the options' sizes, and fails in every process unless all are ready for the same search.
 func (c *Comm) agreeOnSearch(ctx context.Context, options *tuning.Options, table string, refusal error) error {
 	var unready error
-	for _, local := range c.group.local {
+	for _, local := range c.shared.local {
 		unready = cmp.Or(unready, local.ready(ctx))
 	}
-	if refusal = cmp.Or(unready, options.Check(), refusal); refusal != nil && c.group.link != nil {
+	if refusal = cmp.Or(unready, options.Check(), refusal); refusal != nil && c.shared.health.Monitor != nil {
 		refusal = fmt.Errorf("rank %d: %w", c.rank, refusal)
 	}
 	if err := c.settleStep(ctx, "Tune", refusal); err != nil {

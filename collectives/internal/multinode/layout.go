@@ -19,20 +19,20 @@ type layout struct {
 }
 
 func newLayout(domains [][]int, rank int) layout {
-	type seat struct{ rank, index, size int }
+	type position struct{ rank, index, size int }
 	l := layout{domains: domains}
-	var seats []seat
+	var positions []position
 	for domain, members := range domains {
 		for index, member := range members {
-			seats = append(seats, seat{member, index, len(members)})
+			positions = append(positions, position{member, index, len(members)})
 			if member == rank {
 				l.domain, l.index = domain, index
 			}
 		}
 	}
-	slices.SortStableFunc(seats, func(a, b seat) int { return cmp.Compare(a.index*b.size, b.index*a.size) })
-	l.blocks = make([]int, len(seats))
-	for block, s := range seats {
+	slices.SortStableFunc(positions, func(a, b position) int { return cmp.Compare(a.index*b.size, b.index*a.size) })
+	l.blocks = make([]int, len(positions))
+	for block, s := range positions {
 		l.owners, l.blocks[s.rank] = append(l.owners, s.rank), block
 	}
 	return l

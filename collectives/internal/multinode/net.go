@@ -38,8 +38,8 @@ type Net interface {
 	Ended() <-chan struct{}
 }
 
-// Seat is what a rank needs to join a Net.
-type Seat struct {
+// NetConfig is what a rank needs to join a Net.
+type NetConfig struct {
 	Device      *device.Device
 	Rank, Ranks int
 	// CTAs is the most that the net's kernels may use.
@@ -51,26 +51,26 @@ type Seat struct {
 }
 
 // Dial joins a Net, together with every other rank.
-type Dial func(ctx context.Context, seat Seat) (Net, error)
+type Dial func(ctx context.Context, config NetConfig) (Net, error)
 
 // DialNCCL opens libnccl, and joins one communicator of all the ranks.
-func DialNCCL(ctx context.Context, seat Seat) (Net, error) {
-	if !seat.Device.Info().GPU {
+func DialNCCL(ctx context.Context, config NetConfig) (Net, error) {
+	if !config.Device.Info().GPU {
 		return nil, fmt.Errorf("%w: only NCCL crosses between domains, and it needs GPUs: keep cpu ranks on one host, "+
 			"without WithDomainSize", device.ErrUnavailable)
 	}
-	library, err := loadNCCL(seat.SharedGPU)
+	library, err := loadNCCL(config.SharedGPU)
 	if err != nil {
 		return nil, err
 	}
-	gpu, err := retainGPU(seat.Device.Info().ID)
+	gpu, err := retainGPU(config.Device.Info().ID)
 	if err != nil {
 		return nil, err
 	}
-	place := nccl.Seat{Rank: seat.Rank, Ranks: seat.Ranks, NoClusters: seat.SharedGPU, Within: gpu.Within}
+	place := nccl.Seat{Rank: config.Rank, Ranks: config.Ranks, NoClusters: config.SharedGPU, Within: gpu.Within}
 	// NCCL rounds its channels for sends and receives up to a power of two.
-	place.CTAs = 1 << (bits.Len(uint(min(seat.CTAs, maxNetCTAs))) - 1)
-	if seat.Rank == 0 {
+	place.CTAs = 1 << (bits.Len(uint(min(config.CTAs, maxNetCTAs))) - 1)
+	if config.Rank == 0 {
 		err = gpu.Within(func() (err error) {
 			place.ID, err = library.NewID()
 			return err
@@ -78,7 +78,7 @@ func DialNCCL(ctx context.Context, seat Seat) (Net, error) {
 	}
 	var id []byte
 	if err == nil {
-		id, err = seat.Share(place.ID.Bytes())
+		id, err = config.Share(place.ID.Bytes())
 	}
 	if err != nil {
 		return nil, errors.Join(err, gpu.Release())
@@ -87,7 +87,7 @@ func DialNCCL(ctx context.Context, seat Seat) (Net, error) {
 	net, err := library.NewCarrier(ctx, place)
 	go func() {
 		<-net.Ended()
-		_ = gpu.Release() // Nobody is left to tell.
+		_ = gpu.Release() // No caller is left to take the error.
 	}()
 	if err != nil {
 		return nil, err

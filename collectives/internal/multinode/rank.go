@@ -17,14 +17,15 @@ import (
 	"unsafe"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
 )
 
 // The most that one round of a call moves.
 const gpuChunkBytes, hostChunkBytes = 32 << 20, 64 << 10
 
-// ErrTorn marks a call that was queued only in part, so that the communicator cannot go on.
-var ErrTorn = errors.New("part of a call could not be queued")
+// errPartlyQueued marks a call that was queued only in part, so that the communicator cannot go on.
+var errPartlyQueued = errors.New("part of a call could not be queued")
 
 // Config is what a Rank is made from.
 type Config struct {
@@ -32,6 +33,7 @@ type Config struct {
 	Transport device.Transport
 	// Engine is the rank's part of its domain's team.
 	Engine *engine.Rank
+	Health *health.Rank
 	// Domains lists the members of each, in the order of its team.
 	Domains [][]int
 	Rank    int
@@ -40,10 +42,14 @@ type Config struct {
 	FirstCall         uint64
 }
 
-// Rank is one rank's state. The caller serialises Collective and Transfer.
+// Rank is one rank's state. The caller serialises its calls.
 type Rank struct {
 	Config
 	Net Net
+
+	monitor   *health.PeerMonitor
+	diagnosis diagnosis
+	captures  uint64
 
 	ranks       int
 	rails, flat layout
@@ -65,8 +71,8 @@ type Rank struct {
 }
 
 // New loads the kernels and makes the staging memory. The Rank needs Connect before its first call, and Release.
-func New(ctx context.Context, config Config) (*Rank, error) {
-	r := &Rank{Config: config, rails: newLayout(config.Domains, config.Rank), threads: 1}
+func New(ctx context.Context, monitor *health.PeerMonitor, config Config) (*Rank, error) {
+	r := &Rank{Config: config, monitor: monitor, rails: newLayout(config.Domains, config.Rank), threads: 1}
 	r.ranks = len(r.rails.owners)
 	r.flat = flatLayout(r.ranks, r.Rank)
 	w := r.Engine.Watch()
@@ -89,8 +95,11 @@ func New(ctx context.Context, config Config) (*Rank, error) {
 	}
 	r.status = (*C.struct_weft_status)(unsafe.Pointer(unsafe.SliceData(r.page.Bytes())))
 	if err := r.allocate(); err != nil {
-		return nil, errors.Join(err, r.Release())
+		return nil, errors.Join(err, r.releaseOwn())
 	}
+	r.diagnosis.progresses, r.diagnosis.closed = make([]*progress, r.ranks), map[int]*callCounts{}
+	monitor.Listen(progressTopic, r.diagnosis.onProgress)
+	monitor.Listen(countsTopic, r.diagnosis.onCounts)
 	return r, nil
 }
 
@@ -156,14 +165,19 @@ func (r *Rank) Connect(ctx context.Context, net Net) error {
 
 // Running reports whether a call is under way, a replayed one too. It blocks for a small copy.
 func (r *Rank) Running() (bool, error) {
+	if running, err := r.Engine.Running(); running || err != nil {
+		return running, err
+	}
 	var counts C.struct_weft_counts
 	err := r.Device.Read(bytesOf(&counts), r.memory.Slice(0, C.sizeof_struct_weft_counts))
 	return counts.inside != 0, err
 }
 
-// Release aborts the net, and frees the rank's memory once that has ended. No eager call may still be
-// running, and if graphs hold calls the engine must have been stopped.
-func (r *Rank) Release() error {
+// Release releases the engine too. No eager call may still be running, and if graphs hold calls the engine must have been stopped.
+func (r *Rank) Release() error { return errors.Join(r.Engine.Release(), r.releaseOwn()) }
+
+// releaseOwn aborts the net, and frees the rank's memory once that has ended.
+func (r *Rank) releaseOwn() error {
 	r.page.Release()
 	switch {
 	case r.memory.Device() == nil:
@@ -173,7 +187,7 @@ func (r *Rank) Release() error {
 		r.Net.Abort()
 		go func() {
 			<-r.Net.Ended()
-			_ = engine.FreeIfOpen(r.memory) // Nobody is left to tell, and the device's Close frees it too.
+			_ = engine.FreeIfOpen(r.memory) // No caller is left to take the error, and the device's Close frees it too.
 		}()
 	}
 	return nil

@@ -13,8 +13,8 @@ import (
 	"github.com/weft-gpu/weft/collectives/plan"
 )
 
-// Shown names the algorithm and protocol that a call across domains comes nearest to.
-func Shown(d engine.Descriptor) engine.Descriptor {
+// shown names the algorithm and protocol that a call across domains comes nearest to.
+func shown(d engine.Descriptor) engine.Descriptor {
 	d.Algorithm, d.Protocol = plan.Hierarchical, engine.Bulk
 	return d
 }
@@ -53,7 +53,7 @@ func (r *Rank) Status() (s Status, ok bool) {
 	ended := load(&page.ended)
 	s.Busy = s.Serial != ended
 	s.Call, s.Arguments = r.latest(C.WEFT_COLLECTIVE_PART)
-	s.Arguments = Shown(s.Arguments)
+	s.Arguments = shown(s.Arguments)
 	for side := range C.WEFT_SIDES {
 		if peer := load(&page.peers[side]); peer != 0 {
 			number, own := r.latest(side)
@@ -63,19 +63,19 @@ func (r *Rank) Status() (s Status, ok bool) {
 	return s, s.Serial == load(&page.begun) && (s.Serial != 0 || ended == 0 && s.Call == 0)
 }
 
-// Counts is how many calls a rank has begun: collectives, and transfers by peer.
-type Counts struct {
+// callCounts is how many calls a rank has begun: collectives, and transfers by peer.
+type callCounts struct {
 	Collectives     uint64
 	Sends, Receives map[int]uint64
 }
 
-// Counts blocks for a small copy.
-func (r *Rank) Counts() (Counts, error) {
+// readCounts blocks for a small copy.
+func (r *Rank) readCounts() (callCounts, error) {
 	const first = C.sizeof_struct_weft_counts / 8
 	words := make([]uint64, first+2*r.ranks)
 	bytes := unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), 8*len(words))
 	err := r.Device.Read(bytes, r.memory.Slice(0, len(bytes)))
-	t := Counts{Collectives: words[first-1], Sends: map[int]uint64{}, Receives: map[int]uint64{}}
+	t := callCounts{Collectives: words[first-1], Sends: map[int]uint64{}, Receives: map[int]uint64{}}
 	for i, count := range words[first:] {
 		if count != 0 {
 			[...]map[int]uint64{t.Sends, t.Receives}[i%2][i/2] = count
@@ -84,8 +84,8 @@ func (r *Rank) Counts() (Counts, error) {
 	return t, err
 }
 
-// Lacks reports whether the call that is under way on a rank needs one that its peer, with these counts, has not begun.
-func (t *Counts) Lacks(s *Status, rank, peer int) bool {
+// lacks reports whether the call that is under way on a rank needs one that its peer, with these counts, has not begun.
+func (t *callCounts) lacks(s *Status, rank, peer int) bool {
 	for _, side := range s.Sides {
 		theirs := t.Sends
 		if side.Sends {

@@ -52,11 +52,11 @@ func (q *queue) bracket(t *parts, body func()) error {
 		return q.err
 	}
 	body()
-	torn := q.err
-	q.err = nil // Even a torn call must end, and show where the rank's work does.
+	bodyErr := q.err
+	q.err = nil // Even a partly queued call needs its last kernel, which marks the end of the rank's work.
 	q.trailer(t, 0, 1)
-	if err := cmp.Or(torn, q.err); err != nil {
-		return fmt.Errorf("%w: %w", ErrTorn, err)
+	if err := cmp.Or(bodyErr, q.err); err != nil {
+		return fmt.Errorf("%w: %w", errPartlyQueued, err)
 	}
 	return nil
 }
@@ -84,10 +84,10 @@ func (q *queue) gatherTrailers() {
 	}
 }
 
-// Transfer queues a send and a receive, which have been checked. A side that is left out names this rank.
+// transfer queues a send and a receive, which have been checked. A side that is left out names this rank.
 //
 // The sides advance together, in rounds: an offer and its acceptance, the chunks, and the sender's trailer.
-func (r *Rank) Transfer(ctx context.Context, s *device.Stream, send, receive engine.Side) error {
+func (r *Rank) transfer(ctx context.Context, s *device.Stream, send, receive engine.Side) error {
 	q, chunk := &queue{Rank: r, ctx: ctx, stream: s}, int64(r.ranks)*r.blockBytes
 	var t parts
 	out, in := &t[C.WEFT_SENDING], &t[C.WEFT_RECEIVING]

@@ -1,9 +1,10 @@
-package collectives
+package health
 
 import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"sync"
 	"testing"
 	"time"
@@ -11,13 +12,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/agree"
 	"github.com/weft-gpu/weft/internal/job/peers"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )
 
-// linksInDomains returns the links of three ranks that are setting up, with the last two in one domain.
-func linksInDomains(t *testing.T) []*link {
+// monitorsInDomains returns the monitors of three ranks that are setting up, with the last two in one domain.
+func monitorsInDomains(t *testing.T) []*PeerMonitor {
 	t.Helper()
 	groups, problems := make([]*rendezvous.Group, 3), make([]error, 3)
 	address := "@weft-test-" + rand.Text()
@@ -29,48 +31,50 @@ func linksInDomains(t *testing.T) []*link {
 	}
 	all.Wait()
 	require.NoError(t, errors.Join(problems...))
-	var links []*link
+	var monitors []*PeerMonitor
 	for _, processes := range groups {
-		l := newLink(processes)
-		l.enterDomain([][]int{{0}, {1, 2}})
-		t.Cleanup(func() { assert.NoError(t, l.close()) })
-		links = append(links, l)
+		m := NewPeerMonitor(processes)
+		m.EnterDomain([][]int{{0}, {1, 2}})
+		t.Cleanup(func() { assert.NoError(t, m.close()) })
+		monitors = append(monitors, m)
 	}
-	return links
+	return monitors
 }
+
+func asIs(f *Failure) error { return f }
 
 // The domain's group sees a rank go while the communicator's is still busy with what came before.
 func TestADomainReportsWhyARankLeftIt(t *testing.T) {
 	for name, c := range map[string]struct {
-		leave func(*link) error
+		leave func(*PeerMonitor) error
 		kind  error
 		want  string
 	}{
-		"failure": {func(l *link) error {
-			_ = l.abandon(t.Context(), &settings{}, errors.New("out of memory"))
-			return l.leaveDomain()
+		"failure": {func(m *PeerMonitor) error {
+			_ = m.Abandon(t.Context(), errors.New("out of memory"), asIs)
+			return nil
 		}, ErrAborted, "rank 2 could not set up: out of memory"},
-		"close": {(*link).leaveDomain, ErrAborted, "rank 2 never came to the set-up: rank 2 has closed"},
-		"death": {func(l *link) error {
-			l.Sever()
+		"close": {(*PeerMonitor).leaveDomain, ErrAborted, "rank 2 never came to the set-up: rank 2 has closed"},
+		"death": {func(m *PeerMonitor) error {
+			m.Sever()
 			return nil
 		}, ErrLost, "rank 2 is gone"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			links := linksInDomains(t)
+			monitors := monitorsInDomains(t)
 			busy := make(chan struct{})
-			links[1].Listen("slow", func(int, []byte) {
+			monitors[1].Listen("slow", func(int, []byte) {
 				close(busy)
 				time.Sleep(100 * time.Millisecond)
 			})
-			links[2].Post("slow", nil)
+			monitors[2].Post("slow", nil)
 			<-busy
-			require.NoError(t, c.leave(links[2]))
+			require.NoError(t, c.leave(monitors[2]))
 
-			_, err := links[1].domain.Exchange(t.Context(), "opening the heap", peers.Message{})
+			_, err := monitors[1].Domain.Exchange(t.Context(), "opening the heap", peers.Message{})
 			require.Error(t, err)
-			var failure *Error
-			require.ErrorAs(t, links[1].abandon(t.Context(), &settings{}, err), &failure)
+			var failure *Failure
+			require.ErrorAs(t, monitors[1].Abandon(t.Context(), err, asIs), &failure)
 			assert.ErrorContains(t, failure, c.want)
 			assert.ErrorIs(t, failure, c.kind)
 			assert.Equal(t, []int{2}, failure.Ranks)
@@ -79,16 +83,16 @@ func TestADomainReportsWhyARankLeftIt(t *testing.T) {
 }
 
 func TestAFailedStepOfADomainHasTheCommunicatorsRankAndKeepsItsCause(t *testing.T) {
-	links := linksInDomains(t)
+	monitors := monitorsInDomains(t)
 	var peer sync.WaitGroup
 	peer.Go(func() {
-		err := links[1].abandon(t.Context(), &settings{}, agree.On(t.Context(), links[1].domain, "loading", nil))
+		err := monitors[1].Abandon(t.Context(), agree.On(t.Context(), monitors[1].Domain, "loading", nil), asIs)
 		assert.EqualError(t, err, "rank 2: device is closed: context canceled")
 	})
 	ctx, cancel := context.WithCancelCause(t.Context())
-	cancel(errDeviceClosed)
-	err := agree.On(ctx, links[2].domain, "loading", ctx.Err())
+	cancel(fmt.Errorf("device is %w", device.ErrClosed))
+	err := agree.On(ctx, monitors[2].Domain, "loading", ctx.Err())
 	peer.Wait()
-	<-links[2].ctx.Done() // Its own failure has come back as the peer's.
-	assert.ErrorIs(t, links[2].abandon(ctx, &settings{}, err), ErrClosed)
+	<-monitors[2].Healthy.Done() // Its own failure has come back as the peer's.
+	assert.ErrorIs(t, monitors[2].Abandon(ctx, err, asIs), device.ErrClosed)
 }

@@ -1,0 +1,192 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/internal/device"
+)
+
+// Diagnose explains the report of one rank's kernel.
+func Diagnose(rank int, report engine.Report) *Failure {
+	var f *Failure
+	own, verb := report.Own(rank), "called"
+	if own != nil && own.InKernel {
+		verb = fmt.Sprintf("in CTA %d called", report.CTA)
+	}
+	switch report.Fault {
+	case device.FaultMismatch, device.FaultTimeout:
+		// Ranks that disagree may wait for different things, and a third may be absent too.
+		if len(report.Sides) > 0 {
+			f = diagnoseSides(rank, report)
+		} else if f = Disagreement(report.Headers, verb); f == nil {
+			f = stall(rank, report)
+		}
+	case device.FaultOverlap:
+		f = AbortedBy(rank, "ran two calls at once; order each replay of your own CUDA graphs against the rank's other calls", nil)
+	case device.FaultPeerFailed:
+		f = AbortedBy(report.Detail, "gave up", nil)
+		f.Provisional = true
+	case device.FaultFollowsFailure:
+		f = follows(rank, nil)
+	case device.FaultPeerClosed:
+		f = ClosedBefore(report.Detail, "a call of rank "+strconv.Itoa(rank))
+		if own != nil {
+			f = cmp.Or(Disagreement(report.Headers, verb), ClosedBefore(report.Detail, own.String()))
+		}
+	case device.FaultFabric:
+		detail := fmt.Sprintf("a transfer of rank %d failed with report %#x", rank, report.Detail)
+		f = &Failure{Ranks: []int{rank}, FabricReport: uint8(report.Detail), Kind: ErrFabric, Detail: detail}
+	case device.FaultMisuse:
+		why := fmt.Sprintf("used barrier or counter %d, which is not reserved or belongs to another team", report.Detail)
+		f = AbortedBy(rank, why, nil)
+	case device.FaultNoChannel:
+		f = AbortedBy(rank, fmt.Sprintf("called a collective in CTA %d, and Needs.Channels reserved %d", report.CTA, report.Detail), nil)
+	case device.FaultSameDirection:
+		peer, verb := report.Detail, "receive from"
+		if report.Sides[0].Sends {
+			verb = "send to"
+		}
+		detail := fmt.Sprintf("ranks %d and %d both began to %s the other: both need SendRecv", min(rank, peer), max(rank, peer), verb)
+		f = &Failure{Ranks: []int{max(rank, peer)}, Kind: ErrMismatch, Detail: detail}
+	default:
+		f = AbortedBy(rank, "was interrupted", nil)
+	}
+	f.Call = report.Call
+	return f
+}
+
+// Disagreement blames the ranks that differ from the commonest version of the call, or in a tie from
+// the lowest rank's. It is nil if all agree. A nil call is that of a rank whose version is not known.
+func Disagreement[T comparable](calls []*T, verb string) *Failure {
+	var versions [][]int // the ranks behind each
+	for rank, call := range calls {
+		if call == nil {
+			continue
+		}
+		i := slices.IndexFunc(versions, func(ranks []int) bool { return *calls[ranks[0]] == *call })
+		if i < 0 {
+			i, versions = len(versions), append(versions, nil)
+		}
+		versions[i] = append(versions[i], rank)
+	}
+	if len(versions) < 2 {
+		return nil
+	}
+	slices.SortStableFunc(versions, func(a, b []int) int { return len(b) - len(a) })
+	var parts []string
+	for _, ranks := range versions {
+		parts = append(parts, fmt.Sprintf("%s %s %.400v", RankList(ranks), verb, *calls[ranks[0]]))
+	}
+	return &Failure{
+		Ranks:  slices.Sorted(slices.Values(slices.Concat(versions[1:]...))),
+		Kind:   ErrMismatch,
+		Detail: strings.Join(parts, ", but "),
+	}
+}
+
+// differing is Disagreement where every version is known.
+func differing(values []string, verb string) *Failure {
+	known := make([]*string, len(values))
+	for rank := range values {
+		known[rank] = &values[rank]
+	}
+	return Disagreement(known, verb)
+}
+
+// CompareSettings returns a mismatch for the first setting in which the ranks differ, or nil. all is indexed by rank.
+func CompareSettings(all [][]string, verb string) *Failure {
+	for i := range all[0] {
+		values := make([]string, len(all))
+		for rank, settings := range all {
+			if i < len(settings) {
+				values[rank] = settings[i]
+			}
+		}
+		if f := differing(values, verb); f != nil {
+			return f
+		}
+	}
+	return nil
+}
+
+// stall blames the ranks that never began the call, since the one awaited may only have been waiting too.
+func stall(rank int, report engine.Report) *Failure {
+	f := &Failure{Kind: ErrTimeout}
+	if report.Headers[rank] == nil { // The kernel was not a collective.
+		f.Detail = fmt.Sprintf("a kernel of rank %d gave up waiting", rank)
+		if report.Detail >= 0 {
+			f.Ranks, f.Detail = []int{report.Detail}, fmt.Sprintf("%s for rank %d", f.Detail, report.Detail)
+		}
+		return f
+	}
+	for peer, call := range report.Headers {
+		if call == nil {
+			f.Ranks = append(f.Ranks, peer)
+		}
+	}
+	call := report.Headers[rank]
+	switch {
+	case len(f.Ranks) > 0:
+		f.Detail = fmt.Sprintf("%s never began %v", RankList(f.Ranks), call)
+	case report.Detail >= 0:
+		f.Ranks = []int{report.Detail}
+		f.Detail = fmt.Sprintf("rank %d began %v but stopped answering rank %d", report.Detail, call, rank)
+	default:
+		f.Detail = fmt.Sprintf("a transfer of rank %d never completed in %v", rank, call)
+	}
+	return f
+}
+
+// diagnoseSides explains a mismatch or a timeout of a rank's Send, Recv or SendRecv.
+func diagnoseSides(rank int, report engine.Report) *Failure {
+	f := &Failure{Kind: ErrTimeout}
+	var absences []string
+	for _, side := range report.Sides {
+		sender, receiver, answer := rank, side.Peer, "receive"
+		sent, received := &side.Own, side.Theirs
+		if !side.Sends {
+			sender, receiver, answer = receiver, sender, "send"
+			sent, received = received, sent
+		}
+		name := fmt.Sprintf("transfer %d from rank %d to rank %d", side.Number, sender, receiver)
+		switch {
+		case side.Theirs == nil:
+			f.Ranks = append(f.Ranks, side.Peer)
+			absences = append(absences, fmt.Sprintf("rank %d never began to %s %s (%v)", side.Peer, answer, name, side.Own))
+			if side.Sends && len(report.Sides) == 1 {
+				absences = append(absences, "two ranks that both send first need SendRecv")
+			}
+		case *sent != *received:
+			// As in a collective, a tie goes to the lower rank.
+			detail := fmt.Sprintf("in %s, rank %d sends %v, but rank %d receives %v", name, sender, sent, receiver, received)
+			return &Failure{Ranks: []int{max(sender, receiver)}, Kind: ErrMismatch, Detail: detail}
+		}
+	}
+	switch {
+	case len(absences) > 0:
+		f.Ranks, f.Detail = slices.Compact(slices.Sorted(slices.Values(f.Ranks))), strings.Join(absences, ", and ")
+	case report.Detail >= 0:
+		f.Ranks = []int{report.Detail}
+		f.Detail = fmt.Sprintf("rank %d began a transfer with rank %d but stopped answering", report.Detail, rank)
+	default:
+		f.Detail = fmt.Sprintf("a transfer of rank %d never completed", rank)
+	}
+	return f
+}
+
+// RankList returns text such as "rank 1" or "ranks 1, 2".
+func RankList(ranks []int) string {
+	if len(ranks) == 1 {
+		return "rank " + strconv.Itoa(ranks[0])
+	}
+	numbers := make([]string, len(ranks))
+	for i, rank := range ranks {
+		numbers[i] = strconv.Itoa(rank)
+	}
+	return "ranks " + strings.Join(numbers, ", ")
+}
