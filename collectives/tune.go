@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/health"
+	"github.com/weft-gpu/weft/collectives/internal/measure"
 	"github.com/weft-gpu/weft/tuning"
 	"github.com/weft-gpu/weft/tuning/search"
 )
@@ -93,7 +96,7 @@ func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, ta
 	if err := first.agreeOnSearch(ctx, options, table, refusal); err != nil {
 		return err
 	}
-	m, err := newMeter(ctx, comms, slices.Max(options.Sizes))
+	runner, err := measure.NewTrialRunner(ctx, trialRanks(comms), first.Size(), slices.Max(options.Sizes))
 	if err != nil {
 		return err
 	}
@@ -102,20 +105,34 @@ func withSubject(ctx context.Context, comms []*Comm, options *tuning.Options, ta
 		return engine.Typical(c, bytes, first.Size(), first.MaxCTAs())
 	}
 	err = use(search.Subject{
-		Fingerprint: team.Fingerprint, GroupSize: team.Machine().GroupSize, Measure: m.measure,
+		Fingerprint: team.Fingerprint, GroupSize: team.Machine().GroupSize, Measure: runner.Measure,
 		Candidates: func(c tuning.Case, bytes int64) []tuning.Candidate {
 			return team.Estimator.Choosable(typical(c, bytes))
 		},
 		Untuned: func(c tuning.Case, bytes int64) tuning.Choice { return team.Machine().Untuned(typical(c, bytes)) },
 		Anyone: func(ctx context.Context, own bool) (bool, error) {
-			all, err := pooled(ctx, first, "deciding whether to go on tuning", own)
+			all, err := measure.Gather(ctx, first.health, "deciding whether to go on tuning", own, nil)
 			return slices.Contains(all, true), err
 		},
 	})
 	if err != nil {
-		return errors.Join(err, m.close())
+		return errors.Join(err, runner.Close())
 	}
-	return m.agree(ctx, m.close())
+	return runner.Agree(ctx, runner.Close())
+}
+
+func trialRanks(comms []*Comm) (ranks []*measure.Rank) {
+	for _, c := range comms {
+		barrier := func(s *cftdev.Stream) error { return c.Barrier(s) }
+		ranks = append(ranks, &measure.Rank{Rank: c.health, Alloc: c.Alloc, Barrier: barrier, Enqueue: c.enqueueTrial})
+	}
+	return ranks
+}
+
+// enqueueTrial overrides all of the communicator's defaults.
+func (c *Comm) enqueueTrial(s *cftdev.Stream, t tuning.Trial, op engine.Op, dst, src cftdev.Buffer) error {
+	return c.Collective(s, t.Collective, dst, src, Op{code: op}, 0, WithAlgorithm(t.Choice.Algorithm),
+		WithProtocol(Protocol(t.Choice.Protocol)), WithMaxCTAs(t.Choice.CTAs), WithTileBytes(t.Choice.TileBytes), WithDeterministic(false))
 }
 
 // agreeOnSearch fills in the options' sizes, and fails in every process unless all are ready for the same search.
@@ -124,12 +141,7 @@ func (c *Comm) agreeOnSearch(ctx context.Context, options *tuning.Options, table
 	for _, local := range c.shared.local {
 		unready = cmp.Or(unready, local.ready(ctx))
 	}
-	if refusal = cmp.Or(unready, options.Check(), refusal); refusal != nil && c.shared.health.Monitor != nil {
-		refusal = fmt.Errorf("rank %d: %w", c.rank, refusal)
-	}
-	if err := c.settleStep(ctx, "Tune", refusal); err != nil {
-		return err
-	}
+	refusal = cmp.Or(unready, options.Check(), refusal)
 	if len(options.Sizes) == 0 {
 		options.Sizes = c.TuningSizes()
 	}
@@ -137,7 +149,14 @@ func (c *Comm) agreeOnSearch(ctx context.Context, options *tuning.Options, table
 	if len(cases) == 0 {
 		cases = tuning.Cases()
 	}
-	return c.compareSearches(ctx, []string{
+	all, err := measure.Gather(ctx, c.health, "Tune", []string{
 		table, fmt.Sprint("Cases ", cases), fmt.Sprint("Sizes ", options.Sizes), fmt.Sprint("Prune ", cmp.Or(options.Prune, tuning.DefaultPrune)),
-	})
+	}, refusal)
+	if err != nil {
+		return err
+	}
+	if mismatch := health.CompareSettings(all, "passed"); mismatch != nil {
+		return c.publicError(mismatch)
+	}
+	return nil
 }
