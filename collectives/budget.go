@@ -44,8 +44,8 @@ func defaultCTAs(members []engine.Member, resident []int) int {
 	return max(ctas, 1)
 }
 
-// reserveCTAs returns a release for each rank. A budget is one process's, so a rank also reserves for those of
-// other processes on its GPU.
+// reserveCTAs returns a release for each rank. Each process has its own budget, so a rank also reserves CTAs for the
+// ranks of other processes on its GPU.
 func reserveCTAs(members []engine.Member, ctas int) ([]func(), error) {
 	releases := make([]func(), len(members))
 	for rank, m := range members {

@@ -120,7 +120,7 @@ func (c *Comm) call(s *cftdev.Stream, a arguments, options []CallOption) error {
 	return nil
 }
 
-// beginCall takes the rank's turn, which lasts until c.health.Turn is unlocked, unless it returns an error.
+// beginCall locks c.health.Turn, unless it returns an error.
 func (c *Comm) beginCall(s *device.Stream) error {
 	if !c.valid() {
 		return errNoComm
@@ -175,7 +175,7 @@ func (c *Comm) enqueue(s *device.Stream, a *arguments, options []CallOption) err
 	return nil
 }
 
-// explainRefusal says where a forced algorithm came from, if that may not be the call.
+// explainRefusal adds that the communicator forces the algorithm, since the caller may not know.
 func (c *Comm) explainRefusal(call *engine.Call, err error) error {
 	if call.Algorithm != 0 && call.Algorithm == c.defaults.Algorithm {
 		return fmt.Errorf("%w (the communicator forces %v, and WithAlgorithm on a call overrides that)", err, call.Algorithm)

@@ -165,7 +165,7 @@ func (f *commInit) run(inherited *transport.Choice) (*commShared, error) {
 	return g, nil
 }
 
-// compared has all that the processes must agree on.
+// compared lists the settings that the processes must agree on.
 func (f *commInit) compared() []string {
 	kind := "cpu"
 	if f.device.Info().GPU {
@@ -212,7 +212,7 @@ func (f *commInit) Alloc(t device.DType, n int) (buffers []device.Buffer, err er
 	return buffers, err
 }
 
-// Table is that of the domain's first rank, whatever files the others have.
+// Table returns the tuning table of the domain's first rank, whatever files the others have.
 func (f *commInit) Table(find func() (tuning.Found, error)) (found tuning.Found, err error) {
 	var text []byte
 	first := f.monitor.Domain.Ranks[0]
@@ -237,7 +237,7 @@ func (f *commInit) Table(find func() (tuning.Found, error)) (found tuning.Found,
 	return found, err
 }
 
-// timeSlicing has a warning for each GPU that processes share without MPS.
+// timeSlicing returns a warning for each GPU that processes share without MPS.
 func timeSlicing(infos []peerInfo) (warnings []string) {
 	for first, c := range infos {
 		var ranks []int

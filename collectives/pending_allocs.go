@@ -15,7 +15,7 @@ import (
 type pendingAllocs struct {
 	mu sync.Mutex
 	// unclaimed holds, per rank, what was made for it that it has not asked for yet.
-	unclaimed [][]grant
+	unclaimed [][]pendingShare
 	left      []bool
 }
 
@@ -33,25 +33,25 @@ func (s share) drop(rank int) error {
 	return engine.FreeIfOpen(s.buffer)
 }
 
-type grant struct {
+type pendingShare struct {
 	share
 	request string
 	asker   int
 }
 
 func newPendingAllocs(ranks int) pendingAllocs {
-	return pendingAllocs{unclaimed: make([][]grant, ranks), left: make([]bool, ranks)}
+	return pendingAllocs{unclaimed: make([][]pendingShare, ranks), left: make([]bool, ranks)}
 }
 
 // claim passes a rank's next share to take, calling create if no rank has asked for it yet. Ranks must
 // agree on the request. The share stays the rank's next if take fails.
-func (l *pendingAllocs) claim(rank int, request string, create func() ([]share, error), take func(share) error) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.left[rank] {
+func (p *pendingAllocs) claim(rank int, request string, create func() ([]share, error), take func(share) error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.left[rank] {
 		return health.ErrCommClosed
 	}
-	if len(l.unclaimed[rank]) == 0 {
+	if len(p.unclaimed[rank]) == 0 {
 		shares, err := create()
 		if err != nil {
 			return err
@@ -60,15 +60,15 @@ func (l *pendingAllocs) claim(rank int, request string, create func() ([]share, 
 		err = take(shares[rank])
 		for peer, s := range shares {
 			switch {
-			case err != nil || l.left[peer]:
+			case err != nil || p.left[peer]:
 				err = errors.Join(err, s.drop(peer))
 			case peer != rank:
-				l.unclaimed[peer] = append(l.unclaimed[peer], grant{s, request, rank})
+				p.unclaimed[peer] = append(p.unclaimed[peer], pendingShare{s, request, rank})
 			}
 		}
 		return err
 	}
-	next := l.unclaimed[rank][0]
+	next := p.unclaimed[rank][0]
 	if next.request != request {
 		detail := fmt.Sprintf("rank %d asked for %s, but rank %d for %s", next.asker, next.request, rank, request)
 		return &health.Failure{Ranks: []int{rank}, Kind: ErrMismatch, Detail: detail}
@@ -76,17 +76,17 @@ func (l *pendingAllocs) claim(rank int, request string, create func() ([]share, 
 	if err := take(next.share); err != nil {
 		return err
 	}
-	l.unclaimed[rank] = l.unclaimed[rank][1:]
+	p.unclaimed[rank] = p.unclaimed[rank][1:]
 	return nil
 }
 
 // leave drops what was made for a rank that closes without asking for it.
-func (l *pendingAllocs) leave(rank int) (err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, g := range l.unclaimed[rank] {
-		err = errors.Join(err, g.drop(rank))
+func (p *pendingAllocs) leave(rank int) (err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, s := range p.unclaimed[rank] {
+		err = errors.Join(err, s.drop(rank))
 	}
-	l.unclaimed[rank], l.left[rank] = nil, true
+	p.unclaimed[rank], p.left[rank] = nil, true
 	return err
 }

@@ -18,12 +18,12 @@ import (
 //
 // Transfers have one algorithm and protocol, whatever the communicator forces, and refuse every option so far.
 func (c *Comm) Send(s *cftdev.Stream, src cftdev.Buffer, to int, options ...CallOption) error {
-	return c.transfer("Send", s, sending(src, to), end{}, options)
+	return c.transfer("Send", s, sending(src, to), side{}, options)
 }
 
 // Recv fills dst from another rank's next [Comm.Send] to this one. It only enqueues, as [Comm.AllReduce] does.
 func (c *Comm) Recv(s *cftdev.Stream, dst cftdev.Buffer, from int, options ...CallOption) error {
-	return c.transfer("Recv", s, end{}, receiving(dst, from), options)
+	return c.transfer("Recv", s, side{}, receiving(dst, from), options)
 }
 
 // SendRecv is a [Comm.Send] and a [Comm.Recv] that run side by side, so that neither waits for the other.
@@ -37,23 +37,23 @@ func (c *Comm) SendRecv(s *cftdev.Stream, dst cftdev.Buffer, from int, src cftde
 	return c.transfer("SendRecv", s, sending(src, to), receiving(dst, from), options)
 }
 
-// end is a side with the names that errors give its parts. The zero end is one that the call does not have.
-type end struct {
+// side is a send or a receive, with the names that errors give its parts. The zero side is one that the call does not have.
+type side struct {
 	engine.Side
 	bufferName, peerName string
 }
 
-func sending(src cftdev.Buffer, to int) end {
-	return end{engine.Side{Buffer: device.Buffer(src), Peer: to}, "src", "to"}
+func sending(src cftdev.Buffer, to int) side {
+	return side{engine.Side{Buffer: device.Buffer(src), Peer: to}, "src", "to"}
 }
 
-func receiving(dst cftdev.Buffer, from int) end {
-	return end{engine.Side{Buffer: device.Buffer(dst), Peer: from}, "dst", "from"}
+func receiving(dst cftdev.Buffer, from int) side {
+	return side{engine.Side{Buffer: device.Buffer(dst), Peer: from}, "dst", "from"}
 }
 
-func (e *end) exists() bool { return e.bufferName != "" }
+func (sd *side) exists() bool { return sd.bufferName != "" }
 
-func (c *Comm) transfer(name string, s *cftdev.Stream, out, in end, options []CallOption) error {
+func (c *Comm) transfer(name string, s *cftdev.Stream, out, in side, options []CallOption) error {
 	err := refuseOptions(options)
 	if err == nil {
 		err = c.enqueueTransfer((*device.Stream)(s), out, in)
@@ -64,17 +64,17 @@ func (c *Comm) transfer(name string, s *cftdev.Stream, out, in end, options []Ca
 	return nil
 }
 
-func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
+func (c *Comm) enqueueTransfer(s *device.Stream, out, in side) error {
 	if err := c.beginCall(s); err != nil {
 		return err
 	}
 	defer c.health.Turn.Unlock()
 	paired := out.exists() && in.exists()
 	copies := paired && out.Peer == c.rank && in.Peer == c.rank
-	for _, e := range [...]*end{&in, &out} {
-		if !e.exists() {
-			e.Peer = c.rank
-		} else if err := c.checkEnd(e, copies); err != nil {
+	for _, sd := range [...]*side{&in, &out} {
+		if !sd.exists() {
+			sd.Peer = c.rank
+		} else if err := c.checkSide(sd, copies); err != nil {
 			return err
 		}
 	}
@@ -91,18 +91,18 @@ func (c *Comm) enqueueTransfer(s *device.Stream, out, in end) error {
 	return nil
 }
 
-func (e *end) transfer() transfer {
-	return transfer{e.exists(), e.Peer, int64(e.Buffer.Len()), e.Buffer.DType()}
+func (sd *side) transfer() transfer {
+	return transfer{sd.exists(), sd.Peer, int64(sd.Buffer.Len()), sd.Buffer.DType()}
 }
 
-func (c *Comm) checkEnd(e *end, copies bool) error {
-	switch err := e.Buffer.Check(c.device); {
+func (c *Comm) checkSide(sd *side, copies bool) error {
+	switch err := sd.Buffer.Check(c.device); {
 	case err != nil:
-		return fmt.Errorf("%s: %w", e.bufferName, err)
-	case e.Peer < 0 || e.Peer >= c.Size():
-		return fmt.Errorf("%s is %d: want a rank from 0 to %d", e.peerName, e.Peer, c.Size()-1)
-	case e.Peer == c.rank && !copies:
-		return fmt.Errorf("%s is %d, this rank: only a SendRecv that names it as both peers can reach it", e.peerName, e.Peer)
+		return fmt.Errorf("%s: %w", sd.bufferName, err)
+	case sd.Peer < 0 || sd.Peer >= c.Size():
+		return fmt.Errorf("%s is %d: want a rank from 0 to %d", sd.peerName, sd.Peer, c.Size()-1)
+	case sd.Peer == c.rank && !copies:
+		return fmt.Errorf("%s is %d, this rank: only a SendRecv that names it as both peers can reach it", sd.peerName, sd.Peer)
 	}
 	return nil
 }

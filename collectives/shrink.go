@@ -19,8 +19,8 @@ var ErrExcluded = errors.New("the other ranks have gone on without this one")
 // ErrNoQuorum is what [Comm.Shrink] gives ranks that are too few to go on. Others, out of their reach, may have.
 var ErrNoQuorum = rendezvous.ErrNoQuorum
 
-// suspectGrace is how long Shrink waits for a rank that has already been waited for in vain.
-const suspectGrace = time.Second
+// stalledGrace is how long Shrink waits for a rank that has already caused a timeout.
+const stalledGrace = time.Second
 
 // WithQuorum lets as few as n ranks go on from [Comm.Shrink], even if they are no majority. After a stall or a network
 // split, several teams may then go on, each unaware of the rest. A child from [Comm.Split] keeps its parent's.
@@ -80,7 +80,7 @@ func (c *Comm) shrink(ctx context.Context) (child *Comm, err error) {
 		return nil, health.ErrCommClosed
 	}
 	defer func() {
-		// A communicator that works is worth more than the old one's clean-up.
+		// If there is a new communicator, a failure to clean up the old one is only logged.
 		if closeErr := c.Close(); err != nil {
 			err = errors.Join(err, closeErr)
 		} else {
@@ -92,7 +92,7 @@ func (c *Comm) shrink(ctx context.Context) (child *Comm, err error) {
 	g.health.Settle(ctx)
 	c.health.DismissPredecessors(ctx)
 	for _, rank := range g.local {
-		rank.health.ReleaseCTAs() // Its kernels wait for nothing now.
+		rank.health.ReleaseCTAs() // Its kernels no longer wait for peers, so the child can have its CTAs.
 	}
 	if g.health.Monitor != nil {
 		return c.shrinkJoined(ctx)
@@ -124,7 +124,7 @@ func (c *Comm) shrunkSettings(ranks []int) (settings, error) {
 	return s, err
 }
 
-// inheritTimeout is apart from the settings, which ranks compare: each may have set a timeout of its own.
+// inheritTimeout bypasses the settings, which ranks compare, since each rank may have set a timeout of its own.
 func (c *Comm) inheritTimeout(parent *Comm) *Comm {
 	_ = c.SetTimeout(time.Duration(parent.health.Timeout.Load())) // It fails only if the device has closed the rank, which Err says.
 	return c
@@ -135,7 +135,7 @@ func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
 	m, failure := c.shared.health.Monitor, c.shared.health.Failure()
 	ctx, done := health.EndWith(rendezvous.WarnOfWaits(ctx, c.shared.settings.logger), m.Open)
 	defer done()
-	processes, patience := m.Group, max(suspectGrace, time.Duration(c.health.Timeout.Load()))
+	processes, timeout := m.Group, max(stalledGrace, time.Duration(c.health.Timeout.Load()))
 	var ranks []int // in c; nil stands for all
 	for attempt := 0; ; attempt++ {
 		waited := make([]bool, processes.Size())
@@ -144,9 +144,9 @@ func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
 		}
 		survivors, next, err := processes.Survivors(ctx, rendezvous.Quorum(c.shared.settings.quorum), func(rank int) time.Duration {
 			if failure != nil && failure.TimedOut() && slices.Contains(failure.Ranks, rank) && !waited[rank] {
-				return suspectGrace
+				return stalledGrace
 			}
-			return patience
+			return timeout
 		})
 		if err != nil && ctx.Err() != nil {
 			err = context.Cause(ctx)
@@ -166,7 +166,7 @@ func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
 			s, err = c.shrunkSettings(ranks)
 		}
 		if err == nil {
-			child, err = c.initSurvivors(ctx, s, processes, patience)
+			child, err = c.initSurvivors(ctx, s, processes, timeout)
 		}
 		if err == nil {
 			return child.inheritTimeout(c), nil
@@ -182,13 +182,13 @@ func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
 	}
 }
 
-// initSurvivors is initChild, but gives a process that stops only patience, and not all the time that a set-up may take.
-func (c *Comm) initSurvivors(ctx context.Context, s settings, processes *rendezvous.Group, patience time.Duration) (*Comm, error) {
+// initSurvivors is initChild, but gives up on a process that has not answered within timeout, which is shorter than a set-up may take.
+func (c *Comm) initSurvivors(ctx context.Context, s settings, processes *rendezvous.Group, timeout time.Duration) (*Comm, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	var stalled []int
 	var watching sync.WaitGroup
 	watching.Go(func() {
-		if stalled = processes.Unresponsive(ctx, patience); stalled != nil {
+		if stalled = processes.Unresponsive(ctx, timeout); stalled != nil {
 			cancel(health.ErrTooLong)
 		}
 	})

@@ -55,7 +55,7 @@ func (c *Comm) split(ctx context.Context, ranks []int, options []Option) (*Comm,
 
 // claimChild returns the rank's part of a communicator of s.parentRanks, which are all in this process.
 func (c *Comm) claimChild(ctx context.Context, from *splits, s settings) (*Comm, error) {
-	child, err := from.claim(&splitRequest{c.rank, splitTerms{s.parentRanks, s.fields()}}, func() ([]*Comm, error) {
+	child, err := from.claim(&splitRequest{c.rank, splitArguments{s.parentRanks, s.fields()}}, func() ([]*Comm, error) {
 		devices := make([]*device.Device, len(s.parentRanks))
 		for i, rank := range s.parentRanks {
 			devices[i] = c.shared.local[rank].device
@@ -84,14 +84,14 @@ func (c *Comm) splitJoined(ctx context.Context, s settings) (child *Comm, err er
 	err = c.health.CollectiveStep(ctx, "Split", func(ctx context.Context) error {
 		c.splitCount++
 		name = fmt.Sprint("split ", c.splitCount)
-		asked, err := agree.Gather(ctx, m, "the members of a Split", splitTerms{ranks, s.fields()}, nil)
+		asked, err := agree.Gather(ctx, m, "the members of a Split", splitArguments{ranks, s.fields()}, nil)
 		if interrupted = health.IsAbsence(err); err != nil {
 			return err
 		}
-		for rank, terms := range asked {
-			for _, member := range terms.Ranks {
-				if member >= 0 && member < len(asked) && !terms.agrees(asked[member]) {
-					return terms.mismatch(rank, member, asked[member])
+		for rank, own := range asked {
+			for _, member := range own.Ranks {
+				if member >= 0 && member < len(asked) && !own.agrees(asked[member]) {
+					return own.mismatch(rank, member, asked[member])
 				}
 			}
 		}
@@ -191,11 +191,11 @@ func linksAmong(links [][]float64, ranks []int) [][]float64 {
 // splitRequest is one rank's call of Split.
 type splitRequest struct {
 	asker int
-	splitTerms
+	splitArguments
 }
 
-// seat is what one round of Split calls holds for a rank.
-type seat struct {
+// splitSlot is what one round of Split calls holds for a rank.
+type splitSlot struct {
 	// request is the first that concerned the rank: its own, or one that listed it.
 	request *splitRequest
 	// child is nil once it has been claimed.
@@ -208,12 +208,12 @@ type splits struct {
 	mu    sync.Mutex
 	calls []int // by rank
 	left  []bool
-	// rounds[k] has a seat per rank for the k-th calls, until every rank has made its own.
-	rounds map[int][]seat
+	// rounds[k] has a slot per rank for the k-th calls, until every rank has made its own.
+	rounds map[int][]splitSlot
 }
 
 func newSplits(ranks int) splits {
-	return splits{calls: make([]int, ranks), left: make([]bool, ranks), rounds: map[int][]seat{}}
+	return splits{calls: make([]int, ranks), left: make([]bool, ranks), rounds: map[int][]splitSlot{}}
 }
 
 // claim returns the asker's next child, calling create if no member has asked for it yet. A call that
@@ -227,36 +227,36 @@ func (s *splits) claim(request *splitRequest, create func() ([]*Comm, error)) (*
 	}
 	k := s.calls[rank]
 	if s.rounds[k] == nil {
-		s.rounds[k] = make([]seat, len(s.calls))
+		s.rounds[k] = make([]splitSlot, len(s.calls))
 	}
-	seats := s.rounds[k]
+	slots := s.rounds[k]
 	for _, member := range append([]int{rank}, request.Ranks...) {
-		if earlier := seats[member].request; earlier != nil && !earlier.agrees(request.splitTerms) {
-			return nil, earlier.mismatch(earlier.asker, rank, request.splitTerms)
+		if earlier := slots[member].request; earlier != nil && !earlier.agrees(request.splitArguments) {
+			return nil, earlier.mismatch(earlier.asker, rank, request.splitArguments)
 		}
 	}
-	if seats[rank].request == nil && len(request.Ranks) > 0 {
+	if slots[rank].request == nil && len(request.Ranks) > 0 {
 		children, err := create()
 		if err != nil {
 			return nil, err
 		}
 		for i, member := range request.Ranks {
-			seats[member] = seat{request, children[i]}
+			slots[member] = splitSlot{request, children[i]}
 			if s.left[member] {
-				// It has launched nothing and is not the last to close, so it has nothing to report.
-				_ = seats[member].take().Close()
+				// Close cannot fail: this rank has launched nothing, and is not the last to close.
+				_ = slots[member].take().Close()
 			}
 		}
 	}
-	if seats[rank].request == nil {
-		seats[rank].request = request
+	if slots[rank].request == nil {
+		slots[rank].request = request
 	}
 	s.calls[rank]++
 	s.forgetFinishedRounds()
-	return seats[rank].take(), nil
+	return slots[rank].take(), nil
 }
 
-func (s *seat) take() *Comm {
+func (s *splitSlot) take() *Comm {
 	child := s.child
 	s.child = nil
 	return child
@@ -279,8 +279,8 @@ func (s *splits) leave(rank int) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.left[rank] = true
-	for _, seats := range s.rounds {
-		if child := seats[rank].take(); child != nil {
+	for _, slots := range s.rounds {
+		if child := slots[rank].take(); child != nil {
 			err = errors.Join(err, child.Close())
 		}
 	}
@@ -288,33 +288,33 @@ func (s *splits) leave(rank int) (err error) {
 	return err
 }
 
-// splitTerms is what the members of a child must agree on.
-type splitTerms struct {
+// splitArguments is what the members of a child must agree on.
+type splitArguments struct {
 	Ranks    []int
 	Settings []string
 }
 
-func (t splitTerms) agrees(other splitTerms) bool {
-	return slices.Equal(t.Ranks, other.Ranks) && slices.Equal(t.Settings, other.Settings)
+func (a splitArguments) agrees(other splitArguments) bool {
+	return slices.Equal(a.Ranks, other.Ranks) && slices.Equal(a.Settings, other.Settings)
 }
 
-// mismatch blames the second rank, whose terms are the other ones.
-func (t splitTerms) mismatch(first, second int, other splitTerms) *health.Failure {
-	detail := fmt.Sprintf("rank %d asked for %s, but rank %d for %s", first, t.beside(other), second, other.beside(t))
+// mismatch blames the second rank, which passed the other arguments.
+func (a splitArguments) mismatch(first, second int, other splitArguments) *health.Failure {
+	detail := fmt.Sprintf("rank %d asked for %s, but rank %d for %s", first, a.describe(other), second, other.describe(a))
 	return &health.Failure{Ranks: []int{second}, Kind: ErrMismatch, Detail: detail}
 }
 
-// beside describes the terms as far as it takes to tell them from others.
-func (t splitTerms) beside(other splitTerms) string {
-	if len(t.Ranks) == 0 {
+// describe says as much of the arguments as it takes to tell them from the others.
+func (a splitArguments) describe(other splitArguments) string {
+	if len(a.Ranks) == 0 {
 		return "no ranks"
 	}
-	text := fmt.Sprintf("ranks %v", t.Ranks)
-	if !slices.Equal(t.Ranks, other.Ranks) {
+	text := fmt.Sprintf("ranks %v", a.Ranks)
+	if !slices.Equal(a.Ranks, other.Ranks) {
 		return text
 	}
 	var differences []string
-	for i, field := range t.Settings {
+	for i, field := range a.Settings {
 		if i >= len(other.Settings) || field != other.Settings[i] {
 			differences = append(differences, field)
 		}

@@ -118,7 +118,7 @@ func (c *Comm) describeGroup(call *engine.Call, segments []engine.Segment, a *gr
 	return segments, nil
 }
 
-// extent is the addresses that some buffers span.
+// extent is the range of addresses that covers some buffers.
 type extent struct{ first, end device.Ptr }
 
 func (e *extent) add(b device.Buffer) {
@@ -128,11 +128,11 @@ func (e *extent) add(b device.Buffer) {
 	e.end = max(e.end, b.Ptr()+device.Ptr(b.Bytes()))
 }
 
-func (e *extent) meets(b device.Buffer) bool {
+func (e *extent) intersects(b device.Buffer) bool {
 	return b.Ptr() < e.end && e.first < b.Ptr()+device.Ptr(b.Bytes())
 }
 
-// checkApart refuses a dst that overlaps another pair. Buffers in address order take no search.
+// checkApart refuses a dst that overlaps another pair. It takes linear time if the buffers are in address order.
 func (a *groupArguments) checkApart() error {
 	var written, read extent
 	for i := range a.dst {
@@ -140,7 +140,7 @@ func (a *groupArguments) checkApart() error {
 		if dst.Len() == 0 {
 			continue
 		}
-		for j := 0; j < i && (written.meets(dst) || written.meets(src) || read.meets(dst)); j++ {
+		for j := 0; j < i && (written.intersects(dst) || written.intersects(src) || read.intersects(dst)); j++ {
 			theirDst, theirSrc := device.Buffer(a.dst[j]), device.Buffer(a.src[j])
 			if theirDst.Len() > 0 && (overlaps(dst, theirDst) || overlaps(dst, theirSrc) || overlaps(src, theirDst)) {
 				return fmt.Errorf("pairs %d and %d overlap: a dst may overlap only its own src", j, i)
@@ -152,7 +152,7 @@ func (a *groupArguments) checkApart() error {
 	return nil
 }
 
-// markUsed tells a capture of the buffers.
+// markUsed records the buffers in the graph, if s is being captured.
 func (a *groupArguments) markUsed(s *device.Stream) error {
 	captured, err := s.Capturing()
 	for i := 0; captured && i < len(a.dst); i++ {
