@@ -25,8 +25,13 @@ import (
 // for a ctx that has ended say, does not count as coming.
 func (c *Comm) Alloc(ctx context.Context, t cftdev.DType, n int) (cftdev.Buffer, error) {
 	buffer, err := c.alloc(ctx, "Alloc", fmt.Sprintf("%d x %v", n, t), device.DType(t), n, false)
+	return c.own(buffer, failed("Alloc", err))
+}
+
+// own records a new symmetric buffer as the rank's, so that Close can withdraw it from a stalled peer.
+func (c *Comm) own(buffer device.Buffer, err error) (cftdev.Buffer, error) {
 	if err != nil {
-		return cftdev.Buffer{}, fmt.Errorf("Alloc: %w", err)
+		return cftdev.Buffer{}, err
 	}
 	c.engine.Order().Own(buffer)
 	return cftdev.Buffer(buffer), nil
@@ -86,11 +91,7 @@ func (c *Comm) allocJoined(ctx context.Context, request string, t device.DType, 
 // it returns. Collectives allow for that; a kernel of your own must pass a barrier before it uses the window.
 func (c *Comm) Register(ctx context.Context, foreign cftdev.Buffer) (cftdev.Buffer, error) {
 	buffer, err := c.register(ctx, device.Buffer(foreign))
-	if err != nil {
-		return cftdev.Buffer{}, fmt.Errorf("Register: %w", err)
-	}
-	c.engine.Order().Own(buffer)
-	return cftdev.Buffer(buffer), nil
+	return c.own(buffer, failed("Register", err))
 }
 
 func (c *Comm) register(ctx context.Context, foreign device.Buffer) (buffer device.Buffer, err error) {

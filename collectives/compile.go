@@ -2,7 +2,6 @@ package collectives
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/compile/program"
@@ -25,15 +24,12 @@ import (
 // The source's other kernels are plain ones.
 func (c *Comm) Compile(ctx context.Context, source cftdev.Source) (*cftdev.Program, error) {
 	if err := c.ready(ctx); err != nil {
-		return nil, fmt.Errorf("Compile: %w", err)
+		return nil, failed("Compile", err)
 	}
 	shared := c.engine.Communicator()
 	shared.Turn, shared.Stream, shared.Refusal = &c.health.Turn, &c.health.Stream, c.health.Refusal
 	c.health.UserKernels.Store(true)
 	c.shared.health.StartPolling() // Only the host tells the peers that such a kernel has failed.
 	p, err := c.device.Compile(ctx, program.Source(source), shared)
-	if err != nil {
-		return nil, fmt.Errorf("Compile: %w", err)
-	}
-	return (*cftdev.Program)(p), nil
+	return (*cftdev.Program)(p), failed("Compile", err)
 }

@@ -122,3 +122,11 @@ func (c *Comm) publicIfFailure(err error) error {
 	}
 	return err
 }
+
+// failed adds the name of a method to its error, if it has one.
+func failed(method string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", method, err)
+}

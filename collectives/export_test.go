@@ -1,46 +1,157 @@
 package collectives
 
-import "github.com/weft-gpu/weft/internal/device"
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/engine"
+	"github.com/weft-gpu/weft/collectives/internal/measure"
+	"github.com/weft-gpu/weft/collectives/internal/multinode"
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/job/peers"
+	"github.com/weft-gpu/weft/internal/job/rendezvous"
+	"github.com/weft-gpu/weft/tuning"
+)
+
+func setting(set func(*settings)) Option {
+	return optionFunc(func(s *settings) error {
+		set(s)
+		return nil
+	})
+}
 
 // WithHostThreads sets the width of a CTA on cpu.
 func WithHostThreads(threads int) Option {
-	return optionFunc(func(s *settings) error {
-		s.HostThreads = threads
-		return nil
-	})
+	return setting(func(s *settings) { s.HostThreads = threads })
 }
 
 // WithStart sets the first call's number and the byte counters' first value.
 func WithStart(call, count uint64) Option {
-	return optionFunc(func(s *settings) error {
-		s.FirstCall, s.FirstCount = call, count
-		return nil
-	})
+	return setting(func(s *settings) { s.FirstCall, s.FirstCount = call, count })
 }
 
 // WithInterpreters makes some ranks read their program even where a kernel is specialised for the plan.
 func WithInterpreters(ranks ...int) Option {
-	return optionFunc(func(s *settings) error {
-		s.Interpreters = ranks
-		return nil
-	})
+	return setting(func(s *settings) { s.Interpreters = ranks })
 }
 
 // WithHardware makes cpu stand for hardware that has, or lacks, multicast and counted transfers.
 func WithHardware(multicast, counted bool) Option {
-	return optionFunc(func(s *settings) error {
+	return setting(func(s *settings) {
 		s.mode = &device.Mode{Transport: device.CPU, Multicast: multicast, Counted: counted}
-		return nil
 	})
 }
 
 // WithGeneralKernels leaves out every specialised kernel.
 func WithGeneralKernels() Option {
-	return optionFunc(func(s *settings) error {
-		s.General = true
-		return nil
-	})
+	return setting(func(s *settings) { s.General = true })
 }
 
 // Untrack hides the rank's launches from the device, as NCCL's are hidden, and the replays of other CUDA code's graphs.
 func (c *Comm) Untrack() { c.engine.Order().Serve(nil) }
+
+// WithNet replaces NCCL.
+func WithNet(dial multinode.Dial) Option {
+	return setting(func(s *settings) { s.dial = dial })
+}
+
+// WithHosts makes it as if only ranks with the same label could share memory. Children keep their parent's labels.
+func WithHosts(labels ...int) Option {
+	return optionFunc(func(s *settings) error {
+		s.hostsOf = func(parentRanks []int) []int {
+			if parentRanks == nil {
+				return labels
+			}
+			return pick(labels, parentRanks)
+		}
+		return nil
+	})
+}
+
+// Sever drops the rank's connections, as the death of its process would.
+func (c *Comm) Sever() { c.shared.health.Monitor.Sever() }
+
+// OnCue calls do when a peer has called SplitPastACue.
+func (c *Comm) OnCue(do func()) { c.shared.health.Monitor.Listen("cue", func(int, []byte) { do() }) }
+
+// SplitPastACue is the first Split of a rank that hears from all others, though they hear its cue and then nothing.
+func (c *Comm) SplitPastACue(ctx context.Context, ranks []int) (*Comm, error) {
+	m := c.shared.health.Monitor
+	s, err := c.shared.childSettings(ranks, nil)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := m.Exchange(ctx, "Split", peers.Message{}); err != nil {
+		return nil, err
+	}
+	m.Post("cue", nil)
+	processes := m.Sub("split 1", ranks)
+	defer func() { _ = processes.Close() }()
+	return c.initChild(ctx, s, processes)
+}
+
+// WithMailBytes shrinks the scratch space, so that short messages take several rounds.
+func WithMailBytes(bytes int64) Option {
+	return setting(func(s *settings) { s.MailBytes = bytes })
+}
+
+// WithSkipped makes the kernels leave out a step. It must follow WithModel.
+func WithSkipped(step cpurt.Step) Option {
+	return setting(func(s *settings) { s.Model.Skip = step })
+}
+
+// CheckingModel returns the model that WithModel asked for.
+func (c *Comm) CheckingModel() *cpurt.Model { return c.shared.team.Model }
+
+// ModelCheck returns what a launch must carry to run under the communicator's model, or nil if it has none.
+func (c *Comm) ModelCheck() *cpurt.Check { return c.engine.Check() }
+
+// AgreeAndThen is a Shrink that calls do in place of the set-up, and then tries to agree again.
+func (c *Comm) AgreeAndThen(ctx context.Context, do func()) error {
+	patience := func(int) time.Duration { return time.Minute }
+	_, next, err := c.shared.health.Monitor.Survivors(ctx, 0, patience)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = next.Close() }()
+	time.Sleep(200 * time.Millisecond) // Its proposal may still be queued.
+	do()
+	if _, _, err = next.Survivors(ctx, 0, patience); errors.Is(err, rendezvous.ErrExpelled) {
+		return ErrExcluded
+	}
+	return err
+}
+
+// AgeTransfers makes it as if every pair of ranks had made so many transfers, and moved so many tiles.
+func (c *Comm) AgeTransfers(count uint64) error { return c.shared.team.AgeTransfers(count) }
+
+// GivenMachine returns what the communicator was told of its machine.
+func (c *Comm) GivenMachine() plan.Machine { return c.shared.settings.Machine }
+
+// ChoiceOf returns the choice that a call would get.
+func (c *Comm) ChoiceOf(collective plan.Collective, dst, src cftdev.Buffer, op Op, options ...CallOption) (tuning.Choice, error) {
+	var call engine.Call
+	err := c.describe(&call, &arguments{collective, dst, src, op, 0}, options)
+	if err == nil {
+		err = c.engine.Route(&call)
+	}
+	return call.Public(), err
+}
+
+// MeasureDamaged measures a trial after an element of the first rank's input has been overwritten.
+func MeasureDamaged(ctx context.Context, comms []*Comm, t tuning.Trial, element int) error {
+	ranks := trialRanks(comms)
+	ranks[0].Enqueue = func(s *cftdev.Stream, t tuning.Trial, op engine.Op, dst, src cftdev.Buffer) error {
+		return errors.Join(cftdev.Upload(s, src.Slice(element, element+1), []float32{1e9}), comms[0].enqueueTrial(s, t, op, dst, src))
+	}
+	runner, err := measure.NewTrialRunner(ctx, ranks, comms[0].Size(), t.Bytes)
+	if err != nil {
+		return err
+	}
+	_, err = runner.Measure(ctx, t)
+	return errors.Join(err, runner.Close())
+}

@@ -31,10 +31,7 @@ const joinTimeout = 5 * time.Minute
 // five minutes. Processes that share a GPU need MPS, or they take turns: see [TransportInfo].
 func Join(ctx context.Context, dev *cftdev.Device, job Job, options ...Option) (*Comm, error) {
 	c, err := join(ctx, (*device.Device)(dev), job, options)
-	if err != nil {
-		return nil, fmt.Errorf("Join: %w", err)
-	}
-	return c, nil
+	return c, failed("Join", err)
 }
 
 func join(ctx context.Context, d *device.Device, job Job, options []Option) (*Comm, error) {

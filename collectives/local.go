@@ -28,10 +28,7 @@ import (
 // but main does not. That can take a minute once per boot, and WithTransport([Mapped]) avoids it.
 func NewLocal(ctx context.Context, devices []*cftdev.Device, options ...Option) ([]*Comm, error) {
 	comms, err := newLocal(ctx, devices, options)
-	if err != nil {
-		return nil, fmt.Errorf("NewLocal: %w", err)
-	}
-	return comms, nil
+	return comms, failed("NewLocal", err)
 }
 
 func newLocal(ctx context.Context, public []*cftdev.Device, options []Option) ([]*Comm, error) {

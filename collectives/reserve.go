@@ -57,10 +57,7 @@ type Reservation struct {
 // [Comm.Compile], the kernel must have ended before the communicator is closed.
 func (c *Comm) Reserve(ctx context.Context, needs Needs) (*Reservation, error) {
 	r, err := c.reserve(ctx, needs)
-	if err != nil {
-		return nil, fmt.Errorf("Reserve: %w", err)
-	}
-	return r, nil
+	return r, failed("Reserve", err)
 }
 
 func (c *Comm) reserve(ctx context.Context, needs Needs) (*Reservation, error) {

@@ -64,10 +64,7 @@ func (s *settings) quorumText() string {
 // closed or died, or half with the lowest of them. So there is never more than one team, unless [WithQuorum] allows it.
 func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	child, err := c.shrink(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("Shrink: %w", err)
-	}
-	return child, nil
+	return child, failed("Shrink", err)
 }
 
 func (c *Comm) shrink(ctx context.Context) (child *Comm, err error) {
@@ -171,8 +168,8 @@ func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
 		if err == nil {
 			return child.inheritTimeout(c), nil
 		}
-		e, failed := errors.AsType[*Error](err)
-		if !failed || errors.Is(e, ErrMismatch) || ctx.Err() != nil || attempt == c.Size() {
+		e, ok := errors.AsType[*Error](err)
+		if !ok || errors.Is(e, ErrMismatch) || ctx.Err() != nil || attempt == c.Size() {
 			if processes != nil {
 				err = errors.Join(err, processes.Close())
 			}

@@ -29,10 +29,7 @@ import (
 // communicator only if a call there follows a failed one.
 func (c *Comm) Split(ctx context.Context, ranks []int, options ...Option) (*Comm, error) {
 	child, err := c.split(ctx, ranks, options)
-	if err != nil {
-		return nil, fmt.Errorf("Split: %w", err)
-	}
-	return child, nil
+	return child, failed("Split", err)
 }
 
 func (c *Comm) split(ctx context.Context, ranks []int, options []Option) (*Comm, error) {
@@ -179,11 +176,9 @@ func linksAmong(links [][]float64, ranks []int) [][]float64 {
 	if links == nil {
 		return nil
 	}
-	among := make([][]float64, len(ranks))
-	for i, from := range ranks {
-		for _, to := range ranks {
-			among[i] = append(among[i], links[from][to])
-		}
+	among := pick(links, ranks)
+	for i, row := range among {
+		among[i] = pick(row, ranks)
 	}
 	return among
 }

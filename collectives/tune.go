@@ -39,10 +39,7 @@ func Tune(ctx context.Context, comms []*Comm, options tuning.Options) (table *tu
 		table, err = search.Run(ctx, s, options)
 		return err
 	})
-	if err != nil {
-		return table, fmt.Errorf("Tune: %w", err)
-	}
-	return table, nil
+	return table, failed("Tune", err)
 }
 
 // VerifyTuning times a table's picks beside the untuned ones and the best forced ones, at the options' sizes and
@@ -57,10 +54,7 @@ func VerifyTuning(ctx context.Context, comms []*Comm, table *tuning.Table, optio
 		all, err = search.Verify(ctx, s, table, options)
 		return err
 	})
-	if err != nil {
-		return all, fmt.Errorf("VerifyTuning: %w", err)
-	}
-	return all, nil
+	return all, failed("VerifyTuning", err)
 }
 
 // TuningSizes returns the sizes that [Tune] measures by default: from 1 KiB to 256 MiB, or to 4 MiB on cpu, or
