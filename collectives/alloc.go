@@ -67,7 +67,7 @@ func (c *Comm) alloc(ctx context.Context, call, request string, t device.DType, 
 }
 
 func (c *Comm) allocJoined(ctx context.Context, request string, t device.DType, n int, zeroed bool) (buffer device.Buffer, err error) {
-	err = c.health.CollectiveStep(ctx, request, func(ctx context.Context) (err error) {
+	err = c.health.CollectiveStep(c.warnOfWaits(ctx), request, func(ctx context.Context) (err error) {
 		buffer, err = c.shared.team.Heap.AllocShared(ctx, t, n)
 		if err = c.inEveryDomain(ctx, &buffer, err); err != nil || !zeroed {
 			return err
@@ -102,7 +102,7 @@ func (c *Comm) register(ctx context.Context, foreign device.Buffer) (buffer devi
 		return buffer, err
 	}
 	if c.shared.health.Monitor != nil {
-		err = c.health.CollectiveStep(ctx, fmt.Sprintf("Register(%d bytes)", foreign.Bytes()), func(ctx context.Context) (err error) {
+		err = c.health.CollectiveStep(c.warnOfWaits(ctx), fmt.Sprintf("Register(%d bytes)", foreign.Bytes()), func(ctx context.Context) (err error) {
 			buffer, err = c.shared.team.Heap.RegisterShared(ctx, foreign)
 			return c.inEveryDomain(ctx, &buffer, err)
 		})

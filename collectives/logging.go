@@ -4,13 +4,15 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+
+	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )
 
 // WithLogger logs a communicator's making and closing at Info, what makes it slow at Warn, its failure at Error,
 // and every call at Debug. The handler must not call the communicator.
 //
 // Without one Weft is silent, but for [TransportInfo]'s warnings, which rank 0 gives to the default logger, and
-// those of a long wait for ranks in [Join] or [Comm.Shrink].
+// those of a long wait for ranks in [Join], [Comm.Alloc], [Comm.Register], [Comm.Reserve], [Comm.Split] or [Comm.Shrink].
 func WithLogger(logger *slog.Logger) Option {
 	return optionFunc(func(s *settings) error {
 		s.logger = logger
@@ -56,4 +58,9 @@ func (c *Comm) logCall(e *entry) {
 		r := e.record()
 		c.log(slog.LevelDebug, "enqueued", slog.String("text", r.Text), slog.Uint64("call", r.Call), slog.Bool("captured", r.Captured))
 	}
+}
+
+// warnOfWaits makes a long wait for other processes log the ranks that it awaits.
+func (c *Comm) warnOfWaits(ctx context.Context) context.Context {
+	return rendezvous.WarnOfWaits(ctx, c.shared.settings.logger)
 }

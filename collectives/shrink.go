@@ -130,7 +130,7 @@ func (c *Comm) inheritTimeout(parent *Comm) *Comm {
 // shrinkJoined agrees on the survivors again for as long as one of them is lost while they set up.
 func (c *Comm) shrinkJoined(ctx context.Context) (*Comm, error) {
 	m, failure := c.shared.health.Monitor, c.shared.health.Failure()
-	ctx, done := health.EndWith(rendezvous.WarnOfWaits(ctx, c.shared.settings.logger), m.Open)
+	ctx, done := health.EndWith(c.warnOfWaits(ctx), m.Open)
 	defer done()
 	processes, timeout := m.Group, max(stalledGrace, time.Duration(c.health.Timeout.Load()))
 	var ranks []int // in c; nil stands for all

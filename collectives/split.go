@@ -45,7 +45,7 @@ func (c *Comm) split(ctx context.Context, ranks []int, options []Option) (*Comm,
 		return nil, err
 	}
 	if g.health.Monitor != nil {
-		return c.splitJoined(ctx, s)
+		return c.splitJoined(c.warnOfWaits(ctx), s)
 	}
 	return c.claimChild(ctx, &g.splits, s)
 }
