@@ -67,7 +67,7 @@ linters:
             - github.com/weft-gpu/weft/cftdev/include
         job:
           list-mode: lax
-          files: ["${config-path}/internal/job/**", "!$test"]
+          files: ["${config-path}/internal/job/**", "${config-path}/internal/procgroup/*.go", "!$test"]
           deny: *weft
           allow:
             - github.com/weft-gpu/weft/internal/job
@@ -143,10 +143,25 @@ linters:
             - github.com/weft-gpu/weft/internal/cpurt
             - github.com/weft-gpu/weft/internal/device
             - github.com/weft-gpu/weft/internal/job
+            - github.com/weft-gpu/weft/internal/selftest/reference
             - github.com/weft-gpu/weft/internal/sys
             - github.com/weft-gpu/weft/internal/transport
             - github.com/weft-gpu/weft/kernels
             - github.com/weft-gpu/weft/tuning
+        engine:
+          list-mode: lax
+          files: ["${config-path}/collectives/internal/engine/**", "!$test"]
+          deny: &layers [{pkg: github.com/weft-gpu/weft/collectives/internal, desc: see Layout in CONTRIBUTING.md}]
+        health:
+          list-mode: lax
+          files: ["${config-path}/collectives/internal/health/**", "!$test"]
+          deny: *layers
+          allow: [github.com/weft-gpu/weft/collectives/internal/engine]
+        multinode-and-measure:
+          list-mode: lax
+          files: ["${config-path}/collectives/internal/multinode/**", "${config-path}/collectives/internal/measure/**", "!$test"]
+          deny: *layers
+          allow: [github.com/weft-gpu/weft/collectives/internal/engine, github.com/weft-gpu/weft/collectives/internal/health]
         examples:
           list-mode: lax
           files: ["${config-path}/examples/**", "!$test"]
