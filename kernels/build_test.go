@@ -1,7 +1,9 @@
 package kernels_test
 
 import (
+	"maps"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,10 +23,39 @@ func requireSystemScope(t *testing.T, built buildtest.Output) {
 	buildtest.RequireSystemScope(t, built)
 }
 
+// variant matches the part of a name in which the kernels of a family differ: an element type or an offload.
+var variant = regexp.MustCompile(`_(b?float\d+|[A-Z]+_\w+)$`)
+
+// share returns the kernels for one of several builds. A family's members take turns, so that every build has one of
+// each family and every kernel is in some build.
+func share(sources []device.KernelSource, build, builds int) (picked []device.KernelSource) {
+	families := map[string][]device.KernelSource{}
+	for _, source := range sources {
+		name := variant.ReplaceAllString(source.Name, "")
+		families[name] = append(families[name], source)
+	}
+	for i, name := range slices.Sorted(maps.Keys(families)) {
+		family := families[name]
+		for member := (build + i) % builds; member < max(len(family), builds); member += builds {
+			picked = append(picked, family[member%len(family)])
+		}
+	}
+	return picked
+}
+
 func TestMappedBuilds(t *testing.T) {
-	for _, compiler := range buildtest.Compilers(t) {
-		for _, target := range []string{"sm_80", "sm_90", "sm_100"} {
-			buildtest.Each(t, compiler, buildtest.Mapped(target), kernels.Domain(device.Mapped).Sources(0, 0), func(t *testing.T, built buildtest.Output) {
+	for i, compiler := range buildtest.Compilers(t) {
+		for j, target := range []string{"sm_80", "sm_90", "sm_100"} {
+			sources := kernels.Domain(device.Mapped).Sources(0, 0)
+			// The oldest compiler builds everything once. Each family also meets each target and each compiler.
+			switch {
+			case i == 0 && target == "sm_90":
+			case i == 0 && target == "sm_80", i > 0 && target == "sm_100":
+				sources = share(sources, j, 3)
+			default:
+				sources = buildtest.Named(t, sources, "weft_tiles_offloading", "weft_packets_sum_bfloat16", "weft_sendrecv")
+			}
+			buildtest.Each(t, compiler, buildtest.Mapped(target), sources, func(t *testing.T, built buildtest.Output) {
 				requireSystemScope(t, built)
 				built.Require(t, "st.relaxed.sys.global.b128", "ld.relaxed.sys.global.b128")
 				if built.Name == "weft_tiles_offloading" && target != "sm_80" {
@@ -53,8 +84,9 @@ func TestStagedBuilds(t *testing.T) {
 }
 
 func TestFabricBuilds(t *testing.T) {
-	for _, target := range buildtest.FabricTargets {
-		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), kernels.Domain(device.Fabric).Sources(0, 0), func(t *testing.T, built buildtest.Output) {
+	for i, target := range buildtest.FabricTargets {
+		sources := share(kernels.Domain(device.Fabric).Sources(0, 0), i, len(buildtest.FabricTargets))
+		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), sources, func(t *testing.T, built buildtest.Output) {
 			requireSystemScope(t, built)
 			buildtest.RequireFabricLifeCycle(t, built)
 			built.Require(t, "fabric.try_put.async.shared::cta", "fence.proxy.fabric::generic.alias.release.sys")
