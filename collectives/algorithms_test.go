@@ -85,9 +85,7 @@ func TestDeterministicBitsDependOnTheValuesAlone(t *testing.T) {
 			}
 			tr.dtype, tr.op, tr.deterministic, tr.count = reduce.dtype, reduce.op, true, rows*width
 			tr.src.symmetric, tr.dst.symmetric, tr.maxCTAs = b.random.IntN(2) == 0, true, b.random.IntN(3)
-			if tr.collective == plan.ReduceScatter {
-				tr.count /= ranks
-			}
+			tr.count /= tr.collective.Parts(ranks)
 			got := b.outputs(tr, batch)[0]
 			require.NoError(t, sameBytes(got, bytes.Repeat(want, tr.count/width), "the lone row's"), tr)
 		})
@@ -178,10 +176,12 @@ func TestRanksThatDisagreeOnTheRootGetAMismatch(t *testing.T) {
 			return
 		}
 		t.Run(fmt.Sprint(tr.collective, " ", tr.algorithm, " ", tr.protocol), func(t *testing.T) {
+			tr.count = 20_000 / tr.collective.Parts(4)
+			srcLen, dstLen := tr.lengths(4)
 			sum := newSums(newTeam(t, 4, collectives.WithMailBytes(8<<10)), false, 20_000)
 			sum.each(func(rank int, c *collectives.Comm, s *cftdev.Stream) error {
 				tr.op, tr.root = collectives.Sum, rank/3
-				return tr.enqueue(c, s, sum.dst[rank], sum.src[rank])
+				return tr.enqueue(c, s, sum.dst[rank].Slice(0, dstLen), sum.src[rank].Slice(0, srcLen))
 			})
 			require.Regexp(t, "root 0.*rank 3 called.*root 1", sum.requireFailure(collectives.ErrMismatch, 3).err)
 		})

@@ -10,10 +10,11 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 )
 
-var teamsOfThree = map[string]func(*testing.T) *team{
-	"local":   func(t *testing.T) *team { return newTeam(t, 3) },
-	"joined":  func(t *testing.T) *team { return newJoinedTeam(t, 3) },
-	"domains": func(t *testing.T) *team { tm, _ := newDomains(t, 0, 0, 1); return tm },
+// teamsOfThree make each kind of communicator.
+var teamsOfThree = map[string]func(*testing.T, ...collectives.Option) *team{
+	"local":   func(t *testing.T, options ...collectives.Option) *team { return newTeam(t, 3, options...) },
+	"joined":  func(t *testing.T, options ...collectives.Option) *team { return newJoinedTeam(t, 3, options...) },
+	"domains": func(t *testing.T, _ ...collectives.Option) *team { tm, _ := newDomains(t, 0, 0, 1); return tm },
 }
 
 func TestACallThatNeedsAClosedRankFailsAtOnce(t *testing.T) {

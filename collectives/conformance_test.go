@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"reflect"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -11,6 +13,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	cta "github.com/weft-gpu/weft/internal/testutil/ctaexercise"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
@@ -30,10 +33,7 @@ func sample(random *rand.Rand, ranks, maxBytes int, tr trial) trial {
 		tr.op = collectives.Sum
 	}
 	tr.deterministic = !tr.hops() && random.IntN(4) == 0
-	most := maxBytes / tr.dtype.Size()
-	if tr.collective != plan.AllReduce && !tr.collective.Rooted() {
-		most /= ranks
-	}
+	most := maxBytes / tr.dtype.Size() / tr.collective.Parts(ranks)
 	tr.count = int(math.Pow(float64(most), random.Float64())) - random.IntN(2)
 	tr.inPlace = random.IntN(3) == 0
 	tr.maxCTAs = pick(random, []int{0, 0, 1, 2, 3})
@@ -54,7 +54,7 @@ func sample(random *rand.Rand, ranks, maxBytes int, tr trial) trial {
 
 // eachSchedule visits every collective with every forced algorithm and protocol, and with neither forced.
 func eachSchedule(visit func(trial)) {
-	for _, collective := range allCollectives {
+	for _, collective := range plan.DataCollectives() {
 		visit(trial{collective: collective})
 		for _, r := range routes {
 			if plan.Serves(r.algorithm, collective) {
@@ -85,6 +85,26 @@ func TestConformance(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+// Trials go through Comm.Collective, so this checks the methods that it stands for.
+func TestEachCollectiveIsAMethod(t *testing.T) {
+	b := newBench(newTeam(t, 3), 1024)
+	for _, collective := range plan.DataCollectives() {
+		tr := trial{collective: collective, dtype: cftdev.Int32, op: collectives.Max, root: 1, count: 5}
+		inputs := b.randomInputs(tr)
+		require.NoError(t, tr.verify(b.outputsOf(tr, inputs, func(rank int, st staged) error {
+			arguments := []reflect.Value{reflect.ValueOf(b.streams[rank]), reflect.ValueOf(st.dst), reflect.ValueOf(st.src)}
+			if collective.Reduces() {
+				arguments = append(arguments, reflect.ValueOf(tr.op))
+			}
+			if collective.Rooted() {
+				arguments = append(arguments, reflect.ValueOf(tr.root))
+			}
+			err, _ := reflect.ValueOf(b.comms[rank]).MethodByName(collective.String()).Call(arguments)[0].Interface().(error)
+			return err
+		}), inputs), tr)
 	}
 }
 
@@ -121,7 +141,7 @@ func TestSpecialisedKernelsMatchTheirPlans(t *testing.T) {
 			written := newBench(newTeam(t, ranks, options...), 2*maxBytes)
 			mixed := newBench(newTeam(t, ranks, append(options, collectives.WithInterpreters(0, 3, 4))...), 2*maxBytes)
 			eachSchedule(func(tr trial) {
-				if tr.protocol == collectives.Counted || tr.algorithm > collectives.TwoShot || tr.collective > plan.ReduceScatter {
+				if tr.protocol == collectives.Counted || tr.algorithm > collectives.TwoShot || !slices.Contains(grouped, tr.collective) {
 					return
 				}
 				for _, dtype := range dtypes[:3] {
@@ -162,37 +182,34 @@ func TestMessagesLargerThanScratch(t *testing.T) {
 	b := newBench(newTeam(t, ranks, append(options, collectives.WithMaxCTAs(2), collectives.WithHostThreads(4))...), size)
 	var inputs, want [][]byte
 	eachSchedule(func(tr trial) {
-		tr.dtype, tr.op, tr.root, tr.count = cftdev.Int64, collectives.Sum, 1, size/8/ranks-1
-		if tr.collective == plan.AllReduce || tr.collective.Rooted() {
-			tr.count = size/8 - 1
-		}
+		tr.dtype, tr.op, tr.root, tr.count = cftdev.Int64, collectives.Sum, 1, size/8/tr.collective.Parts(ranks)-1
 		if tr.algorithm == collectives.AutoAlgorithm {
 			inputs = b.randomInputs(tr)
 			want = b.outputs(tr, inputs)
 			require.NoError(t, tr.verify(want, inputs), tr)
 			return
 		}
-		tr.inPlace = tr.collective != plan.Reduce && b.random.IntN(2) == 0
+		tr.inPlace = !tr.collective.Output().RootOnly && b.random.IntN(2) == 0
 		for rank, got := range b.outputs(tr, inputs) {
 			require.NoError(t, sameBytes(got, want[rank], "the checked result's"), "rank %d: %v", rank, tr)
 		}
 	})
 }
 
+// So many ranks are slow to set up, so one team serves every check. A GPU has too few hardware queues for them.
 func TestLargestTeam(t *testing.T) {
 	const ranks = 72
-	d, err := cftdev.Open("cpu")
-	require.NoError(t, err)
+	d := made(cftdev.Open("cpu"))(t)
 	t.Cleanup(func() { require.NoError(t, d.Close()) })
-	devices := make([]*cftdev.Device, ranks)
-	for rank := range devices {
-		devices[rank] = d
-	}
-	b := newBench(newTeamOn(t, devices, collectives.WithGroupSize(8)), ranks*101*4)
+	b := newBench(newTeamOn(t, slices.Repeat([]*cftdev.Device{d}, ranks), collectives.WithGroupSize(8)), ranks*101*4)
 	eachSchedule(func(tr trial) {
 		tr.dtype, tr.op, tr.count, tr.root = cftdev.Int32, collectives.Avg, 101, 70
 		b.run(tr)
 	})
+	checkIntegerMeans(b)
+	r := newCTARig(b.team, 1, collectives.Needs{Channels: 1, ChannelBytes: leastScratch})
+	r.job(true, cta.Call{Count: 5}, cta.Call{Form: cta.SumBFloat, Count: 4001},
+		cta.Call{Action: cta.ReduceScatter, Count: 50}, cta.Call{Action: cta.AllGather, Count: 50}).run()
 }
 
 func TestSeveralGPUs(t *testing.T) {

@@ -161,17 +161,7 @@ func reducedInRankOrder(form cta.Form, inputs [][]byte) []byte {
 			setElement(result, dtype, i, reduction{dtype: dtype, op: op}.integers(column))
 			continue
 		}
-		total := format.decode(column[0])
-		for _, bits := range column[1:] {
-			switch value := format.decode(bits); op {
-			case collectives.Min:
-				total = min(total, value)
-			case collectives.Max:
-				total = max(total, value)
-			default:
-				total = float64(float32(total) + float32(value))
-			}
-		}
+		total := format.fold(op, column, func(a, b float64) float64 { return float64(float32(a) + float32(b)) })
 		setElement(result, dtype, i, format.round(total))
 	}
 	return result

@@ -40,16 +40,6 @@ func TestCTACollectivesMatchTheReference(t *testing.T) {
 	}
 }
 
-func TestCTACollectivesAmong72Ranks(t *testing.T) {
-	needsCPU(t)
-	if testing.Short() {
-		t.Skip("so many ranks take seconds to set up")
-	}
-	r := newCTARig(newTeam(t, 72), 1, collectives.Needs{Channels: 1, ChannelBytes: leastScratch})
-	r.job(true, cta.Call{Count: 5}, cta.Call{Form: cta.SumBFloat, Count: 4001},
-		cta.Call{Action: cta.ReduceScatter, Count: 50}, cta.Call{Action: cta.AllGather, Count: 50}).run()
-}
-
 func TestCTACountsAroundEveryBoundary(t *testing.T) {
 	// With 3 ranks a slot holds 48 floats, and a round of two hops 72.
 	r := newCTARig(newTeam(t, 3), ctaWidth(t, 4), collectives.Needs{Channels: 1, ChannelBytes: leastScratch})
@@ -233,22 +223,4 @@ func TestCTABeyondTheReservationFailsAndAlarmsThePeers(t *testing.T) {
 	require.ErrorContains(t, r.requireFailure(collectives.ErrAborted, 1).err, "in CTA 1, and Needs.Channels reserved 1")
 	require.Zero(t, wide.succeeded(1, 1))
 	require.Less(t, waiting.succeeded(0, 0), 2)
-}
-
-func TestCTAReservationsAreBounded(t *testing.T) {
-	c := newTeam(t, 1).comms[0]
-	for want, needs := range map[string]collectives.Needs{
-		"needs.Channels is -1":            {Channels: -1},
-		"needs.Channels is 1025":          {Channels: 1025},
-		"needs.ChannelBytes is -1":        {Channels: 1, ChannelBytes: -1},
-		"needs.ChannelBytes is 16777217":  {Channels: 1, ChannelBytes: 16<<20 + 1},
-		"at most 1073741824 bytes in all": {Channels: 65, ChannelBytes: 16 << 20},
-	} {
-		_, err := c.Reserve(t.Context(), needs)
-		require.ErrorContains(t, err, want)
-	}
-	reservation := made(c.Reserve(t.Context(), collectives.Needs{Channels: 3, Barriers: 1, Counters: 1}))(t)
-	require.Equal(t, 3, reservation.Context().Channels())
-	require.NoError(t, reservation.Free())
-	require.Len(t, new(cta.Args).Bytes(), cta.KernelArgsBytes())
 }

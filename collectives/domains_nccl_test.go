@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime/pprof"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -77,38 +78,29 @@ func TestTheStepsForRealNCCLPassOverTheStandIn(t *testing.T) {
 	if onGPU(t) || testing.Short() {
 		t.Skip("it is a rehearsal for cpu, and repeats other tests")
 	}
-	var ranks []func()
+	var ranks sync.WaitGroup
 	for _, c := range newJoinedTeam(t, 4, collectives.WithDomainSize(2), collectives.WithNet(newNetwork(t).dial)).comms {
-		ranks = append(ranks, func() {
+		ranks.Go(func() {
 			t.Run(fmt.Sprint("rank ", c.Rank()), func(t *testing.T) { crossAndFail(t, c, 1000, func(string, ...any) {}) })
 		})
 	}
-	atOnce(len(ranks), func(rank int) (struct{}, error) {
-		ranks[rank]()
-		return struct{}{}, nil
-	})
+	ranks.Wait()
 }
 
-// crossAndFail is one of four ranks. It goes on after a wrong result, to show as much as one run can.
+// crossAndFail is one of four ranks.
 func crossAndFail(t *testing.T, c *collectives.Comm, longCount int, say func(string, ...any)) {
 	s := made(c.Device().NewStream())(t)
 	defer func() { assert.NoError(t, errors.Join(c.Close(), s.Close())) }()
-	run := func(cases ...crossing) {
-		for _, x := range cases {
-			if c.Rank() == 0 && x.count != 37 {
-				say("%v", x)
-			}
-			_, err := x.run(t.Context(), c, s)
-			assert.NoError(t, err, "%v", x)
-			require.NoError(t, c.Err())
-		}
+	alone := func() *team {
+		tm := &team{t: t, comms: make([]*collectives.Comm, c.Size()), streams: make([]*cftdev.Stream, c.Size())}
+		tm.comms[c.Rank()], tm.streams[c.Rank()] = c, s
+		return tm
 	}
-	small := crossing{name: "AllReduce", dtype: cftdev.Int32, op: collectives.Sum, count: 1000}
 	// shrink also shows that the context has survived, and that NCCL starts again.
 	shrink := func() {
 		c = made(c.Shrink(t.Context()))(t)
 		say("shrunk: %v", c.TransportInfo().Domains)
-		run(small)
+		newSums(alone(), false, 1000).run()
 		require.Equal(t, 4, c.Size())
 	}
 	// No rank fails the communicator while another is still checking a call.
@@ -118,9 +110,11 @@ func crossAndFail(t *testing.T, c *collectives.Comm, longCount int, say func(str
 		defer cancel()
 		return c.Wait(ctx, s)
 	}
-	run(everyCrossing(3, min(longCount, 40_001))...)
-	run(everyReduction()...)
-	run(crossing{name: "AllReduce", dtype: cftdev.Int32, op: collectives.Sum, count: longCount, inPlace: true})
+	alone().cross(3, min(longCount, 40_001))
+	say("each kind of call has been checked")
+	alone().crossReductions()
+	long := alone().alloc(false, cftdev.Int32, longCount)
+	newSumsIn(alone(), long, long).run()
 	say("every call has been checked")
 
 	b := made(c.Device().Alloc(cftdev.Int32, 1<<20))(t)

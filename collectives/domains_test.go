@@ -13,6 +13,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/internal/multinode"
+	"github.com/weft-gpu/weft/collectives/plan"
 )
 
 // newDomains joins ranks whose hosts have the given labels, over a stand-in for NCCL.
@@ -25,13 +26,59 @@ func newDomains(t *testing.T, hosts ...int) (*team, *network) {
 	return newJoinedTeam(t, len(hosts), collectives.WithHosts(hosts...), collectives.WithNet(n.dial)), n
 }
 
-func (tm *team) cross(cases ...crossing) {
+// cross makes every call with parts of each length: in place and not, eagerly and in a graph.
+func (tm *team) cross(counts ...int) {
 	tm.t.Helper()
-	for _, x := range cases {
-		results, problems := atOnce(len(tm.comms), func(rank int) ([]byte, error) { return x.run(tm.t.Context(), tm.comms[rank], tm.streams[rank]) })
-		require.NoError(tm.t, errors.Join(problems...), "%v", x)
-		for _, result := range results {
-			require.True(tm.t, x.name != "AllReduce" || slices.Equal(result, results[0]), "ranks got different bits from %v", x)
+	ranks := len(tm.comms)
+	b := newBench(tm, 8*ranks*slices.Max(counts)+1024)
+	for j, count := range counts {
+		tr := trial{op: collectives.Sum, count: count, root: ranks - 1, src: placement{offset: 1}, dst: placement{offset: 1}, crosses: true}
+		for i, collective := range plan.DataCollectives() {
+			tr.collective, tr.dtype, tr.inPlace = collective, []cftdev.DType{cftdev.Int32, cftdev.Uint8, cftdev.Int64}[(i+j)%3], j%2 == 1
+			b.run(tr)
+			tr.inPlace = !tr.inPlace
+			b.runReplays(tr, b.graphOf)
+		}
+		tr.collective, tr.dtype = plan.AllReduce, cftdev.Int32
+		b.runGroup(tr, []int{count / 3, count - count/3})
+
+		var cycle []int
+		var relay []*message
+		for rank := range ranks {
+			cycle, relay = append(cycle, rank), append(relay, &message{from: rank, to: (rank + 1) % ranks, dtype: cftdev.Int64, count: count, src: tr.src, dst: tr.dst})
+		}
+		tf, sum := newTraffic(tm, append(shift(cycle, ofBytes(count)), oneWay(relay...)...)...), newSums(tm, false, count)
+		rest := func(rank int) error {
+			c, s, halves := tm.comms[rank], tm.streams[rank], []int{count / 3, count - count/3}
+			return errors.Join(tf.callsOf(rank), c.Barrier(s), c.AllReduceGroup(s, pieces(sum.dst[rank], halves...), pieces(sum.src[rank], halves...), tr.op))
+		}
+		graphs := tm.capture(rest)
+		for round := range 3 {
+			tf.refill()
+			sum.refill()
+			if round > 0 {
+				tm.replay(graphs)
+			} else {
+				tm.each(func(rank int, _ *collectives.Comm, _ *cftdev.Stream) error { return rest(rank) })
+			}
+			require.NoError(tm.t, tf.finish())
+			sum.check()
+		}
+	}
+}
+
+// crossReductions runs every op of every dtype.
+func (tm *team) crossReductions() {
+	tm.t.Helper()
+	const count = 37
+	b := newBench(tm, 8*len(tm.comms)*count)
+	for i, dtype := range dtypes {
+		for j, op := range append(slices.Clone(opsFor(dtype)), collectives.Op{}) {
+			tr := trial{collective: []plan.Collective{plan.AllReduce, plan.ReduceScatter}[(i+j)%2], dtype: dtype, op: op, scaled: op == collectives.Op{}, count: count, crosses: true}
+			b.run(tr)
+			if tr.deterministic = true; dtype.IsFloat() && op != collectives.Min && op != collectives.Max {
+				b.run(tr)
+			}
 		}
 	}
 }
@@ -44,14 +91,14 @@ func TestEveryCallCrossesDomains(t *testing.T) {
 				t.Skip("it is long")
 			}
 			tm, _ := newDomains(t, layout.hosts...)
-			tm.cross(everyCrossing(layout.counts...)...)
+			tm.cross(layout.counts...)
 		})
 	}
 }
 
 func TestEveryReductionCrossesDomains(t *testing.T) {
 	tm, _ := newDomains(t, 0, 0, 1) // The rehearsal for real NCCL has equal domains.
-	tm.cross(everyReduction()...)
+	tm.crossReductions()
 }
 
 func TestAMeanAcrossDomainsNeitherOverflowsNorVanishes(t *testing.T) {
@@ -69,7 +116,7 @@ func TestDomainsAreReportedAndTheirStagesAreNot(t *testing.T) {
 	if onGPU(t) {
 		t.Skip("the stand-in for NCCL is for cpu")
 	}
-	sum := joinedSums(newJoinedTeam(t, 5, collectives.WithDomainSize(2), collectives.WithNet(newNetwork(t).dial)), 40_000)
+	sum := newSums(newJoinedTeam(t, 5, collectives.WithDomainSize(2), collectives.WithNet(newNetwork(t).dial)), true, 40_000)
 	sum.run()
 	sum.capture(func(rank int) error { return sum.call(rank) })
 	c, s := sum.comms[2], sum.streams[2]
@@ -112,7 +159,7 @@ func TestDomainsThatCannotBeCrossedFailEveryRank(t *testing.T) {
 func TestFailuresCrossDomains(t *testing.T) {
 	start := func(t *testing.T) (*sums, *network) {
 		tm, n := newDomains(t, 0, 1, 0, 1)
-		sum := newSumsIn(tm, tm.alloc(false, cftdev.Int32, 1000), tm.alloc(false, cftdev.Int32, 1000))
+		sum := newSums(tm, false, 1000)
 		sum.run()
 		sum.refill()
 		return sum, n
@@ -209,7 +256,7 @@ func TestSurvivorsFindTheirDomainsAfresh(t *testing.T) {
 	}
 	shrunk := teamOf(t, allMade(atOnce(3, func(rank int) (*collectives.Comm, error) { return rest.comms[rank].Shrink(t.Context()) }))(t))
 	require.Equal(t, [][]int{{0}, {1, 2}}, shrunk.comms[0].TransportInfo().Domains)
-	shrunk.cross(everyCrossing(50)...)
+	shrunk.cross(50)
 }
 
 func TestAChildInsideOneDomainNeedsNoNet(t *testing.T) {
@@ -218,7 +265,7 @@ func TestAChildInsideOneDomainNeedsNoNet(t *testing.T) {
 		return tm.comms[rank].Split(t.Context(), tm.comms[rank].TransportInfo().Domains[rank%2])
 	}))(t)
 	for first := range 2 {
-		joinedSums(teamOf(t, []*collectives.Comm{children[first], children[first+2]}), 100).run(forced(0)...)
+		newSums(teamOf(t, []*collectives.Comm{children[first], children[first+2]}), true, 100).run(forced(0)...)
 	}
 	require.Len(t, n.jobs, 1)
 }

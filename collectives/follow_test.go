@@ -212,7 +212,7 @@ func TestShrinkDealsWithAFailureAndKeepsTheName(t *testing.T) {
 	graphs := first.graphs()
 	first.start(0)
 	first.fail()
-	rest := adopt(t, allMade(first.shrink())(t)...).on(first.streams)
+	rest := teamOf(t, allMade(first.shrink())(t)).on(first.streams)
 	require.Equal(t, "first", rest.comms[1].Name())
 	for rank, graph := range graphs {
 		require.ErrorIs(t, graph.Launch(first.streams[rank]), collectives.ErrClosed)
@@ -228,8 +228,8 @@ func TestShrinkDealsWithTheFailureThatItFollowed(t *testing.T) {
 	newSums(second, false, 100).callAll()
 	first.fail()
 	second.requireFollowed()
-	newSums(adopt(t, allMade(second.shrink())(t)...).on(second.streams), false, 100).run()
-	newSums(adopt(t, allMade(first.shrink())(t)...).on(first.streams), false, 100).run()
+	newSums(teamOf(t, allMade(second.shrink())(t)).on(second.streams), false, 100).run()
+	newSums(teamOf(t, allMade(first.shrink())(t)).on(first.streams), false, 100).run()
 }
 
 func TestCloseReturnsAFailedCallThatNothingHasReported(t *testing.T) {

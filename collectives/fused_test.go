@@ -13,16 +13,13 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/collectives/plan"
 )
 
 const testEpsilon = 1e-5
 
 // fusedRoutes are those that a fused call can be forced to, and then the automatic one.
 var fusedRoutes = append(slices.Clone(routes[:2*len(protocols)]), route{})
-
-func (r route) options() []collectives.CallOption {
-	return []collectives.CallOption{collectives.WithAlgorithm(r.algorithm), collectives.WithProtocol(r.protocol)}
-}
 
 // fusedBench has a second pair of arenas, for the output and the weight.
 type fusedBench struct {
@@ -168,7 +165,7 @@ func (b *fusedBench) checkNorm(tr normTrial) {
 // checkCast draws one AllReduceCast, and holds it to its exact bits.
 func (b *fusedBench) checkCast(r route, maxBytes int) {
 	b.t.Helper()
-	tr := sample(b.random, len(b.comms), maxBytes, trial{collective: allCollectives[0]})
+	tr := sample(b.random, len(b.comms), maxBytes, trial{collective: plan.AllReduce})
 	tr.dtype, tr.count = pick(b.random, []cftdev.DType{cftdev.Float32, cftdev.BFloat16}), min(tr.count, maxBytes/4)
 	inputs, scale := b.randomInputs(tr), pick(b.random, []float32{0, 0.3})
 	var outputs []guarded

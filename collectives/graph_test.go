@@ -86,29 +86,20 @@ func TestACallIsOneNodeInTheCallersCapture(t *testing.T) {
 	eachSchedule(func(tr trial) {
 		tr.dtype, tr.op, tr.count = cftdev.Float32, collectives.Sum, count
 		tr.src.symmetric, tr.dst.symmetric = tr.algorithm != collectives.OneShot, tr.algorithm != collectives.OneShot
-		replays := make([]func(), len(b.comms))
-		for range 2 {
-			inputs, stages := b.randomInputs(tr), make([]staged, len(b.comms))
-			for rank, c := range b.comms {
-				s, st := b.streams[rank], b.stage(tr, rank, inputs[rank])
-				if stages[rank] = st; replays[rank] != nil {
-					continue
-				}
-				var nodes int
-				nodes, replays[rank] = caller.Capture(s.Handle(), func() { require.NoError(t, tr.enqueue(c, s, st.dst, st.src), tr) })
-				require.Equal(t, 1, nodes, tr)
-			}
-			for _, replay := range replays {
+		b.runReplays(tr, func(s *cftdev.Stream, record func() error) func() error {
+			nodes, replay := caller.Capture(s.Handle(), func() { require.NoError(t, record(), tr) })
+			require.Equal(t, 1, nodes, tr)
+			return func() error {
 				replay()
+				return nil
 			}
-			b.wait()
-			outputs := make([][]byte, len(b.comms))
-			for rank, st := range stages {
-				outputs[rank] = made(b.collect(rank, st))(t)
-			}
-			require.NoError(t, tr.verify(outputs, inputs), tr)
-		}
+		})
 	})
+}
+
+func TestEveryCollectiveIsReplayed(t *testing.T) {
+	b := newBench(newTeam(t, 3), 4<<10)
+	eachSchedule(func(tr trial) { b.runReplays(sample(b.random, 3, 4<<10, tr), b.graphOf) })
 }
 
 func TestTheCallersGraphFailsTheDevicesRanksAfterClose(t *testing.T) {
@@ -119,7 +110,7 @@ func TestTheCallersGraphFailsTheDevicesRanksAfterClose(t *testing.T) {
 		_, replays[rank] = caller.Capture(s.Handle(), func() { sum.start(rank) })
 	}
 	sum.wait()
-	successor := adopt(t, allMade(sum.shrink())(t)...).on(sum.streams)
+	successor := teamOf(t, allMade(sum.shrink())(t)).on(sum.streams)
 	for _, replay := range replays {
 		replay()
 	}
@@ -272,11 +263,11 @@ func TestCloseEndsAWaitingReplay(t *testing.T) {
 func TestAReplayIsRefusedOnceItsBufferIsFreed(t *testing.T) {
 	tm := newTeam(t, 1)
 	c, s, kept := tm.comms[0], tm.streams[0], tm.alloc(false, cftdev.Int32, 8)[0]
-	for _, collective := range allCollectives {
+	for _, collective := range plan.DataCollectives() {
 		tr := trial{collective: collective, op: collectives.Sum}
 		dst, src := kept, made(c.Device().Alloc(cftdev.Int32, 8))(t)
 		doomed := src
-		if collective == plan.AllGather {
+		if collective.Output().PerRank {
 			dst, src = src, dst
 		}
 		graph := tm.capture(func(int) error { return tr.enqueue(c, s, dst, src) })[0]

@@ -34,12 +34,8 @@ func (b *bench) runGroup(tr trial, counts []int) {
 		for i, at := 0, 0; i < len(counts); i++ {
 			tr.count = counts[i]
 			srcLen, dstLen := tr.lengths(ranks)
-			srcAt, dstAt := at, at
-			if tr.inPlace && tr.collective == plan.AllGather {
-				srcAt += rank * tr.count
-			} else if tr.inPlace && tr.collective == plan.ReduceScatter {
-				dstAt += rank * tr.count
-			}
+			srcAt, dstAt := tr.starts(rank)
+			srcAt, dstAt = at+srcAt, at+dstAt
 			srcs, dsts[rank] = append(srcs, in.buffer.Slice(srcAt, srcAt+srcLen)), append(dsts[rank], out.buffer.Slice(dstAt, dstAt+dstLen))
 			from, _ := in.span(srcs[i])
 			copy(in.image[from:], inputs[i][rank])
@@ -97,7 +93,7 @@ func TestGroups(t *testing.T) {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
 			b := newBench(newTeam(t, ranks, collectives.WithMaxCTAs(3), collectives.WithHostThreads(hostWidths[i%2])), 2*maxBytes)
 			eachSchedule(func(schedule trial) {
-				if schedule.collective <= plan.ReduceScatter {
+				if slices.Contains(grouped, schedule.collective) {
 					b.runGroup(b.sampleGroup(schedule, pick(b.random, []int{3, 20, 150}), maxBytes))
 				}
 			})
@@ -113,7 +109,7 @@ func TestGroupsUnderTheModel(t *testing.T) {
 			team.ranks, team.mailBytes = min(team.ranks, 4), 32*smallMail
 			b := team.open(t)
 			for range 3 {
-				collective := pick(random, allCollectives[:3])
+				collective := pick(random, grouped)
 				r := seededRoute(random, collective)
 				b.runGroup(b.sampleGroup(trial{collective: collective, algorithm: r.algorithm, protocol: r.protocol}, 12, modelBytes/2))
 			}

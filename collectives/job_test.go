@@ -44,7 +44,7 @@ func TestJoinPlansForTheMachineThatWeftRunFound(t *testing.T) {
 			comms := allMade(atOnce(len(jobs), func(rank int) (*collectives.Comm, error) {
 				return collectives.Join(t.Context(), d, jobs[rank], collectives.WithMaxCTAs(2), c.option)
 			}))(t)
-			joinedSums(teamOf(t, comms), 100).run()
+			newSums(teamOf(t, comms), true, 100).run()
 			assert.Equal(t, c.want, comms[3].GivenMachine())
 		})
 	}

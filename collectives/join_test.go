@@ -18,6 +18,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/internal/multinode"
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -53,21 +54,6 @@ func newJoinedTeam(t *testing.T, ranks int, options ...collectives.Option) *team
 	return teamOf(t, allMade(joinAll(t.Context(), t, ranks, func(int) []collectives.Option { return options }))(t))
 }
 
-// joinedSums works in symmetric memory, which the ranks of a joined team ask for side by side.
-func joinedSums(tm *team, n int) *sums {
-	tm.t.Helper()
-	alloc := func() []cftdev.Buffer {
-		buffers := allMade(atOnce(len(tm.comms), func(rank int) (cftdev.Buffer, error) {
-			return tm.comms[rank].Alloc(tm.t.Context(), cftdev.Int32, n)
-		}))(tm.t)
-		for _, b := range buffers {
-			tm.t.Cleanup(func() { require.NoError(tm.t, b.Free()) })
-		}
-		return buffers
-	}
-	return newSumsIn(tm, alloc(), alloc())
-}
-
 // requireAllTold requires every rank to come to the same failure, with or without a call of its own.
 func (tm *team) requireAllTold(kind error, blamed ...int) report {
 	tm.t.Helper()
@@ -97,7 +83,7 @@ func requireBlames(t *testing.T, err, kind error, ranks ...int) {
 
 func TestJoinedRanksSumOnEveryRoute(t *testing.T) {
 	for _, ranks := range []int{1, 4} {
-		sum := joinedSums(newJoinedTeam(t, ranks, collectives.WithGroupSize(smallestGroup(ranks))), 5000)
+		sum := newSums(newJoinedTeam(t, ranks, collectives.WithGroupSize(smallestGroup(ranks))), true, 5000)
 		for i := range routes {
 			sum.run(forced(i)...)
 		}
@@ -126,7 +112,7 @@ func TestJoinThroughTheCallersAllGather(t *testing.T) {
 		})
 		return collectives.Join(t.Context(), d, job, collectives.WithMaxCTAs(2))
 	}))(t)
-	joinedSums(teamOf(t, comms), 100).run()
+	newSums(teamOf(t, comms), true, 100).run()
 }
 
 func TestJoinRefusesBadArguments(t *testing.T) {
@@ -174,7 +160,7 @@ func TestJoinedRanksShareRankZerosTable(t *testing.T) {
 	f := newJoinedTeam(t, 2).comms[0].TuningInfo().Fingerprint
 	table := forcingTable(f, collectives.Tree)
 	require.NoError(t, table.Save(tuning.Dir()+"/"+f.FileName()))
-	sum := joinedSums(newJoinedTeam(t, 2), 1000)
+	sum := newSums(newJoinedTeam(t, 2), true, 1000)
 	sum.run()
 	for _, c := range sum.comms {
 		require.Equal(t, table.String(), c.TuningInfo().Table)
@@ -185,7 +171,7 @@ func TestJoinedRanksShareRankZerosTable(t *testing.T) {
 func forcingTable(f tuning.Fingerprint, a collectives.Algorithm) *tuning.Table {
 	table := &tuning.Table{Fingerprint: f}
 	for _, c := range tuning.Cases() {
-		if c.Collective == allCollectives[0] {
+		if c.Collective == plan.AllReduce {
 			choice := tuning.Choice{Algorithm: a, Protocol: tuning.Bulk, CTAs: 1}
 			table.Entries = append(table.Entries, tuning.Entry{Case: c, Ranges: []tuning.Range{{Choice: choice}}})
 		}
@@ -211,7 +197,7 @@ func TestJoinedRanksThatAllocateDifferentlyMayTryAgain(t *testing.T) {
 	}))(t) {
 		require.NoError(t, r.Free())
 	}
-	joinedSums(tm, 100).run()
+	newSums(tm, true, 100).run()
 }
 
 func TestAnAllocThatARankNeverMakesTimesOut(t *testing.T) {
@@ -274,7 +260,7 @@ func TestAStepOfJoinThatOnlySeesItsContextEndSaysWhyItDid(t *testing.T) {
 
 func TestFailuresReachEveryProcess(t *testing.T) {
 	t.Run("timeout", func(t *testing.T) {
-		sum := joinedSums(newJoinedTeam(t, 4), 20_000)
+		sum := newSums(newJoinedTeam(t, 4), true, 20_000)
 		sum.run()
 		sum.start(0, 1, 3)
 		require.NoError(t, sum.comms[1].SetTimeout(brief))
@@ -286,20 +272,20 @@ func TestFailuresReachEveryProcess(t *testing.T) {
 		}, patience, time.Millisecond)
 	})
 	t.Run("mismatch", func(t *testing.T) {
-		sum := joinedSums(newJoinedTeam(t, 3), 1000)
+		sum := newSums(newJoinedTeam(t, 3), true, 1000)
 		sum.start(0, 2)
 		require.NoError(t, sum.callPrefix(1, 998))
 		failure := sum.requireAllTold(collectives.ErrMismatch, 1)
 		require.Regexp(t, `call 1: .*ranks 0, 2 called AllReduce\(1000 x.* but rank 1 called AllReduce\(998 x`, failure.err)
 	})
 	t.Run("abort", func(t *testing.T) {
-		sum := joinedSums(newJoinedTeam(t, 3), 1000)
+		sum := newSums(newJoinedTeam(t, 3), true, 1000)
 		sum.start(0, 1)
 		sum.comms[1].Abort(errors.New("the request was withdrawn"))
 		require.ErrorContains(t, sum.requireAllTold(collectives.ErrAborted, 1).err, "rank 1 called Abort: the request was withdrawn")
 	})
 	t.Run("loss", func(t *testing.T) {
-		sum := joinedSums(newJoinedTeam(t, 3), 1000)
+		sum := newSums(newJoinedTeam(t, 3), true, 1000)
 		sum.start(1)
 		sum.comms[0].Sever()
 		for _, c := range sum.comms[1:] {
@@ -312,7 +298,7 @@ func TestFailuresReachEveryProcess(t *testing.T) {
 }
 
 func TestAPeersCloseIsNoFailure(t *testing.T) {
-	sum := joinedSums(newJoinedTeam(t, 2), 1000)
+	sum := newSums(newJoinedTeam(t, 2), true, 1000)
 	sum.run()
 	require.NoError(t, sum.comms[0].Close())
 	time.Sleep(brief / 5)
@@ -344,10 +330,10 @@ func TestJoinedRanksSplit(t *testing.T) {
 	require.Equal(t, []int{3, 0}, children[0].ParentRanks())
 	first, second := teamOf(t, []*collectives.Comm{children[3], children[0]}), teamOf(t, children[1:3])
 	closeAll(t, tm.comms)
-	joinedSums(first, 1000).run()
+	newSums(first, true, 1000).run()
 	first.comms[0].Abort(nil)
 	first.requireAllTold(collectives.ErrAborted, 0)
-	joinedSums(second, 1000).run()
+	newSums(second, true, 1000).run()
 }
 
 func TestASplitDoesNotWaitForARankThatGaveUpHalfway(t *testing.T) {

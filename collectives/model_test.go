@@ -57,8 +57,8 @@ func seededTeam(seed int) (checkedTeam, *rand.Rand) {
 }
 
 func seededTrial(random *rand.Rand, ranks int) trial {
-	// The first three collectives have the most plans.
-	collective := pick(random, allCollectives[:pick(random, []int{1, 3, len(allCollectives)})])
+	// The grouped collectives have the most plans.
+	collective := pick(random, pick(random, [][]plan.Collective{grouped[:1], grouped, plan.DataCollectives()}))
 	r := seededRoute(random, collective)
 	tr := sample(random, ranks, modelBytes, trial{collective: collective, algorithm: r.algorithm, protocol: r.protocol})
 	tr.maxCTAs, tr.deterministic = 0, false
@@ -109,15 +109,7 @@ func (b *bench) attempt(tr trial, earlier ...route) (failure error) {
 		outputs[rank], err = b.collect(rank, stages[rank])
 		require.NoError(b.t, err, tr)
 	}
-	if failure == nil {
-		require.NoError(b.t, tr.verify(outputs, inputs), tr)
-		return nil
-	}
-	for rank, output := range outputs {
-		if output != nil {
-			require.NoError(b.t, tr.verifyRank(rank, output, inputs), tr)
-		}
-	}
+	require.NoError(b.t, tr.verify(outputs, inputs), tr)
 	return failure
 }
 
@@ -145,6 +137,18 @@ func TestModelPassesTheBuiltInKernels(t *testing.T) {
 				require.NoError(t, b.attempt(tr, earlier...), "%+v: %v after %v", team, tr, earlier)
 			}
 		})
+	}
+}
+
+// Seeded trials may miss a collective that has few plans.
+func TestModelPassesEveryCollective(t *testing.T) {
+	needsCPU(t)
+	b := checkedTeam{ranks: 3, ctas: 2, mailBytes: smallMail}.open(t)
+	for _, collective := range plan.DataCollectives() {
+		for i, protocol := range protocols {
+			at := placement{symmetric: i == len(protocols)-1}
+			b.run(trial{collective: collective, dtype: cftdev.Int32, op: collectives.Sum, root: i, count: 600, protocol: protocol, src: at, dst: at})
+		}
 	}
 }
 

@@ -112,29 +112,19 @@ func TestIntegerEdgesUnderEveryOp(t *testing.T) {
 			continue
 		}
 		for _, op := range opsFor(dtype) {
-			b.reduceColumns(trial{dtype: dtype, op: op}, triples(extremes(dtype)...), func(c column, result uint64) error {
-				if want := (reduction{dtype: dtype, op: op}).integers(c); result != want {
-					return fmt.Errorf("the result is %#x: want %#x", result, want)
-				}
-				return nil
-			})
+			b.reduceColumns(trial{dtype: dtype, op: op}, triples(extremes(dtype)...), judgeIntegers(dtype, op))
 		}
 	}
 }
 
-func TestIntegerMeansOfTheLargestTeam(t *testing.T) {
-	if onGPU(t) {
-		t.Skip("a GPU has too few hardware queues for so many ranks")
-	}
-	const ranks, count = 72, 128
-	b := newBench(newTeam(t, ranks, collectives.WithMaxCTAs(1), collectives.WithHostThreads(1)), 8*count)
+// checkIntegerMeans has the largest sums, and those that leave the largest remainders.
+func checkIntegerMeans(b *bench) {
 	for _, dtype := range dtypes {
 		if dtype.IsFloat() {
 			continue
 		}
-		tr := trial{collective: plan.AllReduce, dtype: dtype, op: collectives.Avg, count: count}
+		tr := trial{collective: plan.AllReduce, dtype: dtype, op: collectives.Avg, count: 128}
 		inputs := b.randomInputs(tr)
-		// The largest sums, and those that leave the largest remainders.
 		for i, bits := range extremes(dtype) {
 			for rank, input := range inputs {
 				setElement(input, dtype, 2*i, bits)
@@ -142,7 +132,7 @@ func TestIntegerMeansOfTheLargestTeam(t *testing.T) {
 			}
 		}
 		for _, tr.algorithm = range []collectives.Algorithm{collectives.TwoShot, collectives.Ring} {
-			require.NoError(t, tr.verify(b.outputs(tr, inputs), inputs), tr)
+			require.NoError(b.t, tr.verify(b.outputs(tr, inputs), inputs), tr)
 		}
 	}
 }

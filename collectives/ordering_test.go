@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -47,22 +48,38 @@ func TestInputMayBeOverwrittenStraightAfterACall(t *testing.T) {
 	})
 }
 
-// On a GPU this makes a million calls. They form a chain, so one wrong element in any of them shows at the next check.
-func TestLongRunOfMixedCallsUnderLoad(t *testing.T) {
-	// An odd number of calls in a graph makes its replays swap halves of the scratch space.
-	const callsPerGraph, replaysPerCheck, longest = 199, 10, 8192
-	lengths, ballastBytes := []int{1, 300, 7, longest, 64, 2, 1023}, 256<<10
-	if onGPU(t) {
+// An odd number of calls in a graph makes its replays swap halves of the scratch space.
+const callsPerGraph = 199
+
+var mixedLengths = []int{1, 300, 7, 8192, 64, 2, 1023}
+
+// mixedChain returns a chain, graphs that call it by every route at mixed lengths, and how much ballast delays a rank.
+func mixedChain(tm *team) (chain *sums, graphs []*cftdev.Graph, ballastBytes int) {
+	chain, ballastBytes = newChain(tm, slices.Max(mixedLengths)), 256<<10
+	if onGPU(tm.t) {
 		ballastBytes = 128 << 20
 	}
-	tm := newTeam(t, 3)
-	chain := newChain(tm, longest)
-	graphs := tm.capture(func(rank int) (err error) {
+	return chain, tm.capture(func(rank int) (err error) {
 		for i := range callsPerGraph {
-			err = errors.Join(err, chain.callPrefix(rank, lengths[i%len(lengths)], forced(i)...))
+			err = errors.Join(err, chain.callPrefix(rank, mixedLengths[i%len(mixedLengths)], forced(i)...))
 		}
 		return err
-	})
+	}), ballastBytes
+}
+
+// checkMixed checks a mixed chain after so many replays.
+func (s *sums) checkMixed(replays int) {
+	for i := range callsPerGraph {
+		s.expectAgain(replays, mixedLengths[i%len(mixedLengths)])
+	}
+	s.check()
+}
+
+// On a GPU this makes a million calls. They form a chain, so one wrong element in any of them shows at the next check.
+func TestLongRunOfMixedCallsUnderLoad(t *testing.T) {
+	const replaysPerCheck = 10
+	tm := newTeam(t, 3)
+	chain, graphs, ballastBytes := mixedChain(tm)
 	ballast, beside := tm.alloc(false, cftdev.Uint8, 2*ballastBytes), tm.newStreams()[0]
 	shift := func(s *cftdev.Stream, b cftdev.Buffer, n int) {
 		require.NoError(t, cftdev.Copy(s, b.Slice(0, n), b.Slice(ballastBytes, ballastBytes+n)))
@@ -79,10 +96,7 @@ func TestLongRunOfMixedCallsUnderLoad(t *testing.T) {
 				shift(beside, ballast[0], ballastBytes)
 			}
 		}
-		for i := range callsPerGraph {
-			chain.expectAgain(replaysPerCheck, lengths[i%len(lengths)])
-		}
-		chain.check()
+		chain.checkMixed(replaysPerCheck)
 		require.NoError(t, beside.Sync(t.Context()))
 	}
 }

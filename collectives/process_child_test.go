@@ -102,14 +102,13 @@ func (tm *team) comm() *collectives.Comm { return tm.comms[tm.rank()] }
 
 // verify is trial.verify for a process that has only its own output, in a team of all processes.
 func (p *process) verify(tr trial, outputs, inputs [][]byte) error {
-	output := outputs[p.Rank()]
 	if tr.collective == plan.AllReduce {
-		p.requireAlike(fmt.Sprint("the bits of ", tr), fmt.Sprintf("%x", sha256.Sum256(output)))
+		p.requireAlike(fmt.Sprint("the bits of ", tr), fmt.Sprintf("%x", sha256.Sum256(outputs[p.Rank()])))
 		if p.Rank() > 0 {
 			return nil
 		}
 	}
-	return tr.verifyRank(p.Rank(), output, inputs)
+	return tr.verify(outputs, inputs)
 }
 
 func requirePrompt(t *testing.T, what string, do func()) {

@@ -12,7 +12,6 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
-	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/sys/cuda"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
@@ -38,7 +37,7 @@ func TestProcessesConform(t *testing.T) {
 					for range samples {
 						b.run(sample(b.random, ranks, maxBytes, tr))
 					}
-					if tr.collective <= plan.ReduceScatter {
+					if slices.Contains(grouped, tr.collective) {
 						b.runGroup(b.sampleGroup(tr, pick(b.random, []int{3, 20}), maxBytes))
 					}
 				})
@@ -131,23 +130,15 @@ func checkSplit(tm *team) {
 
 // Under MPS this makes a million calls. They form a chain, so one wrong element in any of them shows at the next check.
 func TestProcessesStayExactOverALongRunWithDelays(t *testing.T) {
-	const callsPerGraph, burstsPerCheck, longest = 199, 10, 8192
-	lengths, ballastBytes, total := []int{1, 300, 7, longest, 64, 2, 1023}, 256<<10, scaled(t, 1_000_000, 10_000)
-	if onGPU(t) {
-		ballastBytes = 128 << 20
-	}
+	const burstsPerCheck = 10
+	total := scaled(t, 1_000_000, 10_000)
 	if timeSliced(t) {
 		t.Skip("without MPS a call takes milliseconds")
 	}
 	runProcesses(t, cast{ranks: 3}, func(p *process) {
 		tm, rank := p.join(p.Job), p.Rank()
-		chain, ballast := newChain(tm, longest), tm.alloc(false, cftdev.Uint8, 2*ballastBytes)[rank]
-		graphs := tm.capture(func(rank int) (err error) {
-			for i := range callsPerGraph {
-				err = errors.Join(err, chain.callPrefix(rank, lengths[i%len(lengths)], forced(i)...))
-			}
-			return err
-		})
+		chain, graphs, ballastBytes := mixedChain(tm)
+		ballast := tm.alloc(false, cftdev.Uint8, 2*ballastBytes)[rank]
 		common, own := rand.New(rand.NewPCG(3, 1)), rand.New(rand.NewPCG(3, uint64(2+rank)))
 		dawdle := func() {
 			switch n := own.IntN(ballastBytes); own.IntN(4) {
@@ -167,17 +158,14 @@ func TestProcessesStayExactOverALongRunWithDelays(t *testing.T) {
 					if own.IntN(40) == 0 {
 						dawdle()
 					}
-					n := pick(common, lengths)
+					n := pick(common, mixedLengths)
 					require.NoError(t, chain.callPrefix(rank, n, forced(common.IntN(len(routes)))...))
 					chain.expectAgain(1, n)
 					calls++
 				}
 				calls += callsPerGraph
 			}
-			for i := range callsPerGraph {
-				chain.expectAgain(burstsPerCheck, lengths[i%len(lengths)])
-			}
-			chain.check()
+			chain.checkMixed(burstsPerCheck)
 		}
 	})
 }

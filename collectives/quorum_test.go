@@ -13,12 +13,9 @@ import (
 )
 
 func TestAMinorityGoesOnOnlyWithALowerQuorum(t *testing.T) {
-	for name, newSum := range map[string]func(*testing.T, ...collectives.Option) *sums{
-		"local":  func(t *testing.T, o ...collectives.Option) *sums { return newSums(newTeam(t, 3, o...), true, 1000) },
-		"joined": func(t *testing.T, o ...collectives.Option) *sums { return joinedSums(newJoinedTeam(t, 3, o...), 1000) },
-	} {
+	for _, name := range []string{"local", "joined"} {
 		alone := func(t *testing.T, options ...collectives.Option) *sums {
-			sum := newSum(t, options...)
+			sum := newSums(teamsOfThree[name](t, options...), true, 1000)
 			sum.start(0)
 			sum.setTimeout(brief)
 			sum.requireAllTold(collectives.ErrTimeout, 1, 2)

@@ -113,14 +113,21 @@ func TestNilAndZeroCommsGiveErrors(t *testing.T) {
 	var none cftdev.Buffer
 	for _, c := range []*collectives.Comm{nil, {}} {
 		c.Abort(nil)
+		<-c.Done()
+		require.Zero(t, c.Rank()+c.Size()+c.MaxCTAs())
+		require.Nil(t, c.Device())
+		require.Zero(t, c.TransportInfo())
 		for _, err := range []error{
 			c.AllReduce(nil, none, none, collectives.Sum), c.AllGather(nil, none, none),
 			c.ReduceScatter(nil, none, none, collectives.Sum), errorOf(c.Alloc(t.Context(), cftdev.Int32, 1)),
-			c.Wait(t.Context(), nil), c.Err(), c.SetTimeout(time.Second), c.Close(),
+			c.Wait(t.Context(), nil), c.Err(), c.SetTimeout(time.Second), c.Close(), errorOf(c.Reserve(t.Context(), collectives.Needs{})),
 		} {
 			require.ErrorContains(t, err, "communicator is nil or was not made by NewLocal")
 		}
 	}
+	var r *collectives.Reservation
+	require.Zero(t, r.Context())
+	require.ErrorContains(t, r.Free(), "nil")
 }
 
 func TestNamesParseBack(t *testing.T) {

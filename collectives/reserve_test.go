@@ -32,19 +32,25 @@ func TestARankKeepsAtMost32CountersUnlessAsked(t *testing.T) {
 func TestReserveRefusesWhatItCannotGive(t *testing.T) {
 	tm := newTeam(t, 2)
 	for want, needs := range map[string]collectives.Needs{
-		"needs.Barriers is -1":   {Barriers: -1},
-		"needs.Counters is 4097": {Counters: 4097, ManyCounters: true},
+		"needs.Barriers is -1":            {Barriers: -1},
+		"needs.Counters is 4097":          {Counters: 4097, ManyCounters: true},
+		"needs.Channels is -1":            {Channels: -1},
+		"needs.Channels is 1025":          {Channels: 1025},
+		"needs.ChannelBytes is -1":        {Channels: 1, ChannelBytes: -1},
+		"needs.ChannelBytes is 16777217":  {Channels: 1, ChannelBytes: 16<<20 + 1},
+		"at most 1073741824 bytes in all": {Channels: 65, ChannelBytes: 16 << 20},
 	} {
 		_, err := tm.comms[0].Reserve(t.Context(), needs)
 		require.ErrorContains(t, err, want)
 	}
 
-	first, err := tm.comms[0].Reserve(t.Context(), collectives.Needs{Barriers: 2})
+	first, err := tm.comms[0].Reserve(t.Context(), collectives.Needs{Channels: 3, Barriers: 2, Counters: 1})
 	require.NoError(t, err)
-	_, err = tm.comms[1].Reserve(t.Context(), collectives.Needs{Barriers: 3})
+	_, err = tm.comms[1].Reserve(t.Context(), collectives.Needs{Channels: 3, Barriers: 3, Counters: 1})
 	require.ErrorIs(t, err, collectives.ErrMismatch)
-	second, err := tm.comms[1].Reserve(t.Context(), collectives.Needs{Barriers: 2})
+	second, err := tm.comms[1].Reserve(t.Context(), collectives.Needs{Channels: 3, Barriers: 2, Counters: 1})
 	require.NoError(t, err)
+	require.Equal(t, 3, second.Context().Channels())
 	require.NoError(t, first.Free())
 	require.NoError(t, second.Free())
 }
@@ -117,18 +123,4 @@ func TestRegisteredMemoryIsZeroCopy(t *testing.T) {
 	require.True(t, buffers[2].Symmetric())
 	newSumsIn(tm, buffers, buffers).run(collectives.WithProtocol(collectives.Bulk))
 	tm.each(func(rank int, _ *collectives.Comm, _ *cftdev.Stream) error { return buffers[rank].Free() })
-}
-
-func TestNilValuesDoNotPanic(t *testing.T) {
-	for _, c := range []*collectives.Comm{nil, {}} {
-		require.Zero(t, c.Rank()+c.Size()+c.MaxCTAs())
-		require.Nil(t, c.Device())
-		require.Zero(t, c.TransportInfo())
-		<-c.Done()
-		_, err := c.Reserve(t.Context(), collectives.Needs{})
-		require.ErrorContains(t, err, "communicator is nil")
-	}
-	var r *collectives.Reservation
-	require.Zero(t, r.Context())
-	require.ErrorContains(t, r.Free(), "nil")
 }

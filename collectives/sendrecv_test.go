@@ -156,10 +156,8 @@ func TestTransfersRunInTheOrderIssuedAcrossStreams(t *testing.T) {
 func TestEnqueueingATransferDoesNotAllocate(t *testing.T) {
 	calls := append(oneWay(bytesFrom(0, 1, 64)), shift([]int{0, 1}, ofBytes(64))...)
 	tf := newTraffic(newTeam(t, 2), calls...)
-	var err error
-	allocations := testing.AllocsPerRun(50, func() { err = errors.Join(err, tf.callsOf(0), tf.callsOf(1)) })
-	require.NoError(t, errors.Join(err, tf.finish()))
-	require.Zero(t, allocations)
+	requireNoAllocations(t, func() error { return errors.Join(tf.callsOf(0), tf.callsOf(1)) })
+	require.NoError(t, tf.finish())
 }
 
 func TestBadTransfersAreRefusedByName(t *testing.T) {

@@ -19,8 +19,8 @@ func (tm *team) shrink() ([]*collectives.Comm, []error) {
 
 func TestSurvivorsOfALossShrinkAndKeepTheirBuffers(t *testing.T) {
 	for lost, want := range map[int][]int{0: {1, 2, 3}, 2: {0, 1, 3}} {
-		sum := joinedSums(newJoinedTeam(t, 4, collectives.WithGroupSize(2), collectives.WithAlgorithm(collectives.Hierarchical)), 1000)
-		kept := joinedSums(sum.team, 1000)
+		sum := newSums(newJoinedTeam(t, 4, collectives.WithGroupSize(2), collectives.WithAlgorithm(collectives.Hierarchical)), true, 1000)
+		kept := newSums(sum.team, true, 1000)
 		kept.run()
 		sum.start(1, 3)
 		sum.comms[lost].Sever()
@@ -33,17 +33,14 @@ func TestSurvivorsOfALossShrinkAndKeepTheirBuffers(t *testing.T) {
 			require.ErrorIs(t, errorOf(sum.comms[want[rank]].Shrink(t.Context())), collectives.ErrClosed)
 		}
 		newSumsIn(rest, slices.Delete(slices.Clone(sum.dst), lost, lost+1), slices.Delete(slices.Clone(sum.src), lost, lost+1)).run()
-		joinedSums(rest, 1000).run()
+		newSums(rest, true, 1000).run()
 	}
 }
 
 func TestShrinkLeavesOutARankThatStalled(t *testing.T) {
-	for name, newSum := range map[string]func(*testing.T) *sums{
-		"local":  func(t *testing.T) *sums { return newSums(newTeam(t, 3), true, 1000) },
-		"joined": func(t *testing.T) *sums { return joinedSums(newJoinedTeam(t, 3), 1000) },
-	} {
+	for _, name := range []string{"local", "joined"} {
 		t.Run(name, func(t *testing.T) {
-			sum := newSum(t)
+			sum := newSums(teamsOfThree[name](t), true, 1000)
 			sum.start(0, 2)
 			sum.setTimeout(brief)
 			sum.requireAllTold(collectives.ErrTimeout, 1)
@@ -51,7 +48,7 @@ func TestShrinkLeavesOutARankThatStalled(t *testing.T) {
 			rest := teamOf(t, allMade(sum.without(1).shrink())(t))
 			require.ErrorIs(t, errorOf(sum.comms[1].Shrink(t.Context())), collectives.ErrExcluded)
 			require.Equal(t, []int{0, 2}, rest.comms[1].ParentRanks())
-			joinedSums(rest, 1000).run()
+			newSums(rest, true, 1000).run()
 		})
 	}
 }
@@ -110,7 +107,7 @@ func TestShrinkSurvivesASecondLoss(t *testing.T) {
 			}
 			problems[second] = nil
 			all := &team{t: t, comms: allMade(comms, problems)(t), streams: tm.streams}
-			joinedSums(teamOf(t, all.without(1, second).comms), 100).run()
+			newSums(teamOf(t, all.without(1, second).comms), true, 100).run()
 		})
 	}
 }

@@ -19,15 +19,6 @@ import (
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
-// adopt gives children streams of their own, and closes them when the test ends.
-func adopt(t *testing.T, comms ...*collectives.Comm) *team {
-	t.Helper()
-	tm := &team{t: t, comms: comms}
-	tm.streams = tm.newStreams()
-	t.Cleanup(func() { closeAll(t, comms) })
-	return tm
-}
-
 // split makes one round of calls, rank by rank, and returns a team for each list.
 func (tm *team) split(lists [][]int, options ...collectives.Option) (teams []*team) {
 	tm.t.Helper()
@@ -46,7 +37,7 @@ func (tm *team) split(lists [][]int, options ...collectives.Option) (teams []*te
 			require.Equal(tm.t, []int{i, len(list)}, []int{children[rank].Rank(), children[rank].Size()})
 			comms = append(comms, children[rank])
 		}
-		teams = append(teams, adopt(tm.t, comms...))
+		teams = append(teams, teamOf(tm.t, comms))
 	}
 	return teams
 }
@@ -94,8 +85,8 @@ func TestSplitWaitsForNoKernelAndNoPeer(t *testing.T) {
 	for _, list := range lists {
 		theirs = append(theirs, made(sum.comms[1].Split(t.Context(), list))(t))
 	}
-	newSums(adopt(t, mine[0], theirs[0]), true, 1000).run()
-	newSums(adopt(t, theirs[1], mine[1]), true, 1000).run()
+	newSums(teamOf(t, []*collectives.Comm{mine[0], theirs[0]}), true, 1000).run()
+	newSums(teamOf(t, []*collectives.Comm{theirs[1], mine[1]}), true, 1000).run()
 	sum.start(1)
 	sum.check()
 }
@@ -111,8 +102,8 @@ func TestRanksSplitFromGoroutinesOfTheirOwn(t *testing.T) {
 		})
 	}
 	require.NoError(t, ranks.Wait())
-	newSums(adopt(t, children[:2]...), true, 1000).run()
-	newSums(adopt(t, children[2:]...), true, 1000).run()
+	newSums(teamOf(t, children[:2]), true, 1000).run()
+	newSums(teamOf(t, children[2:]), true, 1000).run()
 }
 
 func TestParentAndChildrenFailIndependently(t *testing.T) {
@@ -177,7 +168,7 @@ func TestMembersThatDifferMayTryAgain(t *testing.T) {
 
 	// Options that change nothing are no difference.
 	second := made(split(1, []int{0, 1}, collectives.WithMaxCTAs(2), collectives.WithTransport(first.TransportInfo().Transport)))(t)
-	newSums(adopt(t, first, second), true, 100).run()
+	newSums(teamOf(t, []*collectives.Comm{first, second}), true, 100).run()
 	newSums(parent, true, 100).run()
 }
 

@@ -45,11 +45,8 @@ func made[T any](value T, err error) func(*testing.T) T {
 	}
 }
 
-// forced returns the options for the i-th of all pairs of algorithm and protocol, over and over.
-func forced(i int) []collectives.CallOption {
-	r := routes[i%len(routes)]
-	return []collectives.CallOption{collectives.WithProtocol(r.protocol), collectives.WithAlgorithm(r.algorithm)}
-}
+// forced returns the options for the i-th of all routes, over and over.
+func forced(i int) []collectives.CallOption { return routes[i%len(routes)].options() }
 
 // newStreams returns one more stream per rank, closed when the test ends.
 func (tm *team) newStreams() []*cftdev.Stream {

@@ -33,6 +33,10 @@ type route struct {
 	protocol  collectives.Protocol
 }
 
+func (r route) options() []collectives.CallOption {
+	return []collectives.CallOption{collectives.WithAlgorithm(r.algorithm), collectives.WithProtocol(r.protocol)}
+}
+
 func allRoutes() (routes []route) {
 	for _, algorithm := range algorithms {
 		for _, protocol := range protocols {
@@ -141,15 +145,17 @@ func (tm *team) wait() {
 // alloc returns a buffer per rank, freed when the test ends.
 func (tm *team) alloc(symmetric bool, dtype cftdev.DType, n int) []cftdev.Buffer {
 	tm.t.Helper()
-	buffers := make([]cftdev.Buffer, len(tm.comms))
-	tm.each(func(rank int, c *collectives.Comm, _ *cftdev.Stream) (err error) {
-		if symmetric {
-			buffers[rank], err = c.Alloc(tm.t.Context(), dtype, n)
-		} else {
-			buffers[rank], err = c.Device().Alloc(dtype, n)
+	// Joined ranks wait for each other, so all ask at once.
+	buffers := allMade(atOnce(len(tm.comms), func(rank int) (cftdev.Buffer, error) {
+		switch c := tm.comms[rank]; {
+		case c == nil:
+			return cftdev.Buffer{}, nil
+		case symmetric:
+			return c.Alloc(tm.t.Context(), dtype, n)
+		default:
+			return c.Device().Alloc(dtype, n)
 		}
-		return err
-	})
+	}))(tm.t)
 	tm.t.Cleanup(func() {
 		for rank := range tm.own() {
 			require.NoError(tm.t, buffers[rank].Free())

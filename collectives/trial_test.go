@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
@@ -21,7 +19,8 @@ const (
 	poison = 0xff
 )
 
-var allCollectives = []plan.Collective{plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast, plan.Reduce, plan.AllToAll}
+// grouped are the collectives that also take lists of buffers.
+var grouped = []plan.Collective{plan.AllReduce, plan.AllGather, plan.ReduceScatter}
 
 // placement is where a buffer lies: in what kind of memory, and how many elements off alignment.
 type placement struct {
@@ -36,7 +35,7 @@ type trial struct {
 	op         collectives.Op
 	// scaled replaces op with a ScaledSum, by a different factor on each rank.
 	scaled bool
-	// count is the length of the shorter buffer, or of one peer's part of an AllToAll.
+	// count is the length of one part of a buffer.
 	count, root   int
 	deterministic bool
 	algorithm     collectives.Algorithm
@@ -45,6 +44,8 @@ type trial struct {
 	src, dst      placement
 	// inPlace puts both buffers where the longer one is placed.
 	inPlace bool
+	// crosses says that the ranks are in several domains.
+	crosses bool
 }
 
 func (tr trial) String() string {
@@ -81,20 +82,23 @@ func (tr trial) reduction() reduction {
 		tr.op = collectives.Sum
 	}
 	switchAdds := tr.algorithm == collectives.Multimem && tr.op == collectives.Sum && !tr.scaled && !tr.deterministic
-	chains := tr.algorithm == collectives.AutoAlgorithm && tr.collective == plan.Reduce && !tr.deterministic && tr.dtype.Size() >= 4
+	chains := tr.algorithm == collectives.AutoAlgorithm && (tr.collective == plan.Reduce || tr.crosses) && !tr.deterministic && tr.dtype.Size() >= 4
 	return reduction{tr.dtype, tr.op, tr.hops() || switchAdds || chains}
 }
 
 func (tr trial) lengths(ranks int) (src, dst int) {
-	switch tr.collective {
-	case plan.AllGather:
-		return tr.count, tr.count * ranks
-	case plan.ReduceScatter:
-		return tr.count * ranks, tr.count
-	case plan.AllToAll:
-		return tr.count * ranks, tr.count * ranks
+	return tr.count * tr.collective.Input().Parts(ranks), tr.count * tr.collective.Output().Parts(ranks)
+}
+
+// starts returns where a rank's buffers start in the longer one, if the call is in place.
+func (tr trial) starts(rank int) (src, dst int) {
+	switch in, out := tr.collective.Input(), tr.collective.Output(); {
+	case !tr.inPlace || in.PerRank == out.PerRank:
+		return 0, 0
+	case out.PerRank:
+		return rank * tr.count, 0
 	default:
-		return tr.count, tr.count
+		return 0, rank * tr.count
 	}
 }
 
@@ -109,63 +113,49 @@ func (tr trial) options() []collectives.CallOption {
 }
 
 func (tr trial) enqueue(c *collectives.Comm, s *cftdev.Stream, dst, src cftdev.Buffer) error {
-	switch op, options := tr.opOf(c.Rank()), tr.options(); tr.collective {
-	case plan.AllGather:
-		return c.AllGather(s, dst, src, options...)
-	case plan.ReduceScatter:
-		return c.ReduceScatter(s, dst, src, op, options...)
-	case plan.Broadcast:
-		return c.Broadcast(s, dst, src, tr.root, options...)
-	case plan.Reduce:
-		return c.Reduce(s, dst, src, op, tr.root, options...)
-	case plan.AllToAll:
-		return c.AllToAll(s, dst, src, options...)
-	default:
-		return c.AllReduce(s, dst, src, op, options...)
-	}
+	return c.Collective(s, tr.collective, dst, src, tr.opOf(c.Rank()), tr.root, tr.options()...)
 }
 
-// verify checks every rank's output against all of the inputs.
-func (tr trial) verify(outputs, inputs [][]byte) error {
-	var checks errgroup.Group
+// verify checks each output that is not nil against all of the inputs.
+func (tr trial) verify(outputs, inputs [][]byte) (err error) {
 	for rank, output := range outputs {
-		checks.Go(func() (err error) {
-			if tr.collective == plan.AllReduce && rank > 0 {
-				err = sameBytes(output, outputs[0], "rank 0's")
-			} else {
-				err = tr.verifyRank(rank, output, inputs)
-			}
-			if err != nil {
-				return fmt.Errorf("rank %d: %w", rank, err)
-			}
-			return nil
-		})
+		switch {
+		case output == nil:
+		case tr.collective == plan.AllReduce && rank > 0 && outputs[0] != nil:
+			err = sameBytes(output, outputs[0], "rank 0's")
+		case tr.collective.Output().On(rank, tr.root):
+			err = tr.verifyRank(rank, output, inputs)
+		}
+		if err != nil {
+			return fmt.Errorf("rank %d: %w", rank, err)
+		}
 	}
-	return checks.Wait()
+	return nil
 }
 
-func (tr trial) verifyRank(rank int, output []byte, inputs [][]byte) error {
-	parts := slices.Clone(inputs)
-	if size := tr.count * tr.dtype.Size(); tr.collective == plan.ReduceScatter || tr.collective == plan.AllToAll {
+func (tr trial) verifyRank(rank int, output []byte, inputs [][]byte) (err error) {
+	size, parts := tr.count*tr.dtype.Size(), tr.collective.Output().Parts(len(inputs))
+	if len(output) != parts*size {
+		return fmt.Errorf("%d bytes: want %d", len(output), parts*size)
+	}
+	for part := range parts {
+		origin, from := tr.collective.Source(rank, tr.root, part)
+		got, sources := output[part*size:][:size], make([][]byte, len(inputs))
 		for peer, input := range inputs {
-			parts[peer] = input[rank*size:][:size]
+			if sources[peer] = input[from*size:][:size]; tr.scaled && origin == plan.Everyone {
+				sources[peer] = prescaled(tr.dtype, tr.factor(peer), sources[peer])
+			}
+		}
+		if origin == plan.Everyone {
+			err = tr.reduction().verify(got, sources)
+		} else {
+			err = sameBytes(got, sources[origin], "the input's")
+		}
+		if err != nil {
+			return fmt.Errorf("part %d: %w", part, err)
 		}
 	}
-	switch {
-	case tr.collective == plan.Broadcast:
-		return sameBytes(output, inputs[tr.root], "the root's")
-	case !tr.collective.Reduces():
-		return sameBytes(output, slices.Concat(parts...), "the inputs'")
-	case tr.collective == plan.Reduce && rank != tr.root && tr.inPlace:
-		return sameBytes(output, inputs[rank], "the input's")
-	case tr.collective == plan.Reduce && rank != tr.root:
-		return sameBytes(output, bytes.Repeat([]byte{poison}, len(output)), "the poison's")
-	case tr.scaled:
-		for peer, part := range parts {
-			parts[peer] = prescaled(tr.dtype, tr.factor(peer), part)
-		}
-	}
-	return tr.reduction().verify(output, parts)
+	return nil
 }
 
 func sameBytes(got, want []byte, whose string) error {
@@ -225,6 +215,8 @@ func (g guarded) span(part cftdev.Buffer) (from, to int) {
 type staged struct {
 	src, dst cftdev.Buffer
 	in, out  guarded
+	// ignoresDst says that the rank has no output.
+	ignoresDst bool
 }
 
 func (b *bench) stage(tr trial, rank int, input []byte) staged {
@@ -232,14 +224,13 @@ func (b *bench) stage(tr trial, rank int, input []byte) staged {
 	srcLen, dstLen := tr.lengths(len(b.comms))
 	st := staged{in: b.place(rank, 0, tr.src, tr.dtype, srcLen), out: b.place(rank, 1, tr.dst, tr.dtype, dstLen)}
 	st.src, st.dst = st.in.buffer, st.out.buffer
-	switch own := rank * tr.count; {
+	st.ignoresDst = !tr.collective.Output().On(rank, tr.root)
+	switch srcAt, dstAt := tr.starts(rank); {
 	case !tr.inPlace:
-	case tr.collective == plan.AllGather:
-		st.in, st.src = st.out, st.dst.Slice(own, own+tr.count)
-	case tr.collective == plan.ReduceScatter:
-		st.out, st.dst = st.in, st.src.Slice(own, own+tr.count)
+	case tr.collective.Output().PerRank && !tr.collective.Input().PerRank:
+		st.in, st.src = st.out, st.dst.Slice(srcAt, srcAt+srcLen)
 	default:
-		st.out, st.dst = st.in, st.src
+		st.out, st.dst = st.in, st.src.Slice(dstAt, dstAt+dstLen)
 	}
 	from, _ := st.in.span(st.src)
 	copy(st.in.image[from:], input)
@@ -255,7 +246,9 @@ func (b *bench) collect(rank int, st staged) ([]byte, error) {
 	b.t.Helper()
 	got := b.download(rank, st.out.whole)
 	from, to := st.out.span(st.dst)
-	copy(st.out.image[from:to], got[from:to])
+	if !st.ignoresDst {
+		copy(st.out.image[from:to], got[from:to])
+	}
 	err := sameBytes(got, st.out.image, "the guard's")
 	if st.in.whole != st.out.whole {
 		err = errors.Join(err, sameBytes(b.download(rank, st.in.whole), st.in.image, "the input's"))
@@ -289,10 +282,15 @@ func (b *bench) verify(tr trial, outputs, inputs [][]byte) error {
 // outputs makes the trial's call on the given inputs, checks the guards, and returns the results.
 func (b *bench) outputs(tr trial, inputs [][]byte) [][]byte {
 	b.t.Helper()
+	return b.outputsOf(tr, inputs, func(rank int, st staged) error { return tr.enqueue(b.comms[rank], b.streams[rank], st.dst, st.src) })
+}
+
+func (b *bench) outputsOf(tr trial, inputs [][]byte, call func(rank int, st staged) error) [][]byte {
+	b.t.Helper()
 	stages := make([]staged, len(b.comms))
-	for rank, c := range b.own() {
+	for rank := range b.own() {
 		stages[rank] = b.stage(tr, rank, inputs[rank])
-		require.NoError(b.t, tr.enqueue(c, b.streams[rank], stages[rank].dst, stages[rank].src), tr)
+		require.NoError(b.t, call(rank, stages[rank]), tr)
 	}
 	for rank, c := range b.own() {
 		require.NoError(b.t, c.Wait(b.t.Context(), b.streams[rank]), tr)
@@ -304,4 +302,25 @@ func (b *bench) outputs(tr trial, inputs [][]byte) [][]byte {
 		require.NoError(b.t, err, "rank %d: %v", rank, tr)
 	}
 	return outputs
+}
+
+// runReplays has capture record the trial's call once on each rank, and checks two replays, each with new data.
+func (b *bench) runReplays(tr trial, capture func(s *cftdev.Stream, record func() error) (replay func() error)) {
+	b.t.Helper()
+	replays := make([]func() error, len(b.comms))
+	for rank, c := range b.own() {
+		s, st := b.streams[rank], b.stage(tr, rank, nil)
+		replays[rank] = capture(s, func() error { return tr.enqueue(c, s, st.dst, st.src) })
+	}
+	for range 2 {
+		inputs := b.randomInputs(tr)
+		require.NoError(b.t, b.verify(tr, b.outputsOf(tr, inputs, func(rank int, _ staged) error { return replays[rank]() }), inputs), tr)
+	}
+}
+
+// graphOf is a capture for runReplays. The graph is closed when the test ends.
+func (tm *team) graphOf(s *cftdev.Stream, record func() error) (replay func() error) {
+	graph := made(s.Capture(record))(tm.t)
+	tm.t.Cleanup(func() { require.NoError(tm.t, graph.Close()) })
+	return func() error { return graph.Launch(s) }
 }

@@ -228,7 +228,7 @@ func TestBadTuningOptionsAreRefusedByName(t *testing.T) {
 func TestEveryProfileServesEveryCallWithoutMultimem(t *testing.T) {
 	for _, profile := range costmodel.Profiles() {
 		for _, ranks := range []int{1, 3, 8} {
-			for c := plan.AllReduce; c < plan.Barrier; c++ {
+			for _, c := range plan.DataCollectives() {
 				s := collectives.Scenario{Collective: c, Ranks: ranks, Root: ranks - 1, DType: cftdev.BFloat16, Op: collectives.Sum, Symmetric: ranks == 8}
 				free := made(collectives.Predict(s, collectives.WithProfile(profile.Name)))(t)
 				strict := made(collectives.Predict(s, collectives.WithProfile(profile.Name), collectives.WithDeterministic(true)))(t)

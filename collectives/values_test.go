@@ -72,7 +72,7 @@ func extremes(dtype cftdev.DType) []uint64 {
 
 // judgeMean wants equal inputs back exactly, except where their sum overflows the type that they are added in.
 // Other means may be off by a rounding for each rank.
-func judgeMean(f floatFormat, c column, result uint64) error {
+func (f floatFormat) judgeMean(c column, result uint64) error {
 	var want, largest float64
 	n := float64(len(c))
 	for _, bits := range c {
@@ -91,6 +91,16 @@ func judgeMean(f floatFormat, c column, result uint64) error {
 	return nil
 }
 
+// judgeIntegers holds a result to the reference's bits.
+func judgeIntegers(dtype cftdev.DType, op collectives.Op) func(column, uint64) error {
+	return func(c column, result uint64) error {
+		if want := (reduction{dtype: dtype, op: op}).integers(c); result != want {
+			return fmt.Errorf("the result is %#x: want %#x", result, want)
+		}
+		return nil
+	}
+}
+
 func TestAvgNeverOverflowsOrUnderflows(t *testing.T) {
 	for _, ranks := range []int{3, 8} {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
@@ -102,37 +112,38 @@ func TestAvgNeverOverflowsOrUnderflows(t *testing.T) {
 						columns = append(columns, append(slices.Repeat(column{most}, ranks-1), last))
 					}
 				}
-				b.reduceColumns(trial{dtype: dtype, op: collectives.Avg}, columns, func(c column, result uint64) error {
-					if f, isFloat := floatFormats[dtype]; isFloat {
-						return judgeMean(f, c, result)
-					}
-					if want := (reduction{dtype: dtype, op: collectives.Avg}).integers(c); result != want {
-						return fmt.Errorf("the mean is %#x: want %#x", result, want)
-					}
-					return nil
-				})
+				judge := judgeIntegers(dtype, collectives.Avg)
+				if f, isFloat := floatFormats[dtype]; isFloat {
+					judge = f.judgeMean
+				}
+				b.reduceColumns(trial{dtype: dtype, op: collectives.Avg}, columns, judge)
 			}
 		})
 	}
 }
 
-// judgeExactly is for columns whose reduction rounds at most once, in any order. Go's own arithmetic, min
-// and max treat zeros, infinities and NaN as the ops do.
+// fold reduces a column in rank order. Go's own arithmetic, min and max treat zeros, infinities and NaN as the ops do.
+func (f floatFormat) fold(op collectives.Op, c column, add func(a, b float64) float64) float64 {
+	total := f.decode(c[0])
+	for _, bits := range c[1:] {
+		switch value := f.decode(bits); op {
+		case collectives.Min:
+			total = min(total, value)
+		case collectives.Max:
+			total = max(total, value)
+		case collectives.Prod:
+			total *= value
+		default:
+			total = add(total, value)
+		}
+	}
+	return total
+}
+
+// judgeExactly is for columns whose reduction rounds at most once, in any order.
 func judgeExactly(f floatFormat, op collectives.Op) func(column, uint64) error {
 	return func(c column, result uint64) error {
-		want := f.decode(c[0])
-		for _, bits := range c[1:] {
-			switch value := f.decode(bits); op {
-			case collectives.Min:
-				want = min(want, value)
-			case collectives.Max:
-				want = max(want, value)
-			case collectives.Prod:
-				want *= value
-			default:
-				want += value
-			}
-		}
+		want := f.fold(op, c, func(a, b float64) float64 { return a + b })
 		if op == collectives.Avg {
 			want /= float64(len(c))
 		}

@@ -55,7 +55,7 @@ func (tm *team) stall(targets []cftdev.Buffer) (wake func()) {
 }
 
 func TestTheStalledKernelWritesWhenItWakes(t *testing.T) {
-	sum := joinedSums(stallingPair(t, false), 4)
+	sum := newSums(stallingPair(t, false), true, 4)
 	sum.stall(sum.dst)()
 	sum.requireHolds(0, sum.dst[0], make([]int32, 4))
 }
@@ -63,7 +63,7 @@ func TestTheStalledKernelWritesWhenItWakes(t *testing.T) {
 func TestAWokenRankCannotReachARankThatHasClosed(t *testing.T) {
 	for name, joined := range map[string]bool{"local": false, "joined": true} {
 		t.Run(name, func(t *testing.T) {
-			sum := joinedSums(stallingPair(t, joined), 1000)
+			sum := newSums(stallingPair(t, joined), true, 1000)
 			src := sum.download(0, sum.src[0])
 			wake := sum.stall(sum.dst)
 			require.NoError(t, sum.comms[1].Close())
@@ -112,7 +112,7 @@ func (s *sums) closeOnABusyDevice(fail func()) {
 
 func TestOnABusyDeviceOnlyTheFailedCallsDestinationIsRefused(t *testing.T) {
 	tm := stallingPair(t, true)
-	done, failed := joinedSums(tm, 1000), joinedSums(tm, 1000)
+	done, failed := newSums(tm, true, 1000), newSums(tm, true, 1000)
 	done.run()
 	failed.closeOnABusyDevice(tm.comms[0].Sever)
 	require.ErrorContains(t, cftdev.Download(tm.streams[0], make([]int32, 1000), failed.dst[0]), "may still be written")
@@ -126,7 +126,7 @@ func TestAPeerThatHasEndedCostsNoBuffer(t *testing.T) {
 		"aborted": func(c *collectives.Comm) { c.Abort(nil) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			sum := joinedSums(stallingPair(t, true), 1000)
+			sum := newSums(stallingPair(t, true), true, 1000)
 			sum.closeOnABusyDevice(func() { end(sum.comms[1]) })
 			sum.download(0, sum.dst[0])
 		})

@@ -155,24 +155,24 @@ func (e *execution) judge() (err error) {
 		if len(e.todo[rank]) > 0 {
 			return errors.New("deadlock")
 		}
-		if e.Collective == plan.Barrier || e.Collective == plan.Reduce && rank != e.Root {
+		if !e.Collective.MovesData() || !e.Collective.Output().On(rank, e.Root) {
 			continue
 		}
 		e.eachPiece(func(index, round int) {
+			// A slice is a part of a buffer that has one per rank, and is otherwise a share of the only part.
+			origin, slice := e.Collective.Source(rank, e.Root, index)
+			if !e.Collective.Input().PerRank {
+				slice = index
+			} else if !e.Collective.Output().PerRank && index != rank {
+				return
+			}
 			var want uint64
-			switch e.Collective {
-			case plan.AllGather:
-				want = datum(index, index, round)
-			case plan.AllToAll:
-				want = datum(index, rank, round)
-			case plan.Broadcast:
-				want = datum(e.Root, index, round)
-			default:
-				for from := range e.Ranks {
-					want += datum(from, index, round)
+			for from := range e.Ranks {
+				if origin == from || origin == plan.Everyone {
+					want += datum(from, slice, round)
 				}
 			}
-			if e.results[address{plan.Output, rank, index, round}] != want && (e.Collective != plan.ReduceScatter || index == rank) {
+			if e.results[address{plan.Output, rank, index, round}] != want {
 				err = fmt.Errorf("rank %d's output %d is wrong in round %d", rank, index, round)
 			}
 		})

@@ -45,7 +45,7 @@ func vary[T any](requests []plan.Request, choices []T, set func(*plan.Request, T
 // mainForms returns every algorithm's plain form of every collective.
 func mainForms(ranks int) (forms []plan.Request) {
 	for a := plan.OneShot; a <= plan.Hierarchical; a++ {
-		for c := plan.AllReduce; c <= plan.Barrier; c++ {
+		for _, c := range plan.Collectives() {
 			if r := (plan.Request{Collective: c, Algorithm: a, Ranks: ranks}); plan.Serves(a, c) {
 				if sizes := divisors(ranks); a == plan.Hierarchical {
 					r.Machine.GroupSize = sizes[len(sizes)/2]

@@ -14,7 +14,7 @@ func sharedEstimator(b testing.TB) *Estimator {
 	b.Helper()
 	m := Machine{Ranks: 8, Multicasts: true}
 	m.Assume(costmodel.ProfileFor(90, 1))
-	e, err := NewEstimator(m, 16, true, plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast, plan.Reduce, plan.AllToAll)
+	e, err := NewEstimator(m, 16, true, plan.DataCollectives()...)
 	require.NoError(b, err)
 	return e
 }

@@ -180,11 +180,11 @@ func (u unit) kind() string {
 }
 
 func tracedCalls(ranks int) (calls []Descriptor) {
-	for c := plan.AllReduce; c <= plan.AllToAll; c++ {
+	for _, c := range plan.DataCollectives() {
 		for a := plan.OneShot; a <= plan.Hierarchical; a++ {
 			for p := Packet; p <= Bulk && plan.Serves(a, c); p++ {
 				d := Descriptor{Collective: c, DType: device.Float32, Count: 2999, Choice: Choice{Algorithm: a, Protocol: p, Channels: 2}}
-				if c != plan.AllReduce && !c.Rooted() {
+				if c.PerRank() {
 					d.Count = tracedBytes / 16 / int64(ranks) * 4
 				} else if a == plan.Ring {
 					d.Count++ // A ring is direct for whole units.

@@ -33,7 +33,7 @@ func TestTheDeviceUnderTestPassesEveryProbe(t *testing.T) {
 
 func TestEveryRouteThatTheLibraryAcceptsIsTried(t *testing.T) {
 	for algorithm := collectives.OneShot; algorithm <= collectives.Hierarchical; algorithm++ {
-		for collective := plan.AllReduce; collective <= plan.AllToAll; collective++ {
+		for _, collective := range plan.DataCollectives() {
 			for protocol := collectives.Packet; protocol <= collectives.Bulk; protocol++ {
 				_, err := collectives.Preview(
 					collectives.Scenario{Collective: collective, Ranks: sharedRanks, DType: cftdev.Float32, Op: collectives.Sum, Count: 4},

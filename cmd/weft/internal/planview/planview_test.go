@@ -125,7 +125,7 @@ func TestPicturesAreWellFormedAndBounded(t *testing.T) {
 		{Collective: plan.AllReduce, Algorithm: plan.Tree, Ranks: plan.MaxRanks, Machine: plan.Machine{GroupSize: 2}},
 	}
 	for a := plan.OneShot; a <= plan.Hierarchical; a++ {
-		for c := plan.AllReduce; c <= plan.Barrier; c++ {
+		for _, c := range plan.Collectives() {
 			for _, ranks := range []int{1, 6} {
 				if r := (plan.Request{Collective: c, Algorithm: a, Ranks: ranks, Machine: plan.Machine{GroupSize: 1 + ranks/3}}); r.Check() == nil {
 					requests = append(requests, r)
