@@ -1,11 +1,14 @@
 package engine
 
 import (
+	"fmt"
 	"runtime"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/tuning"
 )
 
 // form names one of a team's plans.
@@ -207,4 +210,54 @@ func encode(v variant, p *plan.Plan, s shape) encoded {
 		out.spans = append(out.spans, span{int32(first), int32(len(out.words) - first)})
 	}
 	return out
+}
+
+// planning is the slow part of a team's set-up. Nothing changes it once it is made, so teams of one shape share it.
+type planning struct {
+	*library
+	// selector has the cost model's choices, and no table.
+	selector *selector
+}
+
+// The plans of a larger team take too much memory to keep.
+const keptPlannings, mostKeptRanks = 32, 16
+
+var plannings = struct {
+	sync.Mutex
+	byShape map[string]func() (planning, error)
+}{byShape: map[string]func() (planning, error){}}
+
+func planFor(m Machine, l layout, channels int) (planning, error) {
+	work := func() (planning, error) {
+		t := &Team{machine: m, layout: l}
+		library, err := newLibrary(&t.machine)
+		if err != nil {
+			return planning{}, err
+		}
+		return planning{library, newSelector(newEstimator(t, library.costs, library.programs), channels, nil)}, nil
+	}
+	if m.Ranks > mostKeptRanks {
+		return work()
+	}
+	shape := fmt.Sprintf("%#v %v %d", m, l, channels)
+	plannings.Lock()
+	kept := plannings.byShape[shape]
+	if kept == nil {
+		if len(plannings.byShape) == keptPlannings {
+			clear(plannings.byShape)
+		}
+		kept = sync.OnceValues(work)
+		plannings.byShape[shape] = kept
+	}
+	plannings.Unlock()
+	return kept()
+}
+
+// selectorWith returns a team's own selector. It takes a table that suits the team, or nil.
+func (p planning) selectorWith(table *tuning.Table) *selector {
+	s := &selector{estimator: p.selector.estimator, channels: p.selector.channels, model: p.selector.model, seed: p.selector.seed}
+	if table != nil {
+		s.adopt(table)
+	}
+	return s
 }

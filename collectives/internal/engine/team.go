@@ -115,11 +115,12 @@ func NewTeam(heap *device.Heap, members []Member, bootstrap Bootstrap, config Co
 	if t.Found, err = bootstrap.Table(func() (tuning.Found, error) { return findTable(&config, t.Fingerprint) }); err != nil {
 		return nil, err
 	}
-	if t.library, err = newLibrary(&t.machine); err != nil {
+	planned, err := planFor(t.machine, t.layout, config.Channels)
+	if err != nil {
 		return nil, err
 	}
-	t.Estimator = newEstimator(t, t.library.costs, t.library.programs)
-	t.machine.selector = newSelector(t.Estimator, config.Channels, t.Found.Table)
+	t.library, t.Estimator = &library{programs: planned.programs}, planned.selector.estimator
+	t.machine.selector = planned.selectorWith(t.Found.Table)
 	if t.scratch, err = bootstrap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
 		return nil, err
 	}
@@ -138,11 +139,10 @@ func NewTeam(heap *device.Heap, members []Member, bootstrap Bootstrap, config Co
 			r.kernels = r.kernels.general()
 		}
 		t.Ranks[index] = r
-		if err := r.setUp(t.library.words[index]); err != nil {
+		if err := r.setUp(planned.words[index]); err != nil {
 			return nil, err
 		}
 	}
-	t.library.words = nil
 	return t, nil
 }
 
