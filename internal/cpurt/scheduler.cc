@@ -14,7 +14,11 @@ namespace {
 
 // A grid whose threads all wait first offers its core to the other ranks, then sleeps.
 constexpr u32 kYieldsBeforeSleep = 2000;
-constexpr timespec kSleep = {0, 20'000};
+constexpr long kSleep = 20'000;
+// A long wait takes several short sleeps as one, since each wake-up costs a switch of threads. The kernel adds
+// some slack to every sleep. Waits count their rounds, so the rounds between are kept.
+constexpr long kSleepSlack = 50'000;
+constexpr u32 kSleepsPerDoubling = 16, kMostDoublings = 4;
 
 // A yield to a busy program loses a whole time slice, which a sleeper gets back. So after a yield of so
 // many nanoseconds, all grids sleep instead for a while.
@@ -143,14 +147,17 @@ void Scheduler::pause(bool fruitless) {
 
 void Scheduler::idle() {
   fruitlessPauses_ = 0;
+  if (idleRounds_++ == 0) sleeps_ = roundsSlept_ = 0;
+  if (roundsSlept_ != 0) return void(--roundsSlept_);
   const u64 before = nanoseconds();
-  if (idleRounds_ < kYieldsBeforeSleep && before >= yieldFrom.load(std::memory_order_relaxed)) {
-    ++idleRounds_;
+  if (idleRounds_ <= kYieldsBeforeSleep && before >= yieldFrom.load(std::memory_order_relaxed)) {
     sched_yield();
     const u64 after = nanoseconds();
     if (after - before > kSlowYield) yieldFrom.store(after + kYieldPause, std::memory_order_relaxed);
   } else {
-    nanosleep(&kSleep, nullptr);
+    roundsSlept_ = (1u << std::min(sleeps_++ / kSleepsPerDoubling, kMostDoublings)) - 1;
+    const timespec length = {0, kSleep + roundsSlept_ * (kSleep + kSleepSlack)};
+    nanosleep(&length, nullptr);
   }
 }
 

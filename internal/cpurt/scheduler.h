@@ -101,7 +101,9 @@ class Scheduler : public Machine {
   std::vector<Fiber> fibers_;
   std::vector<Meeting> ctaMeetings_, warpMeetings_;
   size_t fruitlessPauses_ = 0;
-  u32 idleRounds_ = 0;
+  u32 idleRounds_ = 0, sleeps_ = 0;
+  // The coming idle rounds that the last sleep has covered.
+  u32 roundsSlept_ = 0;
   void* context_ = nullptr;
 };
 

@@ -8,7 +8,8 @@ bool within(const Clock& clock, const Record& record) {
   return clock.has(record.receipt->done) || clock.has(record.receipt->counted);
 }
 
-bool precedes(const Record& record, const View& view) {
+// The model spends more time here than anywhere else.
+__attribute__((always_inline)) inline bool precedes(const Record& record, const View& view) {
   if (!record.receipt) return view.follows(record.stamp);
   return view.follows(record.receipt->done) || view.follows(record.receipt->counted);
 }
