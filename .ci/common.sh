@@ -14,9 +14,17 @@ fail() {
   exit 1
 }
 
+# Steps run side by side, so one installs at a time. The turn ends with the subshell that takes it.
+take_turn() {
+  mkdir -p "$tools"
+  exec 8>"$tools/$1.lock"
+  flock 8
+}
+
 # Prints the folder that holds a conda-forge package, given as name=version.
-conda_package() {
+conda_package() (
   local prefix=$tools/${1/=/-}
+  [[ -e $prefix/.installed ]] || take_turn conda
   if [[ ! -e $prefix/.installed ]]; then
     command -v micromamba >/dev/null ||
       fail "micromamba is needed to install $1 from conda-forge: install it and put it on PATH"
@@ -26,13 +34,14 @@ conda_package() {
     touch "$prefix/.installed"
   fi
   echo "$prefix"
-}
+)
 
-debian_packages() {
+debian_packages() (
   ((EUID == 0)) || fail "packages are missing: on Debian, as root, apt-get install $*"
+  take_turn apt
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
-}
+)
 
 # Lists the files that match, committed or not, each followed by a NUL.
 sources() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
