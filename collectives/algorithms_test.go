@@ -16,6 +16,7 @@ import (
 )
 
 func TestEveryPairOfLevels(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks, maxBytes = 6, 64 << 10
 	for i, inner := range algorithms[:5] {
 		for j, outer := range algorithms[:4] {
@@ -61,6 +62,7 @@ func TestRingsAndTreesFollowTheLinks(t *testing.T) {
 
 // One row has the same bits alone and anywhere in a batch, however the call is carried out.
 func TestDeterministicBitsDependOnTheValuesAlone(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks, width = 4, 40
 	rows := 1024
 	if onGPU(t) {
@@ -171,6 +173,7 @@ func TestOnlyTheRootNeedsBothBuffers(t *testing.T) {
 
 // Even a rank that only sends, or whose plan has lags, must not succeed.
 func TestRanksThatDisagreeOnTheRootGetAMismatch(t *testing.T) {
+	testdev.Parallel(t)
 	eachSchedule(func(tr trial) {
 		if !tr.collective.Rooted() {
 			return

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // teamsOfThree make each kind of communicator.
@@ -18,6 +19,7 @@ var teamsOfThree = map[string]func(*testing.T, ...collectives.Option) *team{
 }
 
 func TestACallThatNeedsAClosedRankFailsAtOnce(t *testing.T) {
+	testdev.Parallel(t)
 	calls := map[string]func(*sums) error{
 		"AllReduce": func(s *sums) error { return s.call(0) },
 		"Recv":      func(s *sums) error { return s.comms[0].Recv(s.streams[0], s.dst[0], 2) },

@@ -66,6 +66,7 @@ func TestGoroutinesWithTheirOwnStreamsShareARank(t *testing.T) {
 }
 
 func TestTwoCommunicatorsProgressIndependently(t *testing.T) {
+	testdev.Parallel(t)
 	const n = 1 << 20 // takes all of a rank's CTAs
 	stalled, moving := newSums(newTeam(t, 4), true, n), newSums(newTeam(t, 4), true, n)
 	stalled.start(0, 1, 2)

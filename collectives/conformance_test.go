@@ -68,6 +68,7 @@ func eachSchedule(visit func(trial)) {
 var hostWidths = []int{1, 4, 64}
 
 func TestConformance(t *testing.T) {
+	testdev.Parallel(t)
 	maxBytes, samples, options := 128<<10, 3, []collectives.Option{collectives.WithMaxCTAs(3)}
 	if onGPU(t) {
 		maxBytes, samples, options = 1<<20, 6, nil
@@ -109,6 +110,7 @@ func TestEachCollectiveIsAMethod(t *testing.T) {
 }
 
 func TestEveryTypeAndOp(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks, count = 6, 208
 	b := newBench(newTeam(t, ranks), ranks*8*count)
 	eachSchedule(func(tr trial) {
@@ -134,6 +136,7 @@ func TestEveryTypeAndOp(t *testing.T) {
 // The kernels that are specialised for one plan must send just what the plan says: a rank that follows
 // the plan itself has to get on with them, and the bits must not change.
 func TestSpecialisedKernelsMatchTheirPlans(t *testing.T) {
+	testdev.Parallel(t)
 	const maxBytes = 64 << 10
 	for ranks := 2; ranks <= 8; ranks++ {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
@@ -163,6 +166,7 @@ func TestSpecialisedKernelsMatchTheirPlans(t *testing.T) {
 
 // The fabric transport has only the general kernel for packets, so that must copy any type too.
 func TestTheGeneralKernelsServeEveryCall(t *testing.T) {
+	testdev.Parallel(t)
 	b := newBench(newTeam(t, 3, collectives.WithGeneralKernels()), 3*8*1001)
 	eachSchedule(func(tr trial) {
 		tr.op, tr.count = collectives.Sum, 1001
@@ -174,6 +178,7 @@ func TestTheGeneralKernelsServeEveryCall(t *testing.T) {
 
 // A message several times the size of the scratch space reuses each slot, on credit.
 func TestMessagesLargerThanScratch(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks = 4
 	size, options := 600<<10, []collectives.Option{collectives.WithMailBytes(64 << 10)}
 	if onGPU(t) {
@@ -198,6 +203,7 @@ func TestMessagesLargerThanScratch(t *testing.T) {
 
 // So many ranks are slow to set up, so one team serves every check. A GPU has too few hardware queues for them.
 func TestLargestTeam(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks = 72
 	d := made(cftdev.Open("cpu"))(t)
 	t.Cleanup(func() { require.NoError(t, d.Close()) })

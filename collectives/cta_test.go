@@ -12,6 +12,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives"
 	cta "github.com/weft-gpu/weft/internal/testutil/ctaexercise"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // leastScratch makes slots of 16 packets, so that short calls take many rounds.
@@ -27,6 +28,7 @@ func ctaWidth(t *testing.T, threads int) int {
 }
 
 func TestCTACollectivesMatchTheReference(t *testing.T) {
+	testdev.Parallel(t)
 	for _, c := range []struct{ ranks, threads, scratch int }{
 		{1, 32, leastScratch}, {2, 1, 0}, {2, 256, 16 << 10}, {3, 7, leastScratch}, {4, 96, 0}, {8, 64, 64 << 10}, {9, 3, 8 << 10},
 	} {
@@ -125,6 +127,7 @@ func modelCTARig(t *testing.T, model collectives.Model, scratch int) *ctaRig {
 }
 
 func TestCTACollectivesPassTheModel(t *testing.T) {
+	testdev.Parallel(t)
 	for seed := range uint64(modelSeeds(12)) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := modelCTARig(t, collectives.Model{Seed: seed}, leastScratch)
@@ -199,6 +202,7 @@ func TestCTAMismatchNamesTheRankAndBothCalls(t *testing.T) {
 }
 
 func TestCTATimeoutNamesTheRankThatNeverCame(t *testing.T) {
+	testdev.Parallel(t)
 	for _, count := range []uint32{0, 5000} {
 		t.Run(fmt.Sprint(count), func(t *testing.T) {
 			r := newCTARig(newTeam(t, 3, collectives.WithTimeout(200*time.Millisecond)), 64, collectives.Needs{Channels: 2})

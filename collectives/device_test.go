@@ -11,6 +11,7 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/selftest/exercise"
 	cta "github.com/weft-gpu/weft/internal/testutil/ctaexercise"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // rig runs the exercises on every rank of a team.
@@ -72,24 +73,40 @@ func TestGoAndTheHeaderAgreeOnTheArguments(t *testing.T) {
 	require.Len(t, new(cta.Args).Bytes(), cta.KernelArgsBytes())
 }
 
-func TestPutsAndGets(t *testing.T) { eachRig(t, 3, (*exercise.Rig).PutsAndGets) }
+func TestPutsAndGets(t *testing.T) {
+	testdev.Parallel(t)
+	eachRig(t, 3, (*exercise.Rig).PutsAndGets)
+}
 
-func TestEveryReductionTheHardwareHas(t *testing.T) { eachRig(t, 3, (*exercise.Rig).ReductionsByType) }
+func TestEveryReductionTheHardwareHas(t *testing.T) {
+	testdev.Parallel(t)
+	eachRig(t, 3, (*exercise.Rig).ReductionsByType)
+}
 
 // The sum of so many 8-bit floats is exact only if some are zero.
 func TestEveryReductionOnEightRanks(t *testing.T) {
+	testdev.Parallel(t)
 	newRig(newTeam(t, 8)).pass((*exercise.Rig).ReductionsByType)
 }
 
-func TestReductionsByThreadWarpAndCTA(t *testing.T) { eachRig(t, 3, (*exercise.Rig).ReductionsByGroup) }
+func TestReductionsByThreadWarpAndCTA(t *testing.T) {
+	testdev.Parallel(t)
+	eachRig(t, 3, (*exercise.Rig).ReductionsByGroup)
+}
 
 func TestAQueueKeepsWithinTheLimitsOnBytesInFlight(t *testing.T) {
 	newRig(newTeam(t, 2)).pass((*exercise.Rig).Floods)
 }
 
-func TestHandoffs(t *testing.T) { eachRig(t, 3, (*exercise.Rig).Handoffs) }
+func TestHandoffs(t *testing.T) {
+	testdev.Parallel(t)
+	eachRig(t, 3, (*exercise.Rig).Handoffs)
+}
 
-func TestBarriers(t *testing.T) { eachRig(t, 6, (*exercise.Rig).Barriers) }
+func TestBarriers(t *testing.T) {
+	testdev.Parallel(t)
+	eachRig(t, 6, (*exercise.Rig).Barriers)
+}
 
 func TestABarrierNamesTheRankThatNeverCame(t *testing.T) {
 	r := newRig(newTeam(t, 3, collectives.WithTimeout(200*time.Millisecond)))

@@ -75,6 +75,7 @@ func TestOneRankOverRealNCCL(t *testing.T) {
 
 // The same steps, so that only NCCL and the GPU are new to TestDomainsOverRealNCCL.
 func TestTheStepsForRealNCCLPassOverTheStandIn(t *testing.T) {
+	testdev.Parallel(t)
 	if onGPU(t) || testing.Short() {
 		t.Skip("it is a rehearsal for cpu, and repeats other tests")
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/internal/multinode"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // newDomains joins ranks whose hosts have the given labels, over a stand-in for NCCL.
@@ -84,6 +85,7 @@ func (tm *team) crossReductions() {
 }
 
 func TestEveryCallCrossesDomains(t *testing.T) {
+	testdev.Parallel(t)
 	// The longest count takes several rounds.
 	for _, layout := range []struct{ hosts, counts []int }{{[]int{0, 1, 0, 2, 0}, []int{0, 101}}, {[]int{0, 1, 1}, []int{17_001}}} {
 		t.Run(fmt.Sprint(layout.hosts), func(t *testing.T) {
@@ -157,6 +159,7 @@ func TestDomainsThatCannotBeCrossedFailEveryRank(t *testing.T) {
 }
 
 func TestFailuresCrossDomains(t *testing.T) {
+	testdev.Parallel(t)
 	start := func(t *testing.T) (*sums, *network) {
 		tm, n := newDomains(t, 0, 1, 0, 1)
 		sum := newSums(tm, false, 1000)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func requireDone(t *testing.T, c *collectives.Comm) {
@@ -32,6 +33,7 @@ func requireNotDone(t *testing.T, c *collectives.Comm) {
 }
 
 func TestARankThatNeverCallsIsNamed(t *testing.T) {
+	testdev.Parallel(t)
 	// In a ring, most ranks wait for a neighbour that is itself only waiting.
 	for _, algorithm := range []collectives.Algorithm{collectives.TwoShot, collectives.Ring} {
 		for _, protocol := range protocols {

@@ -14,6 +14,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 const testEpsilon = 1e-5
@@ -193,6 +194,7 @@ func (b *fusedBench) checkCast(r route, maxBytes int) {
 }
 
 func TestFusedCallsMatchTheirReferences(t *testing.T) {
+	testdev.Parallel(t)
 	maxBytes, samples, options := 96<<10, 3, []collectives.Option{collectives.WithMaxCTAs(3)}
 	if onGPU(t) {
 		maxBytes, samples, options = 1<<20, 5, nil
@@ -243,6 +245,7 @@ func TestARowsBitsDependOnlyOnItsValues(t *testing.T) {
 }
 
 func TestFusedCallsPassTheModel(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	for seed := range max(2, scaled(t, 0, 7)) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {

@@ -20,6 +20,7 @@ func (s *sums) graphs() []*cftdev.Graph {
 }
 
 func TestReplaysUseEachRoundsInput(t *testing.T) {
+	testdev.Parallel(t)
 	tm := newTeam(t, 4)
 	alone, eager := newSums(tm, true, 33), newSums(tm, false, 500)
 	three := []*sums{newSums(tm, false, 7), newSums(tm, true, 4096), newSums(tm, true, 1001)}

@@ -12,6 +12,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // runGroup makes one grouped call with a pair of buffers for each count, and checks every pair and the gaps between.
@@ -88,6 +89,7 @@ func (b *bench) sampleGroup(schedule trial, most, maxBytes int) (tr trial, count
 }
 
 func TestGroups(t *testing.T) {
+	testdev.Parallel(t)
 	const maxBytes = 64 << 10
 	for i, ranks := range []int{1, 2, 4, 5} {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
@@ -102,6 +104,7 @@ func TestGroups(t *testing.T) {
 }
 
 func TestGroupsUnderTheModel(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	for seed := range modelSeeds(16) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {

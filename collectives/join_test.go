@@ -259,6 +259,7 @@ func TestAStepOfJoinThatOnlySeesItsContextEndSaysWhyItDid(t *testing.T) {
 }
 
 func TestFailuresReachEveryProcess(t *testing.T) {
+	testdev.Parallel(t)
 	t.Run("timeout", func(t *testing.T) {
 		sum := newSums(newJoinedTeam(t, 4), true, 20_000)
 		sum.run()

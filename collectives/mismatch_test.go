@@ -9,6 +9,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // dissent is one rank's way of differing from an int32 sum of n elements in symmetric buffers.
@@ -59,6 +60,7 @@ func dissents(n int) map[string]dissent {
 }
 
 func TestRanksThatDisagreeGetAMismatch(t *testing.T) {
+	testdev.Parallel(t)
 	const odd, spare = 1, 4
 	for _, n := range []int{64, 409_600} {
 		for name, dissent := range dissents(n) {

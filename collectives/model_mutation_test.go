@@ -17,6 +17,7 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // redundantTags says which actions the model may find nothing without, where the source has the comment
@@ -139,6 +140,7 @@ func requireEachStepMatters(t *testing.T, steps []cpurt.Step, seeds uint64, play
 }
 
 func TestModelMissesNoStepOfTheBuiltInProtocols(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	var steps []cpurt.Step
 	users := map[cpurt.Step][]scenario{}

@@ -121,6 +121,7 @@ func modelSeeds(full int) int {
 }
 
 func TestModelPassesTheBuiltInKernels(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	for seed := range modelSeeds(64) {
 		team, random := seededTeam(seed)
@@ -129,7 +130,7 @@ func TestModelPassesTheBuiltInKernels(t *testing.T) {
 		}
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			b := team.open(t, collectives.WithInterpreters(random.IntN(2*team.ranks)))
-			for range 5 {
+			for range 5 - team.ranks/3 { // The model's time grows with the square of the threads.
 				tr, earlier := seededTrial(random, team.ranks), make([]route, random.IntN(4))
 				for i := range earlier {
 					earlier[i] = seededRoute(random, tr.collective)
@@ -153,9 +154,10 @@ func TestModelPassesEveryCollective(t *testing.T) {
 }
 
 func TestModelFabricErrorsNeverGiveAWrongResult(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	var retried, failed int
-	for seed := range modelSeeds(72) {
+	for seed := range max(24, modelSeeds(72)) { // Fewer may see no retry.
 		team, random := seededTeam(seed)
 		team.ranks = min(team.ranks, 4)
 		team.model.FaultRate = []float64{0.01, 0.05, 0.1, 0.4}[seed/2%4]

@@ -12,6 +12,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func TestOpNames(t *testing.T) {
@@ -106,6 +107,7 @@ func TestMeansOfSmallFloatsAreRoundedCorrectly(t *testing.T) {
 }
 
 func TestIntegerEdgesUnderEveryOp(t *testing.T) {
+	testdev.Parallel(t)
 	b := newBench(newTeam(t, 3), 8<<10)
 	for _, dtype := range dtypes {
 		if dtype.IsFloat() {

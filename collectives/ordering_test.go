@@ -12,9 +12,11 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func TestInputMayBeOverwrittenStraightAfterACall(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks, count, slow = 4, 4096, 3
 	hold := newHolder(t)
 	b := newBench(newTeam(t, ranks), ranks*count*4)
@@ -77,6 +79,7 @@ func (s *sums) checkMixed(replays int) {
 
 // On a GPU this makes a million calls. They form a chain, so one wrong element in any of them shows at the next check.
 func TestLongRunOfMixedCallsUnderLoad(t *testing.T) {
+	testdev.Parallel(t)
 	const replaysPerCheck = 10
 	tm := newTeam(t, 3)
 	chain, graphs, ballastBytes := mixedChain(tm)
@@ -102,6 +105,7 @@ func TestLongRunOfMixedCallsUnderLoad(t *testing.T) {
 }
 
 func TestCallNumbersAndCountersWrap(t *testing.T) {
+	testdev.Parallel(t)
 	const large, tiny = 100_000, 5
 	for _, edge := range []struct{ call, count uint64 }{
 		{1 << 29, 1 << 31}, {1 << 30, 1 << 32}, {1 << 31, 1 << 63}, {1 << 32, 0}, {1 << 63, 0},
@@ -131,6 +135,7 @@ func TestCallNumbersAndCountersWrap(t *testing.T) {
 
 // Calls k*2^29 and k*2^29+1 each wipe half of the packet area, while peers may be a call ahead or behind.
 func TestWipingThePacketAreaLosesNothing(t *testing.T) {
+	testdev.Parallel(t)
 	for i := range routes {
 		first := uint64(1+i)<<29 - 2 + uint64(i%4)
 		t.Run(fmt.Sprintf("from call %#x", first), func(t *testing.T) {

@@ -17,6 +17,7 @@ import (
 )
 
 func TestProcessesConform(t *testing.T) {
+	testdev.Parallel(t)
 	maxBytes, samples, options := 64<<10, 2, []collectives.Option{collectives.WithMaxCTAs(3)}
 	if onGPU(t) {
 		maxBytes, samples, options = 1<<20, 6, nil
@@ -130,6 +131,7 @@ func checkSplit(tm *team) {
 
 // Under MPS this makes a million calls. They form a chain, so one wrong element in any of them shows at the next check.
 func TestProcessesStayExactOverALongRunWithDelays(t *testing.T) {
+	testdev.Parallel(t)
 	const burstsPerCheck = 10
 	total := scaled(t, 1_000_000, 10_000)
 	if timeSliced(t) {

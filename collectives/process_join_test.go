@@ -17,9 +17,11 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/testutil/launchtest"
 	"github.com/weft-gpu/weft/internal/testutil/netnstest"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func TestProcessesJoinUnderALauncher(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks = 3
 	for _, launcher := range launchtest.Launchers() {
 		t.Run(launcher, func(t *testing.T) {
@@ -48,6 +50,7 @@ func TestProcessesJoinUnderALauncher(t *testing.T) {
 }
 
 func TestProcessesThatDisagreeOnTheJobAllGetBothValues(t *testing.T) {
+	testdev.Parallel(t)
 	runProcesses(t, cast{ranks: 3}, func(p *process) {
 		onGPU(t) // Opens the device, so that all come to Join at once.
 		pids, rank := p.gather(strconv.Itoa(os.Getpid())), p.Rank()
@@ -80,6 +83,7 @@ func TestProcessesThatDisagreeOnTheJobAllGetBothValues(t *testing.T) {
 }
 
 func TestProcessesMeetAcrossNetworkNamespaces(t *testing.T) {
+	testdev.Parallel(t)
 	play := func(p *process) {
 		join := func(limit time.Duration, token string, options ...collectives.Option) error {
 			p.meet()

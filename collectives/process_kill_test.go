@@ -20,6 +20,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // activity is what the ranks are doing when one is killed. It goes on until it fails, and returns why.
@@ -77,6 +78,7 @@ func planKills(total, ranks int, slowness int64) (jobs [][]kill) {
 }
 
 func TestProcessesSurviveKills(t *testing.T) {
+	testdev.Parallel(t)
 	skipUnderMPS(t)
 	total, ranks, slowness := scaled(t, 0, 100), 6, int64(1)
 	if onGPU(t) {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // requireTimeout has a call that waits run out of time, and blame a rank.
@@ -37,6 +38,7 @@ func (tm *team) requireShrinksTo(ranks ...int) {
 }
 
 func TestProcessesGoOnWithoutARankThatNeverCalls(t *testing.T) {
+	testdev.Parallel(t)
 	const absent = 1
 	runProcesses(t, cast{ranks: 3}, func(p *process) {
 		sum := newSums(p.join(p.Job), true, 20_000)
@@ -66,6 +68,7 @@ func isStopped(pid int) bool {
 }
 
 func TestProcessesGoOnWithoutAStoppedRank(t *testing.T) {
+	testdev.Parallel(t)
 	skipUnderMPS(t)
 	const stopped = 0
 	runProcesses(t, cast{ranks: 3}, func(p *process) {
@@ -101,6 +104,7 @@ func TestProcessesGoOnWithoutAStoppedRank(t *testing.T) {
 }
 
 func TestProcessesCloseOneOfTwoStuckCommunicatorsOnOneRank(t *testing.T) {
+	testdev.Parallel(t)
 	const closer, late = 1, 2
 	runProcesses(t, cast{ranks: 3}, func(p *process) {
 		for _, abortFirst := range []bool{true, false} {
@@ -196,6 +200,7 @@ func cancelledJoin(p *process, i int) {
 }
 
 func TestProcessesLeakNothingOverManyJoins(t *testing.T) {
+	testdev.Parallel(t)
 	runProcesses(t, cast{ranks: 2}, func(p *process) {
 		require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 256, Max: 256}))
 		inUse := newMemoryGauge(t)

@@ -10,9 +10,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func TestAMinorityGoesOnOnlyWithALowerQuorum(t *testing.T) {
+	testdev.Parallel(t)
 	for _, name := range []string{"local", "joined"} {
 		alone := func(t *testing.T, options ...collectives.Option) *sums {
 			sum := newSums(teamsOfThree[name](t, options...), true, 1000)
@@ -47,6 +49,7 @@ func TestRanksMustHaveOneValidQuorum(t *testing.T) {
 }
 
 func TestProcessesGoOnWithoutARankThatStopsInShrink(t *testing.T) {
+	testdev.Parallel(t)
 	skipUnderMPS(t)
 	const stopped = 0
 	// Rank 0 stops either while it waits for the others, or once it has agreed with them and should be setting up.

@@ -12,6 +12,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 	"github.com/weft-gpu/weft/tuning"
 	"github.com/weft-gpu/weft/tuning/costmodel"
 )
@@ -81,6 +82,7 @@ func (tm *team) requireRoundedOnce(bytes int, sums ...cancelling) {
 }
 
 func TestALongSumOfNarrowFloatsIsRoundedOnce(t *testing.T) {
+	testdev.Parallel(t)
 	newTeam(t, 4).requireRoundedOnce(16<<20, cancellingSums[1])
 }
 
@@ -102,6 +104,7 @@ func TestNoTableMakesNarrowFloatsRoundTwice(t *testing.T) {
 }
 
 func TestNarrowFloatsAreRoundedOnceAcrossDomains(t *testing.T) {
+	testdev.Parallel(t)
 	for _, hosts := range [][]int{{0, 0, 1, 1}, {0, 1, 1, 1}} {
 		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
 			tm, _ := newDomains(t, hosts...)
@@ -111,6 +114,7 @@ func TestNarrowFloatsAreRoundedOnceAcrossDomains(t *testing.T) {
 }
 
 func TestNoProfileChoosesToRoundNarrowFloatsTwice(t *testing.T) {
+	testdev.Parallel(t)
 	for _, profile := range costmodel.Profiles() {
 		for _, ranks := range []int{3, 16} {
 			for _, c := range slices.DeleteFunc(plan.Collectives(), func(c plan.Collective) bool { return !c.Reduces() }) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func TestEndsThatDisagreeFailPromptly(t *testing.T) {
@@ -43,6 +44,7 @@ func TestEndsThatDisagreeFailPromptly(t *testing.T) {
 }
 
 func TestAPeerThatNeverAnswersIsNamed(t *testing.T) {
+	testdev.Parallel(t)
 	for want, c := range map[string]struct {
 		calls  []pairCall
 		blamed []int
@@ -97,6 +99,7 @@ func TestASenderMayCloseOnceItsSendHasFinished(t *testing.T) {
 
 // Until the last step the host looks at no report, so only the kernels can have passed the failure on.
 func TestAFailureEndsLaterCallsOfEitherKind(t *testing.T) {
+	testdev.Parallel(t)
 	for _, first := range []string{"transfer", "collective"} {
 		t.Run(first, func(t *testing.T) {
 			tm := newTeam(t, 4, collectives.WithTimeout(time.Hour))

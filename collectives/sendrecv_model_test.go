@@ -10,9 +10,11 @@ import (
 
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/cpurt"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func TestModelPassesTransfers(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	for seed := range modelSeeds(24) {
 		team, random := seededTeam(seed)
@@ -30,6 +32,7 @@ func TestModelPassesTransfers(t *testing.T) {
 }
 
 func TestModelFabricErrorsNeverGiveAWrongTransfer(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	var retried, failed int
 	for seed := range modelSeeds(32) {
@@ -74,6 +77,7 @@ func playTransfers(t *testing.T, seed uint64, skipped cpurt.Step) (steps []cpurt
 }
 
 func TestModelMissesNoStepOfATransfer(t *testing.T) {
+	testdev.Parallel(t)
 	needsCPU(t)
 	steps, err := playTransfers(t, 0, cpurt.Step{})
 	require.NoError(t, err)

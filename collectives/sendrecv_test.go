@@ -12,9 +12,11 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func TestTransfersOfEveryForm(t *testing.T) {
+	testdev.Parallel(t)
 	for seed, c := range []struct {
 		ranks, maxBytes int
 		options         []collectives.Option
@@ -67,6 +69,7 @@ func TestSendRecvDirectionsAreIndependent(t *testing.T) {
 }
 
 func TestATransferPastTwoGiB(t *testing.T) {
+	testdev.Parallel(t)
 	n := 1<<31 + 5
 	if onGPU(t) {
 		n += 1 << 31

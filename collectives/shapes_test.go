@@ -2,6 +2,7 @@ package collectives_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"testing"
@@ -36,6 +37,7 @@ func TestEmptyCallsTouchNothing(t *testing.T) {
 }
 
 func TestOddCountsAtOddOffsets(t *testing.T) {
+	testdev.Parallel(t)
 	for _, ranks := range []int{1, 3, 8} {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
 			b := newBench(newTeam(t, ranks), 1024)
@@ -68,6 +70,7 @@ func randomBytes(seed byte, ranks, n int) (inputs [][]byte, sum []byte) {
 }
 
 func TestALargeOddCountAtOddOffsets(t *testing.T) {
+	testdev.Parallel(t)
 	if testing.Short() {
 		t.Skip("moves hundreds of megabytes")
 	}
@@ -91,50 +94,61 @@ func TestALargeOddCountAtOddOffsets(t *testing.T) {
 // tileBytes is odd, so that an offset that lost a high bit lands on other data.
 const tileBytes = 1<<20 + 7
 
-// repeatInto fills b with copies of tile, on the device.
-func (tm *team) repeatInto(rank int, b cftdev.Buffer, tile []byte) {
-	tm.t.Helper()
-	require.NoError(tm.t, cftdev.Upload(tm.streams[rank], b.Slice(0, len(tile)), tile))
-	for filled := len(tile); filled < b.Len(); filled *= 2 {
-		n := min(filled, b.Len()-filled)
-		require.NoError(tm.t, cftdev.Copy(tm.streams[rank], b.Slice(filled, filled+n), b.Slice(0, n)))
-	}
-}
+// On cpu a huge buffer has memory of its own only near each multiple of hugeStride, and is checked only there.
+const hugeStride, hugeMargin = 32 << 20, 1<<20 + 64<<10
 
-// requireRepeats compares b with copies of tile: all of it on a GPU, and on cpu a tile's length on
-// both sides of every multiple of 32 MiB, and at the end.
-func (tm *team) requireRepeats(rank int, b cftdev.Buffer, tile []byte) {
-	tm.t.Helper()
-	const stride = 32 << 20
+// eachStretch visits the parts of a huge buffer that can be checked, with what copies of tile would put there.
+// On a GPU they cover it.
+func (tm *team) eachStretch(b cftdev.Buffer, tile []byte, visit func(part cftdev.Buffer, from int, want []byte)) {
 	reach := len(tile)
 	if onGPU(tm.t) {
-		reach = stride / 2
+		reach = hugeStride / 2
 	}
-	want, host := bytes.Repeat(tile, 2*reach/len(tile)+2), make([]byte, 2*reach)
-	for middle := 0; middle < b.Len()+stride; middle += stride {
-		from, to := max(0, min(middle, b.Len())-reach), min(b.Len(), middle+reach)
-		got := host[:to-from]
-		require.NoError(tm.t, cftdev.Download(tm.streams[rank], got, b.Slice(from, to)))
-		require.NoError(tm.t, sameBytes(got, want[from%len(tile):][:len(got)], "the pattern's"), "rank %d, from byte %d", rank, from)
+	pattern := bytes.Repeat(tile, 2*reach/len(tile)+2)
+	for middle := 0; middle-reach < b.Len(); middle += hugeStride {
+		from, to := max(0, middle-reach), min(b.Len(), middle+reach)
+		visit(b.Slice(from, to), from, pattern[from%len(tile):][:to-from])
 	}
 }
 
-// hostMemory returns memory that is foreign to the cpu device, in huge pages if the system has them.
+func (tm *team) repeatInto(rank int, b cftdev.Buffer, tile []byte) {
+	tm.t.Helper()
+	tm.eachStretch(b, tile, func(part cftdev.Buffer, _ int, want []byte) {
+		require.NoError(tm.t, errors.Join(cftdev.Upload(tm.streams[rank], part, want), tm.streams[rank].Sync(tm.t.Context())))
+	})
+}
+
+func (tm *team) requireRepeats(rank int, b cftdev.Buffer, tile []byte) {
+	tm.t.Helper()
+	got := make([]byte, hugeStride)
+	tm.eachStretch(b, tile, func(part cftdev.Buffer, from int, want []byte) {
+		require.NoError(tm.t, cftdev.Download(tm.streams[rank], got[:len(want)], part))
+		require.NoError(tm.t, sameBytes(got[:len(want)], want, "the pattern's"), "rank %d, from byte %d", rank, from)
+	})
+}
+
+// hostMemory returns memory that is foreign to the cpu device. The stretches that eachStretch leaves out all share
+// one file, since first touching gigabytes takes far longer than a call.
 func hostMemory(t *testing.T, size int) cftdev.Ptr {
 	t.Helper()
-	memory := made(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))(t)
+	const access, gap = unix.PROT_READ | unix.PROT_WRITE, hugeStride - 2*hugeMargin
+	memory := made(unix.Mmap(-1, 0, size, access, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE))(t)
 	t.Cleanup(func() { require.NoError(t, unix.Munmap(memory)) })
-	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // only a hint
+	file := made(unix.MemfdCreate("gaps", unix.MFD_CLOEXEC))(t)
+	defer func() { require.NoError(t, unix.Close(file)) }()
+	require.NoError(t, unix.Ftruncate(file, gap))
+	for at := hugeMargin; at+gap <= size; at += hugeStride {
+		made(unix.MmapPtr(file, 0, unsafe.Pointer(&memory[at]), gap, access, unix.MAP_SHARED|unix.MAP_FIXED|unix.MAP_POPULATE))(t)
+	}
 	return cftdev.Ptr(unsafe.Pointer(&memory[0]))
 }
 
-// eachHugeBuffer gives each of two ranks n bytes, with a guard after them. On cpu they are foreign, since
-// first touching that much shared memory takes several times as long as the call.
+// eachHugeBuffer gives each of two ranks n bytes, with a guard after them. n is a little over a multiple of hugeStride.
 func eachHugeBuffer(t *testing.T, n int, use func(tm *team, buffers []cftdev.Buffer, seed byte)) {
 	t.Helper()
 	d := testdev.Shared(t)
-	if testing.Short() || d.Info().MemoryBytes < 3*int64(n) {
-		t.Skipf("needs %d GiB of memory, and no -short", 3*n>>30)
+	if testing.Short() || onGPU(t) && d.Info().MemoryBytes < 3*int64(n) {
+		t.Skipf("needs no -short, and on a GPU %d GiB of memory", 3*n>>30)
 	}
 	kinds := []string{"foreign"}
 	if onGPU(t) {
@@ -163,6 +177,7 @@ func eachHugeBuffer(t *testing.T, n int, use func(tm *team, buffers []cftdev.Buf
 }
 
 func TestAllReducePastTwoGiB(t *testing.T) {
+	testdev.Parallel(t)
 	eachHugeBuffer(t, 1<<31+5, func(tm *team, buffers []cftdev.Buffer, seed byte) {
 		tiles, sum := randomBytes(seed, len(buffers), tileBytes)
 		for rank, b := range buffers {
@@ -179,6 +194,7 @@ func TestAllReducePastTwoGiB(t *testing.T) {
 }
 
 func TestAllGatherPastFourGiB(t *testing.T) {
+	testdev.Parallel(t)
 	const share = 1<<31 + 4096
 	eachHugeBuffer(t, 2*share, func(tm *team, buffers []cftdev.Buffer, seed byte) {
 		tiles, _ := randomBytes(10+seed, len(buffers), tileBytes)

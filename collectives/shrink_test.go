@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 func (tm *team) shrink() ([]*collectives.Comm, []error) {
@@ -18,6 +19,7 @@ func (tm *team) shrink() ([]*collectives.Comm, []error) {
 }
 
 func TestSurvivorsOfALossShrinkAndKeepTheirBuffers(t *testing.T) {
+	testdev.Parallel(t)
 	for lost, want := range map[int][]int{0: {1, 2, 3}, 2: {0, 1, 3}} {
 		sum := newSums(newJoinedTeam(t, 4, collectives.WithGroupSize(2), collectives.WithAlgorithm(collectives.Hierarchical)), true, 1000)
 		kept := newSums(sum.team, true, 1000)
@@ -38,6 +40,7 @@ func TestSurvivorsOfALossShrinkAndKeepTheirBuffers(t *testing.T) {
 }
 
 func TestShrinkLeavesOutARankThatStalled(t *testing.T) {
+	testdev.Parallel(t)
 	for _, name := range []string{"local", "joined"} {
 		t.Run(name, func(t *testing.T) {
 			sum := newSums(teamsOfThree[name](t), true, 1000)
@@ -81,6 +84,7 @@ func TestOneGoroutineShrinksLocalRanksInTurn(t *testing.T) {
 }
 
 func TestShrinkSurvivesASecondLoss(t *testing.T) {
+	testdev.Parallel(t)
 	random := rand.New(rand.NewPCG(6, 1))
 	for round := range scaled(t, 10, 20) {
 		t.Run(fmt.Sprint(round), func(t *testing.T) {

@@ -43,6 +43,7 @@ func (tm *team) split(lists [][]int, options ...collectives.Option) (teams []*te
 }
 
 func TestAParentAndTwoChildrenRunSideBySide(t *testing.T) {
+	testdev.Parallel(t)
 	parent := newTeam(t, 4)
 	teams := slices.Concat([]*team{parent}, parent.split([][]int{{0, 1}, {2, 3}}), parent.split([][]int{{2, 0}, {3, 1}}))
 	var all []*sums

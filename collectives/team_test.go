@@ -2,7 +2,10 @@ package collectives_test
 
 import (
 	"context"
+	"flag"
+	"fmt"
 	"iter"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -170,4 +173,10 @@ func (tm *team) download(rank int, b cftdev.Buffer) []byte {
 	host := make([]byte, b.Len()*b.DType().Size())
 	require.NoError(tm.t, cftdev.Download(tm.streams[rank], host, b))
 	return host
+}
+
+// Most parallel tests spend their time waiting, so more run at once than there are cores.
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", fmt.Sprint(max(4, runtime.GOMAXPROCS(0)))) // The command line comes later, and wins.
+	m.Run()
 }

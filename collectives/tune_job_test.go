@@ -10,6 +10,7 @@ import (
 
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 	"github.com/weft-gpu/weft/tuning"
 )
 
@@ -34,6 +35,7 @@ func tuneJoined(tm *team, change func(o *tuning.Options, cancel func())) ([]*tun
 }
 
 func TestJoinedRanksGetTheSameTimingsAndTable(t *testing.T) {
+	testdev.Parallel(t)
 	tm := newJoinedTeam(t, 2)
 	samples := make([][]tuning.Sample, 2)
 	options := shortSearch()

@@ -226,6 +226,7 @@ func TestBadTuningOptionsAreRefusedByName(t *testing.T) {
 }
 
 func TestEveryProfileServesEveryCallWithoutMultimem(t *testing.T) {
+	testdev.Parallel(t)
 	for _, profile := range costmodel.Profiles() {
 		for _, ranks := range []int{1, 3, 8} {
 			for _, c := range plan.DataCollectives() {

@@ -12,6 +12,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
 // A column is one element's bits on every rank.
@@ -102,6 +103,7 @@ func judgeIntegers(dtype cftdev.DType, op collectives.Op) func(column, uint64) e
 }
 
 func TestAvgNeverOverflowsOrUnderflows(t *testing.T) {
+	testdev.Parallel(t)
 	for _, ranks := range []int{3, 8} {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
 			b := newBench(newTeam(t, ranks), 16<<10)
@@ -166,6 +168,7 @@ func triples(values ...uint64) (columns []column) {
 }
 
 func TestZerosInfinitiesAndNaNs(t *testing.T) {
+	testdev.Parallel(t)
 	b := newBench(newTeam(t, 3), 32<<10)
 	for _, dtype := range dtypes {
 		f, isFloat := floatFormats[dtype]
@@ -186,6 +189,7 @@ func TestZerosInfinitiesAndNaNs(t *testing.T) {
 }
 
 func TestOverflowIsInfiniteOrSaturates(t *testing.T) {
+	testdev.Parallel(t)
 	// So many 8-bit floats overflow the float32 that they are multiplied in.
 	const ranks = 16
 	b := newBench(newTeam(t, ranks, collectives.WithMaxCTAs(1)), 4<<10)
@@ -228,6 +232,7 @@ func TestEverySixteenBitPatternSurvivesASum(t *testing.T) {
 }
 
 func TestAllGatherKeepsEveryBit(t *testing.T) {
+	testdev.Parallel(t)
 	const ranks, shareBytes = 3, 2 << 16
 	b := newBench(newTeam(t, ranks), ranks*shareBytes)
 	// Sentinels of other libraries, NaNs, and the small numbers that the flags of these very calls hold.

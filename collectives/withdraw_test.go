@@ -61,6 +61,7 @@ func TestTheStalledKernelWritesWhenItWakes(t *testing.T) {
 }
 
 func TestAWokenRankCannotReachARankThatHasClosed(t *testing.T) {
+	testdev.Parallel(t)
 	for name, joined := range map[string]bool{"local": false, "joined": true} {
 		t.Run(name, func(t *testing.T) {
 			sum := newSums(stallingPair(t, joined), true, 1000)
@@ -77,6 +78,7 @@ func TestAWokenRankCannotReachARankThatHasClosed(t *testing.T) {
 }
 
 func TestMemoryThatCannotMoveIsRefused(t *testing.T) {
+	testdev.Parallel(t)
 	const bytes, refusal = 2 << 20, "may still be written by a rank that stalled"
 	tm := stallingPair(t, false)
 	d, s := tm.comms[0].Device(), tm.streams[0]
@@ -111,6 +113,7 @@ func (s *sums) closeOnABusyDevice(fail func()) {
 }
 
 func TestOnABusyDeviceOnlyTheFailedCallsDestinationIsRefused(t *testing.T) {
+	testdev.Parallel(t)
 	tm := stallingPair(t, true)
 	done, failed := newSums(tm, true, 1000), newSums(tm, true, 1000)
 	done.run()

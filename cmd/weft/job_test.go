@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/bench"
+	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/job/launch"
 	"github.com/weft-gpu/weft/internal/testutil/launchtest"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
@@ -106,11 +107,15 @@ func launchers() []string {
 func onDevice(line string) string { return line + " --device " + testdev.Name() }
 
 func TestBenchIsOneRankPerProcess(t *testing.T) {
+	var names []string
+	for _, c := range plan.DataCollectives() {
+		names = append(names, strings.ToLower(c.String()))
+	}
 	for _, launcher := range launchers() {
 		t.Run(launcher, func(t *testing.T) {
 			dir := t.TempDir()
 			path, alone := filepath.Join(dir, "job.json"), filepath.Join(dir, "alone.json")
-			line := onDevice("bench allreduce,allgather,reducescatter,broadcast,reduce,alltoall -b 3K -e 3K -n 2 -r 2 -o mulsum --percentiles")
+			line := onDevice("bench " + strings.Join(names, ",") + " -b 3K -e 3K -n 2 -r 2 -o mulsum --percentiles")
 			if launcher == launchtest.WeftRun {
 				line += " --host-time -R 0"
 			} else {
@@ -118,7 +123,7 @@ func TestBenchIsOneRankPerProcess(t *testing.T) {
 			}
 			stdout, stderr, err := executeJob(t, launcher, 3, line+" -g 1 -J "+path+" 1:-J="+filepath.Join(dir, "never.json"))
 			require.NoError(t, err, stderr)
-			assert.Equal(t, 6, strings.Count(stdout, "# Out of bounds values : 0 OK\n"), stdout)
+			assert.Equal(t, len(names), strings.Count(stdout, "# Out of bounds values : 0 OK\n"), stdout)
 			assert.Contains(t, stdout, "3 processes on 1 host, one rank each, started by "+launcher)
 			assert.Regexp(t, `(?m)^#   rank 2 +(cpu|cuda:\S+) on "`, stdout)
 			assert.NoFileExists(t, filepath.Join(dir, "never.json"))
@@ -222,10 +227,13 @@ func TestARankWithoutPeersEndsAndSaysHowToRunAlone(t *testing.T) {
 
 func TestTimeoutBoundsTheWaitForAStalledRank(t *testing.T) {
 	for _, line := range []string{"bench allreduce -e 1K -n 1", "tune allgather --buffers plain -e 1K --no-save"} {
-		_, stderr, err := executeJob(t, launchtest.WeftRun, 2, line+" --device cpu -T 3 0:stall")
-		require.Error(t, err)
-		assert.Regexp(t, `rank 1 exits with 1: .*ranks? \[?0\b.*not done within --timeout \(3s\)`, stderr)
-		assert.NotContains(t, stderr, "alone")
+		t.Run(line, func(t *testing.T) {
+			t.Parallel()
+			_, stderr, err := executeJob(t, launchtest.WeftRun, 2, line+" --device cpu -T 3 0:stall")
+			require.Error(t, err)
+			assert.Regexp(t, `rank 1 exits with 1: .*ranks? \[?0\b.*not done within --timeout \(3s\)`, stderr)
+			assert.NotContains(t, stderr, "alone")
+		})
 	}
 }
 

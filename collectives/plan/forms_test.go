@@ -91,6 +91,7 @@ func assertProved(t *testing.T, r plan.Request) {
 }
 
 func TestMainFormsAreProvedForEveryRankCount(t *testing.T) {
+	t.Parallel()
 	for ranks := 1; ranks <= 72; ranks++ {
 		if testing.Short() && ranks > 17 && ranks != 72 {
 			continue
@@ -114,6 +115,7 @@ func TestMainFormsAreProvedForEveryRankCount(t *testing.T) {
 }
 
 func TestEveryFormIsProvedForSmallTeams(t *testing.T) {
+	t.Parallel()
 	most := 16
 	if testing.Short() {
 		most = 6
@@ -126,6 +128,7 @@ func TestEveryFormIsProvedForSmallTeams(t *testing.T) {
 }
 
 func TestSampledFormsAreProvedForLargerTeams(t *testing.T) {
+	t.Parallel()
 	random := rand.New(rand.NewPCG(1, 2))
 	for ranks := 17; ranks <= 72; ranks++ {
 		if testing.Short() && ranks%24 != 0 {
@@ -148,6 +151,7 @@ func TestSampledFormsAreProvedForLargerTeams(t *testing.T) {
 }
 
 func TestLargeHierarchiesAreProved(t *testing.T) {
+	t.Parallel()
 	racks := plan.Machine{GroupSize: 72, GroupMulticast: true}
 	forms := []plan.Request{
 		{Collective: plan.AllReduce, Ranks: 144, Machine: plan.Machine{GroupSize: 8}},

@@ -35,7 +35,9 @@ package fakecuda
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"embed"
+	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -44,6 +46,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/google/renameio/v2"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/internal/testutil/probe"
@@ -102,12 +105,42 @@ func build(t testing.TB, file string) string {
 	require.NoError(t, os.CopyFS(dir, sources))
 	require.NoError(t, os.CopyFS(dir, probe.Headers()))
 	require.NoError(t, os.CopyFS(dir, links.Headers()))
-	library := filepath.Join(dir, "libcuda.so.1")
-	compile := exec.CommandContext(t.Context(), compiler[0], append(compiler[1:], "-std=c++17", "-Wall", "-shared", "-fPIC",
-		"-o", library, filepath.Join(dir, file))...)
+	compiler = append(compiler, "-std=c++17", "-Wall", "-shared", "-fPIC", file)
+	library, kept := filepath.Join(dir, "libcuda.so.1"), keptPath(t, dir, compiler)
+	if object, err := os.ReadFile(kept); err == nil {
+		require.NoError(t, os.WriteFile(library, object, 0o700))
+		return library
+	}
+	compile := exec.CommandContext(t.Context(), compiler[0], append(compiler[1:], "-o", library)...)
+	compile.Dir = dir
 	output, err := compile.CombinedOutput()
 	require.NoError(t, err, "%s", output)
+	if object, err := os.ReadFile(library); err == nil && kept != "" && os.MkdirAll(filepath.Dir(kept), 0o700) == nil {
+		_ = renameio.WriteFile(kept, object, 0o600) // The next test can build it again.
+	}
 	return library
+}
+
+// keptPath returns where the result of a command on the sources in dir is kept, or "" if the user has no cache.
+// A build takes seconds, and many packages' tests need the same one.
+func keptPath(t testing.TB, dir string, command []string) string {
+	t.Helper()
+	cache, err := os.UserCacheDir()
+	if err != nil {
+		return ""
+	}
+	version, err := exec.CommandContext(t.Context(), command[0], "-v").CombinedOutput()
+	require.NoError(t, err, "%s", version)
+	key, sources := fmt.Appendf(version, "%q", command), os.DirFS(dir)
+	require.NoError(t, fs.WalkDir(sources, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		text, err := fs.ReadFile(sources, name)
+		key = fmt.Appendf(key, "%q%q", name, text)
+		return err
+	}))
+	return filepath.Join(cache, "weft-test", fmt.Sprintf("%x.so", sha256.Sum256(key)))
 }
 
 // Rerun runs the tests that match pattern in a new process of this test binary, requires them to pass and

@@ -47,13 +47,31 @@ func Open(t testing.TB) *cftdev.Device {
 
 var shared = sync.OnceValues(func() (*cftdev.Device, error) { return cftdev.Open(Name()) })
 
+// ownDevices holds the device of each parallel test, by its name.
+var ownDevices sync.Map
+
 // Shared returns a device that all tests of the binary share, so that its kernels load once. Nobody closes
-// it, and on cpu it keeps one goroutine.
+// it, and on cpu it keeps one goroutine. A test that has called [Parallel] shares one only with its subtests.
 func Shared(t testing.TB) *cftdev.Device {
 	t.Helper()
+	test, _, _ := strings.Cut(t.Name(), "/")
+	if d, ok := ownDevices.Load(test); ok {
+		return d.(*cftdev.Device)
+	}
 	d, err := shared()
 	require.NoError(t, err)
 	return d
+}
+
+// Parallel is t.Parallel for a top-level test on cpu, and does nothing on a GPU, which holds few communicators at once.
+// The test gets a device of its own, since freeing and closing wait for all of a device's streams.
+func Parallel(t *testing.T) {
+	t.Helper()
+	if !Shared(t).Info().GPU {
+		t.Parallel()
+		ownDevices.Store(t.Name(), Open(t))
+		t.Cleanup(func() { ownDevices.Delete(t.Name()) })
+	}
 }
 
 // RequireGPU skips the test unless the device under test is a GPU.
