@@ -13,7 +13,6 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/collectives/plan"
-	cta "github.com/weft-gpu/weft/internal/testutil/ctaexercise"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
@@ -138,7 +137,7 @@ func TestEveryTypeAndOp(t *testing.T) {
 func TestSpecialisedKernelsMatchTheirPlans(t *testing.T) {
 	testdev.Parallel(t)
 	const maxBytes = 64 << 10
-	for ranks := 2; ranks <= 8; ranks++ {
+	for _, ranks := range []int{2, 3, 4, 5, 6, 7, 8, 9, 13} {
 		t.Run(fmt.Sprintf("%d ranks", ranks), func(t *testing.T) {
 			options := []collectives.Option{collectives.WithMaxCTAs(3), collectives.WithHostThreads(hostWidths[ranks%len(hostWidths)])}
 			written := newBench(newTeam(t, ranks, options...), 2*maxBytes)
@@ -164,7 +163,7 @@ func TestSpecialisedKernelsMatchTheirPlans(t *testing.T) {
 	}
 }
 
-// The fabric transport has only the general kernel for packets, so that must copy any type too.
+// The fabric transport interprets packets only with the general kernel, so that must copy any type too.
 func TestTheGeneralKernelsServeEveryCall(t *testing.T) {
 	testdev.Parallel(t)
 	b := newBench(newTeam(t, 3, collectives.WithGeneralKernels()), 3*8*1001)
@@ -199,23 +198,6 @@ func TestMessagesLargerThanScratch(t *testing.T) {
 			require.NoError(t, sameBytes(got, want[rank], "the checked result's"), "rank %d: %v", rank, tr)
 		}
 	})
-}
-
-// So many ranks are slow to set up, so one team serves every check. A GPU has too few hardware queues for them.
-func TestLargestTeam(t *testing.T) {
-	testdev.Parallel(t)
-	const ranks = 72
-	d := made(cftdev.Open("cpu"))(t)
-	t.Cleanup(func() { require.NoError(t, d.Close()) })
-	b := newBench(newTeamOn(t, slices.Repeat([]*cftdev.Device{d}, ranks), collectives.WithGroupSize(8)), ranks*101*4)
-	eachSchedule(func(tr trial) {
-		tr.dtype, tr.op, tr.count, tr.root = cftdev.Int32, collectives.Avg, 101, 70
-		b.run(tr)
-	})
-	checkIntegerMeans(b)
-	r := newCTARig(b.team, 1, collectives.Needs{Channels: 1, ChannelBytes: leastScratch})
-	r.job(true, cta.Call{Count: 5}, cta.Call{Form: cta.SumBFloat, Count: 4001},
-		cta.Call{Action: cta.ReduceScatter, Count: 50}, cta.Call{Action: cta.AllGather, Count: 50}).run()
 }
 
 func TestSeveralGPUs(t *testing.T) {

@@ -3,6 +3,7 @@ package collectives
 import (
 	"context"
 	"errors"
+	"reflect"
 	"time"
 
 	"github.com/weft-gpu/weft/cftdev"
@@ -44,6 +45,16 @@ func WithHardware(multicast, counted bool) Option {
 	return setting(func(s *settings) {
 		s.mode = &device.Mode{Transport: device.CPU, Multicast: multicast, Counted: counted}
 	})
+}
+
+// WithMostSignals makes the last CTA of a direct call signal for all, if they would give more signals than this.
+func WithMostSignals(most int64) Option {
+	return setting(func(s *settings) { s.MostSignals = most })
+}
+
+// LastArgument returns a field of weft_args in the rank's last launch.
+func (c *Comm) LastArgument(name string) uint64 {
+	return reflect.ValueOf(c.engine).Elem().FieldByName("args").FieldByName(name).Uint()
 }
 
 // WithGeneralKernels leaves out every specialised kernel.

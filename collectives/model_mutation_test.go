@@ -81,6 +81,9 @@ func mutationScenarios() (scenarios []scenario) {
 	accumulated := floats(plan.AllReduce, collectives.Multimem, collectives.Counted, 8000, false)
 	accumulated.dtype = cftdev.Int32
 	add(cramped, accumulated)
+	combining := roomy
+	combining.ctas, combining.mostSignals = 2, 1
+	add(combining, floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 9000, true), bulk)
 	add(scrubbing, small, packets, packets, packets)
 	add(scrubbing, floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 1, false), packets, packets, packets)
 	return scenarios

@@ -28,6 +28,7 @@ type checkedTeam struct {
 	ranks, ctas int
 	counts      bool
 	mailBytes   int64
+	mostSignals int64
 	firstCall   uint64
 	model       collectives.Model
 }
@@ -43,7 +44,7 @@ func (c checkedTeam) open(t *testing.T, more ...collectives.Option) *bench {
 	t.Helper()
 	options := []collectives.Option{
 		collectives.WithModel(c.model), collectives.WithMaxCTAs(c.ctas), collectives.WithHardware(c.counts, c.counts),
-		collectives.WithMailBytes(c.mailBytes), collectives.WithStart(max(c.firstCall, 1), 0),
+		collectives.WithMailBytes(c.mailBytes), collectives.WithStart(max(c.firstCall, 1), 0), collectives.WithMostSignals(c.mostSignals),
 	}
 	return newBench(newTeam(t, c.ranks, append(options, more...)...), modelBytes)
 }

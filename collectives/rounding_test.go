@@ -122,7 +122,10 @@ func TestNoProfileChoosesToRoundNarrowFloatsTwice(t *testing.T) {
 					s := collectives.Scenario{Collective: c, Ranks: ranks, DType: cancellingSums[i%4].dtype, Op: op, Symmetric: i%2 == 1}
 					forecast := made(collectives.Predict(s, collectives.WithProfile(profile.Name)))(t)
 					for bytes := int64(1 << 10); bytes < 1<<34; bytes *= 4 {
-						require.True(t, forecast.Untuned(bytes).RoundsOnce(), "%s, %v, %d bytes", profile.Name, s, bytes)
+						// Hopper's switch adds 16-bit floats in float32. CFT's pullRed does not.
+						pick := forecast.Untuned(bytes)
+						wide := pick.Algorithm == plan.Multimem && op == collectives.Sum && s.DType.Size() == 2 && profile.SwitchRate > 0 && !profile.Counts
+						require.True(t, pick.RoundsOnce() || wide, "%s, %v, %d bytes", profile.Name, s, bytes)
 					}
 				}
 			}

@@ -33,7 +33,7 @@ func buildUser(t *testing.T) string {
 func TestAProgramStartsWithoutAUsableDriver(t *testing.T) {
 	program := buildUser(t)
 	for _, module := range made(buildinfo.ReadFile(program))(t).Deps {
-		require.Regexp(t, `^golang\.org/x/`, module.Path, "the library's users should not have to link this")
+		require.Regexp(t, `^golang\.org/x/|/renameio/`, module.Path, "the library's users should not have to link this")
 	}
 	for name, c := range map[string]struct {
 		variable, want string

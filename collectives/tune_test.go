@@ -225,7 +225,7 @@ func TestBadTuningOptionsAreRefusedByName(t *testing.T) {
 	}
 }
 
-func TestEveryProfileServesEveryCallWithoutMultimem(t *testing.T) {
+func TestEveryProfileServesEveryCall(t *testing.T) {
 	testdev.Parallel(t)
 	for _, profile := range costmodel.Profiles() {
 		for _, ranks := range []int{1, 3, 8} {
@@ -235,7 +235,7 @@ func TestEveryProfileServesEveryCallWithoutMultimem(t *testing.T) {
 				strict := made(collectives.Predict(s, collectives.WithProfile(profile.Name), collectives.WithDeterministic(true)))(t)
 				for bytes := int64(1); bytes < 1<<40; bytes *= 3 {
 					pick := free.Untuned(bytes)
-					require.NotEqual(t, plan.Multimem, pick.Algorithm)
+					require.True(t, pick.Algorithm != plan.Multimem || profile.SwitchRate > 0, "%s has no switch", profile.Name)
 					require.True(t, pick.Predicted > 0 && pick.Predicted < math.Inf(1), "%s, %v, %d bytes: %v", profile.Name, s, bytes, pick)
 					require.True(t, !c.Reduces() || strict.Untuned(bytes).RoundsOnce(), "%s, %v, %d bytes", profile.Name, s, bytes)
 				}

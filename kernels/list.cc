@@ -19,8 +19,7 @@
 #define FROM(file) "#include \"src/" file ".cuh\"\n"
 #define PLAIN(file) "#define WEFT_GLOBAL_POINTERS\n" FROM("calls/" file)
 
-// On fabric a small call spends its time in blocking submits, so kernels that only save instructions are left
-// out.
+// Fabric leaves out the interpreters for one type, whose calls have specialised kernels there.
 constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = WEFT_ON_CPU | WEFT_ON_MAPPED;
 
 // A row is X if the kernel has a host build, and otherwise GPU. Its columns are the name, job, fusion, type,
@@ -30,10 +29,10 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
   X(weft_packets_sum_##suffix,  PACKETS,      UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("interpreter"), WEFT_CALL, Interpreter<Packets<SumOf<Element>>>) \
   X(weft_tiles_sum_##suffix,    TILES,        UNFUSED, T, WEFT_SUM, kAll,      PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Reducing<SumOf<Element>>>>) \
   X(weft_tiles_mean_##suffix,   TILES,        UNFUSED, T, WEFT_AVG, kNoFabric, PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Reducing<MeanOf<Element>>>>) \
-  X(weft_direct_sum_##suffix,   DIRECT_SHOT,  UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("direct"),      WEFT_CALL, Direct<SumOf<Element>>) \
-  X(weft_one_shot_sum_##suffix, ONE_SHOT,     UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kOneShot, SumOf<Element>>) \
-  X(weft_two_shot_sum_##suffix, TWO_SHOT,     UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kTwoShot, SumOf<Element>>) \
-  X(weft_scatter_sum_##suffix,  SCATTER_SHOT, UNFUSED, T, WEFT_SUM, kNoFabric, PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kScatter, SumOf<Element>>)
+  X(weft_direct_sum_##suffix,   DIRECT_SHOT,  UNFUSED, T, WEFT_SUM, kAll,      PLAIN("direct"),      WEFT_CALL, Direct<SumOf<Element>>) \
+  X(weft_one_shot_sum_##suffix, ONE_SHOT,     UNFUSED, T, WEFT_SUM, kAll,      PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kOneShot, SumOf<Element>>) \
+  X(weft_two_shot_sum_##suffix, TWO_SHOT,     UNFUSED, T, WEFT_SUM, kAll,      PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kTwoShot, SumOf<Element>>) \
+  X(weft_scatter_sum_##suffix,  SCATTER_SHOT, UNFUSED, T, WEFT_SUM, kAll,      PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kScatter, SumOf<Element>>)
 
 #define NORMS(X, suffix, T, on) \
   X(weft_norm_direct##suffix,   DIRECT_SHOT, FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormDirect<FloatSum<T>>) \
@@ -52,7 +51,7 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
   X(weft_packets_general,    PACKETS,     UNFUSED,    0, 0, kAll,           PLAIN("interpreter"), WEFT_CALL, Interpreter<Packets<General>>) \
   X(weft_tiles_offloading,   OFFLOADING,  UNFUSED,    0, 0, kNoFabric,      PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Offloading<kAnyPull>>>) \
   GPU(weft_tiles_offloading, OFFLOADING,  UNFUSED,    0, 0, WEFT_ON_FABRIC, PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Offloading<kNoPull>>>) \
-  X(weft_gather,             GATHER_SHOT, UNFUSED,    0, 0, kNoFabric,      PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kGather, SumOf<Float32>>) \
+  X(weft_gather,             GATHER_SHOT, UNFUSED,    0, 0, kAll,           PLAIN("exchange"),    WEFT_CALL, Exchange<Shape::kGather, SumOf<Float32>>) \
   X(weft_sendrecv,           SENDRECV,    UNFUSED,    0, 0, kAll,           PLAIN("sendrecv"),    WEFT_CALL, SendRecv) \
   X(weft_norm_tiles,         TILES,       FUSED_NORM, 0, 0, kAll,           FROM("calls/norm"),   WEFT_CALL, NormTiles<FloatSum<0>>) \
   X(weft_norm_packets,       PACKETS,     FUSED_NORM, 0, 0, kAll,           FROM("calls/norm"),   WEFT_CALL, NormPackets<FloatSum<0>>) \
@@ -61,7 +60,7 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
   SUMS(X, float32, WEFT_FLOAT32, Float32) \
   SUMS(X, float16, WEFT_FLOAT16, Float16) \
   SUMS(X, bfloat16, WEFT_BFLOAT16, BFloat16) \
-  NORMS(X, , 0, kNoFabric) \
+  NORMS(X, , 0, kAll) \
   NORMS(GPU, _bfloat16, WEFT_BFLOAT16, WEFT_ON_MAPPED) \
   PULL(GPU, SUM_U32) PULL(GPU, SUM_U64) PULL(GPU, SUM_F16) PULL(GPU, SUM_BF16) PULL(GPU, SUM_F32) \
   PULL(GPU, MIN_U32) PULL(GPU, MIN_I32) PULL(GPU, MIN_U64) PULL(GPU, MIN_I64) \

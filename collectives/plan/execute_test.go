@@ -40,11 +40,14 @@ func datum(rank, slice, round int) uint64 {
 	return rand.NewPCG(uint64(rank+1), uint64(slice<<8|round)).Uint64()
 }
 
+// isOwnSlice reports whether a buffer holds only its rank's slice of the message.
+func (e *execution) isOwnSlice(b plan.Buffer) bool { return e.Collective.PerRank() && !b.PerRank }
+
 func (e *execution) locate(area plan.Area, rank, index, round int) address {
 	switch {
 	case area >= plan.Mailbox:
 		return address{area, rank, index, round % e.Sets}
-	case area == plan.Input && e.Collective == plan.AllGather, area == plan.Output && e.Collective == plan.ReduceScatter:
+	case area == plan.Input && e.isOwnSlice(e.Collective.Input()), area == plan.Output && e.isOwnSlice(e.Collective.Output()):
 		index = rank
 	}
 	if e.inPlace {
@@ -68,7 +71,7 @@ func execute(p *plan.Plan, rounds int, inPlace bool, random *rand.Rand) error {
 	}
 	for rank, schedule := range p.Schedules {
 		e.eachPiece(func(slice, round int) {
-			if p.Collective != plan.AllGather || slice == rank {
+			if !e.isOwnSlice(p.Collective.Input()) || slice == rank {
 				e.memory[address{plan.Input, rank, slice, round}] = datum(rank, slice, round)
 			}
 		})

@@ -3,11 +3,13 @@
 // CFT reaches only shared memory, so a Port stages blocks there and drives a Queue. On mapped it can skip
 // the staging. A submit blocks, so each warp has a Port of its own. Every lane makes every call.
 //
-//   Port(memory, endpoints, watch)     `memory` is kPortBytes of shared memory, the port's until close().
+//   Port(memory, endpoints, watch)     `memory` is kPortBytes of shared memory, the port's until close(). A
+//                                      fourth argument gives it another depth, and portBytes(depth).
 //   fetching(calls)                    Runs calls(), which fetches blocks, and waits for them.
 //     fetch<kDepth>(bay, from, units)  Blocks that are fetched together need different bays.
 //   take(block, bay, from, units)      Fills the block after fetching(). Give it the fetch's arguments.
 //   takeOr(own, local, block, ...)     As take, but loads from `local` if `own` is true.
+//   preload(own, local, block, units)  Call it before a takeOr's fetching(), so that the two overlap.
 //   pull(block, from, units, choose)   Fills the block with a pullRed of a Multicast. choose(visit) must
 //                                      call visit(R{}), where R is the Reduction.
 //   fenceOwnPull()                     Call it before storing a block over the place it was pulled from.
@@ -16,8 +18,16 @@
 //     sendBytes(to, block, bytes)      A put that writes nothing past `bytes`.
 //     sendCounted<R>(to, counter, block, units)
 //                                      As send, and counts the bytes at the receiver. See settleCounts.
+//   exchanging(block, bay, units, fetches, takes, sends)
+//                                      As fetching(fetches), takes() and sending(block, units, sends), with
+//                                      one wait. The sends name the block's bay as their last argument.
+//   multicasting(calls, any)           Returns calls(), whose sends and pulls may be of a Multicast if `any`.
+//                                      Outside it, each of those costs two full fences on mapped.
 //   fenceOwnReads()                    Call it before multicasting a block over the place it came from.
 //   sendingPackets, sendPackets        As sending and send, but each unit arrives whole.
+//   stagePackets(block, bay, units)    Call it for several blocks, and then send them all in one
+//                                      sendingPackets(calls), naming their bays.
+//   sendToEach<k>(count, to, packet)   Sends packet(0) to packet(k - 1) to to(i), for each i below count.
 //   scatterPackets(count, to, packet)  Sends packet(i) to to(i) for each i below count, from any lane.
 //   settleCounts(n, counter, bytes)    Adds bytes(i) to counter(i) for i below n, unless hardware counted.
 //   healthy()                          False once a transfer has failed. Later transfers then do nothing.
@@ -36,14 +46,15 @@ namespace weft {
 
 // The depths of the blocks fetched together, or of one that is sent, add up to at most this.
 constexpr u32 kPortDepth = 8;
-constexpr u32 kPortBytes = WEFT_STAGED ? Block<kPortDepth>::kBytes + 128 : 0;
+WEFT_FN constexpr u32 portBytes(u32 depth) { return WEFT_STAGED ? depth * Block<1>::kBytes + 128 : 0; }
+constexpr u32 kPortBytes = portBytes(kPortDepth);
 
 #if WEFT_STAGED
 
 class BasicPort {
  public:
-  WEFT_FN BasicPort(Shared memory, const Endpoints& endpoints, const Watch& watch)
-      : staging_(memory), queue_(memory + Block<kPortDepth>::kBytes, endpoints, watch) {}
+  WEFT_FN BasicPort(Shared memory, const Endpoints& endpoints, const Watch& watch, u32 depth = kPortDepth)
+      : staging_(memory), queue_(memory + depth * Block<1>::kBytes, endpoints, watch) {}
 
   template <class Calls>
   [[nodiscard]] WEFT_FN bool fetching(Calls calls) {
@@ -64,6 +75,31 @@ class BasicPort {
   template <u32 kDepth>
   WEFT_FN void takeOr(bool own, Local local, Block<kDepth>& block, u32 bay, Remote from, u32 units) {
     own ? block.load(local, units) : take(block, bay, from, units);
+  }
+
+  // Returns the units that are left for the takeOr.
+  template <u32 kDepth>
+  WEFT_FN u32 preload(bool own, Local local, Block<kDepth>& block, u32 units) {
+    if (own) block.load(local, units);
+    return own ? 0 : units;
+  }
+
+  template <u32 kDepth, class Fetches, class Takes, class Sends>
+  [[nodiscard]] WEFT_FN bool exchanging(const Block<kDepth>& block, u32 bay, u32 units, Fetches fetches,
+                                        Takes takes, Sends sends) {
+    if (!healthy()) return false;
+    block.store(staging_ + bay * Block<kDepth>::kBytes, units);
+    const bool fetched = fetching([&] {
+      fetches();
+      sends();
+    });
+    if (fetched) takes();
+    return fetched;
+  }
+
+  template <class Calls>
+  WEFT_FN auto multicasting(Calls calls, bool = true) {
+    return calls();
   }
 
   WEFT_FN void fenceOwnReads() {
@@ -93,11 +129,12 @@ class BasicPort {
   }
 
   template <class R = Copy, class To, u32 kDepth>
-  WEFT_FN void send(To to, const Block<kDepth>&, u32 units) {
+  WEFT_FN void send(To to, const Block<kDepth>&, u32 units, u32 bay = 0) {
+    const Shared from = staging_ + bay * Block<kDepth>::kBytes;
     if constexpr (kSame<R, Copy>) {
-      queue_.put(to, staging_, units * kUnitBytes);
+      queue_.put(to, from, units * kUnitBytes);
     } else {
-      queue_.template red<R::kOp, typename R::Element>(to, staging_, units * kUnitBytes);
+      queue_.template red<R::kOp, typename R::Element>(to, from, units * kUnitBytes);
     }
   }
 
@@ -138,7 +175,8 @@ class BasicPort {
 
 class BasicPort {
  public:
-  WEFT_FN BasicPort(Shared, const Endpoints& endpoints, const Watch&) : endpoints_(endpoints) {}
+  WEFT_FN BasicPort(Shared, const Endpoints& endpoints, const Watch&, u32 = kPortDepth)
+      : endpoints_(endpoints) {}
 
   template <class Calls>
   [[nodiscard]] WEFT_FN bool fetching(Calls) {
@@ -158,6 +196,31 @@ class BasicPort {
     block.load(own ? local : isa::mapped(from), units);
   }
 
+  template <u32 kDepth>
+  WEFT_FN u32 preload(bool, Local, Block<kDepth>&, u32 units) {
+    return units;
+  }
+
+  // The loads are in flight while the block is stored.
+  template <u32 kDepth, class Fetches, class Takes, class Sends>
+  [[nodiscard]] WEFT_FN bool exchanging(const Block<kDepth>&, u32, u32, Fetches, Takes takes, Sends sends) {
+    takes();
+    sends();
+    return true;
+  }
+
+  // A multicast address is an alias of the memory, and one fence anywhere between two accesses orders them.
+  template <class Calls>
+  WEFT_FN auto multicasting(Calls calls, bool any = true) {
+    const bool real = WEFT_SM90 && any && endpoints_.has(kHardwareMulticast);
+    if (real) isa::fenceAliases();
+    aliasesFenced_ = true;
+    const auto result = calls();
+    aliasesFenced_ = false;
+    if (real) isa::fenceAliases();
+    return result;
+  }
+
   // Each lane stores over what it has itself loaded.
   WEFT_FN void fenceOwnReads() {}
   WEFT_FN void fenceOwnPull() {}
@@ -169,14 +232,14 @@ class BasicPort {
   }
 
   template <class R = Copy, class To, u32 kDepth>
-  WEFT_FN void send(To to, const Block<kDepth>& block, u32 units) {
+  WEFT_FN void send(To to, const Block<kDepth>& block, u32 units, u32 = 0) {
     impl::route<impl::kSwitchWrites<R>>(endpoints_, to, [&](Remote place, auto multimem) {
       constexpr bool kMultimem = decltype(multimem)::kIs;
-      if constexpr (kMultimem) isa::fenceAliases();
+      if constexpr (kMultimem) fenceAliases();
       block.eachUnit(units, [&](u32 slot, u32 unit) {
         impl::writeUnit<R, kMultimem>(place + unit * kUnitBytes, block.slots[slot]);
       });
-      if constexpr (kMultimem) isa::fenceAliases();
+      if constexpr (kMultimem) fenceAliases();
     });
   }
 
@@ -194,19 +257,24 @@ class BasicPort {
 
   template <u32 kDepth, class Choose>
   WEFT_FN bool pullThroughSwitch(Block<kDepth>& block, Multicast from, u32 units, Choose choose) {
-    isa::fenceAliases();
+    fenceAliases();
     choose([&](auto reduction) {
       block.eachUnit(units, [&](u32 slot, u32 unit) {
         block.slots[slot] =
             impl::pullUnit<decltype(reduction)>(endpoints_.multimem(from + unit * kUnitBytes));
       });
     });
-    isa::fenceAliases();
+    fenceAliases();
     return true;
   }
 
  private:
+  WEFT_FN void fenceAliases() const {
+    if (!aliasesFenced_) isa::fenceAliases();
+  }
+
   Endpoints endpoints_;
+  bool aliasesFenced_ = false;
 };
 
 #endif
@@ -270,8 +338,22 @@ class Port : public PullingPort {
     calls();
   }
 
-  WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units) {
+  WEFT_FN void stagePackets(const Block<1>&, u32, u32) {}
+
+  template <class Calls>
+  WEFT_FN void sendingPackets(Calls calls) {
+    calls();
+  }
+
+  WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units, u32 = 0) {
     isa::storeWholeIf(Warp::rank() < units, to + Warp::rank() * kUnitBytes, block.slots[0]);
+  }
+
+  template <u32 kPackets, class To, class Packet>
+  WEFT_FN void sendToEach(u32 count, To to, Packet packet) {
+    scatterPackets(
+        count * kPackets, [&](u32 i) { return to(i / kPackets) + i % kPackets * kUnitBytes; },
+        [&](u32 i) { return packet(i % kPackets); });
   }
 
   template <class To, class Packet>
@@ -314,7 +396,30 @@ class Port : public PullingPort {
     sending(block, units, calls);
   }
 
-  WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units) { send(to, block, units); }
+  WEFT_FN void stagePackets(const Block<1>& block, u32 bay, u32 units) {
+    if (healthy()) block.store(staging_ + bay * Block<1>::kBytes, units);
+  }
+
+  template <class Calls>
+  WEFT_FN void sendingPackets(Calls calls) {
+    (void)fetching(calls);
+  }
+
+  WEFT_FN void sendPackets(Remote to, const Block<1>& block, u32 units, u32 bay = 0) {
+    send(to, block, units, bay);
+  }
+
+  // However many places there are, it takes one submit.
+  template <u32 kPackets, class To, class Packet>
+  WEFT_FN void sendToEach(u32 count, To to, Packet packet) {
+    if (count == 0) return;
+    Block<1> block;
+    block.eachUnit(kPackets, [&](u32 slot, u32 unit) { block.slots[slot] = packet(unit); });
+    sending(block, kPackets, [&] {
+      WEFT_NO_UNROLL
+      for (u32 i = 0; i < count; ++i) send(to(i), block, kPackets);
+    });
+  }
 
   template <class To, class Packet>
   WEFT_FN void scatterPackets(u32 count, To to, Packet packet) {

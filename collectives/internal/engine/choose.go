@@ -1,5 +1,10 @@
 package engine
 
+/*
+#include "src/frame/args.h"
+*/
+import "C"
+
 import (
 	"errors"
 	"fmt"
@@ -29,7 +34,7 @@ const (
 )
 
 // LiveCounters is the most counters that hardware which counts bytes prefers a rank to use at once.
-const LiveCounters = 32
+const LiveCounters = C.WEFT_LIVE_COUNTERS
 
 // ringDepth is how many slots a ring reuses. More gave no speed, and take more of the cache.
 const ringDepth = 2
@@ -160,6 +165,10 @@ func (d *Descriptor) canGoDirect(m *Machine, a plan.Algorithm, p Protocol) bool 
 		return false
 	case a == plan.Ring: // It reads nothing of a peer's, and a counted put has no mask for a ragged tail.
 		return d.Dst.reachable() && (p == Bulk && d.Collective == plan.AllReduce || p != Packet && d.inUnits())
+	case p == Counted: // A plan that fetches would need its signals all the same.
+		if !m.Counts || d.Collective.Reduces() || !d.Collective.MovesData() || !d.inUnits() {
+			return false
+		}
 	case p != Bulk || d.Op == ScaledSum: // A rank scales its own input.
 		return false
 	}
@@ -232,16 +241,14 @@ func (d *Descriptor) suitsRing(m *Machine) bool {
 
 func (d *Descriptor) defaultProtocol(m *Machine) Protocol {
 	direct := d.Algorithm != plan.Ring && d.canGoDirect(m, d.Algorithm, Bulk)
-	senders := m.Ranks - 1
-	if d.Algorithm == plan.Ring {
-		senders = 0 // It gives up CTAs instead.
-	}
+	// A ring gives up CTAs to keep few counters live, and the CTAs of a one-shot or two-shot plan share them.
+	crowded := m.Counts && d.Channels*(m.Ranks-1) > LiveCounters && d.Algorithm != plan.Ring && !d.Algorithm.IsShot()
 	switch {
 	case !d.Collective.MovesData():
 		return Bulk
 	case m.Ranks > 1 && d.sent(m, d.Algorithm) <= d.packetLimit(direct) && !m.multimemIn(d.Algorithm):
 		return Packet
-	case direct || m.Counts && d.Channels*senders > LiveCounters:
+	case direct && !d.canGoDirect(m, d.Algorithm, Counted) || crowded:
 		return Bulk
 	default:
 		return Counted

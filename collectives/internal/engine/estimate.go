@@ -171,13 +171,14 @@ func (e *Estimator) best(d Descriptor) (r tuning.Range) {
 	var leaders [2]Descriptor
 	times := [2]float64{math.Inf(1), math.Inf(1)}
 	for _, route := range e.routes[d.Collective] {
-		// The profiles rest on no timing of multicast or of a two-shot Reduce, so the model chooses neither.
+		// Multimem pays only where a switch does its work, and the profiles rest on no timing of a two-shot Reduce.
 		d.Algorithm, d.Protocol = route.algorithm, route.protocol
-		if m.multimemIn(d.Algorithm) || d.Collective == plan.Reduce && d.Algorithm == plan.TwoShot {
+		switched := d.Algorithm == plan.Multimem && m.Switches && (d.Op == 0 || d.offload().pull)
+		if m.multimemIn(d.Algorithm) && !switched || d.Collective == plan.Reduce && d.Algorithm == plan.TwoShot {
 			continue
 		}
 		kind := 0
-		if hops(d.Algorithm) {
+		if !d.Algorithm.IsShot() {
 			kind = 1
 		}
 		if t := e.Time(d); t < times[kind] {

@@ -56,8 +56,12 @@ func (r *Rank) EnqueueFused(s *device.Stream, call *Call, o *Operands) error {
 		}
 	}
 	r.setArgs(call, &g, mail)
+	ctas := g.channels
+	if a.cut.blocks != 0 {
+		ctas, warps = r.spread(call, &g), max(warps, r.exchangeWarps(&g))
+	}
 	a.common = r.args
-	r.setLaunch(kernel, g.channels, cmp.Or(warps, r.interpreterWarps(call, &g)))
+	r.setLaunch(kernel, ctas, cmp.Or(warps, r.interpreterWarps(call, &g)))
 	r.launch.Args = bytesOf(a)
 	before := r.Captures()
 	err := r.submit(s, &a.common, o.Output, o.Input)
@@ -84,7 +88,7 @@ func (r *Rank) cutRows(call *Call, mail area, g *geometry, cut *C.struct_weft_cu
 	rowBlocks := ceilDiv(rowBytes, units*payload)
 	blocks := call.Count / int64(call.Hidden) * rowBlocks
 	sliceBlocks := ceilDiv(blocks, p.slices)
-	pieceBlocks := ceilDiv(sliceBlocks, min(int64(call.Channels), ceilDiv(sliceBlocks*p.moves, packetBlocksPerChannel)))
+	pieceBlocks := ceilDiv(sliceBlocks, min(r.team.channels(call), ceilDiv(sliceBlocks*p.moves, r.team.machine.packetBlocks())))
 	channels, sliceBits := ceilDiv(sliceBlocks, pieceBlocks), bits.Len64(uint64(p.slices-1))
 	pieceRows := ceilDiv(pieceBlocks-1, rowBlocks) + 1
 	if (channels*p.slots*pieceBlocks*units+blocks)*unitBytes > mail.bytes || pieceRows<<sliceBits > C.WEFT_MAX_FACTORS {

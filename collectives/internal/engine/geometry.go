@@ -1,11 +1,21 @@
 package engine
 
-import "github.com/weft-gpu/weft/collectives/plan"
+/*
+#include "src/frame/args.h"
+*/
+import "C"
+
+import (
+	"github.com/weft-gpu/weft/collectives/plan"
+	"github.com/weft-gpu/weft/tuning"
+)
 
 const (
 	// A launch takes another CTA, while its cap allows, for each this many blocks in its widest step.
 	packetBlocksPerChannel = 4
 	tileBlocksPerChannel   = 16
+	// Where submits block, a CTA has a warp for each role of so many blocks of packets.
+	submittedBlocksPerChannel = 2
 	// Slices that are not one rank's share start on cache lines.
 	sliceAlignment = 128
 )
@@ -14,7 +24,15 @@ const (
 // little enough that the next rank finds it in the cache.
 const pipelinedPiece = 96 << 10
 
+// A call of many rounds gives up CTAs to keep its pieces this share of the mailboxes: 8 KiB or more on a GPU.
+// Shorter ones spend their time on signals.
+const piecesPerArea = 2048
+
+// multimemCTAs fill a link when the switch does the fanning in and out, and leave the rest of the GPU to the caller.
+const multimemCTAs = 16
+
 const (
+	batchRanks  = C.WEFT_BATCH_RANKS
 	warpThreads = 32
 	// blockBytes is a unit for each lane of a warp.
 	blockBytes = warpThreads * unitBytes
@@ -33,10 +51,10 @@ type geometry struct {
 
 // packing is how a protocol fills slots.
 type packing struct {
-	payload          int64 // bytes of data in a unit
-	capacity         int64 // bytes for all slots
-	blocksPerChannel int64
-	longest          int64 // piece
+	payload           int64 // bytes of data in a unit
+	capacity          int64 // bytes for all slots
+	blocksPerChannel  int64
+	shortest, longest int64 // piece, where there are several rounds
 }
 
 // minPiece is the least that holds whole elements, whole units and whole packets.
@@ -68,7 +86,7 @@ func newGeometry(messageBytes, sliceBytes int64, s shape, p packing, maxChannels
 func (p packing) overRounds(s shape, wanted int64) (channels, limit, granule int64) {
 	channels, limit, granule = wanted, p.longest, warpThreads*p.payload
 	if slots := s.sets * s.slots; slots > 0 {
-		channels = min(channels, max(1, p.capacity/(slots*blockBytes)))
+		channels = min(channels, max(1, p.capacity/(slots*p.shortest)))
 		limit = min(limit, p.capacity/(slots*channels)/unitBytes*p.payload)
 	}
 	if limit < granule {
@@ -98,8 +116,9 @@ func (c *Call) cut(count int64) (messageBytes, sliceBytes int64) {
 
 func (t *Team) packing(call *Call, mail area) packing {
 	pack := packing{payload: unitBytes, capacity: mail.bytes, blocksPerChannel: tileBlocksPerChannel, longest: maxPieceBytes}
+	pack.shortest = max(blockBytes, min(mail.bytes, 16<<20)/piecesPerArea)
 	if call.Protocol == Packet {
-		pack.payload, pack.blocksPerChannel = 12, packetBlocksPerChannel
+		pack.payload, pack.shortest, pack.blocksPerChannel = 12, blockBytes, t.machine.packetBlocks()
 		if call.Op != 0 && call.DType.Size() == 8 {
 			pack.payload = 8
 		}
@@ -110,13 +129,36 @@ func (t *Team) packing(call *Call, mail area) packing {
 	if call.Tile != 0 {
 		pack.longest = int64(call.Tile) * TileUnit
 	}
+	pack.shortest = min(pack.shortest, pack.longest)
 	return pack
 }
 
-// channels returns the most CTAs that a call may use.
-func (t *Team) channels(call *Call) int64 {
-	if call.Protocol == Counted && t.machine.Counts {
-		return min(int64(call.Channels), max(1, LiveCounters/call.program.senders))
+func (m *Machine) packetBlocks() int64 {
+	if m.Submits {
+		return submittedBlocksPerChannel
 	}
-	return int64(call.Channels)
+	return packetBlocksPerChannel
+}
+
+// channels returns the most channels that a call may have.
+func (t *Team) channels(call *Call) int64 {
+	m, ctas := &t.machine, int64(call.Channels)
+	switch {
+	case call.Protocol == Counted && m.Counts && !call.program.sharesCounters:
+		ctas = min(ctas, max(1, LiveCounters/call.program.senders))
+	case call.Protocol == Packet && call.elements() < tuning.General32 && call.Op != Avg:
+		ctas = max(1, ctas/call.mostParts(m.Ranks))
+	}
+	if call.Algorithm == plan.Multimem && call.form.direct && m.Switches {
+		return min(ctas, multimemCTAs)
+	}
+	return ctas
+}
+
+// mostParts returns how many CTAs a channel of the call's specialised packet kernel can keep busy.
+func (d *Descriptor) mostParts(ranks int) int64 {
+	if !d.Algorithm.IsShot() || !d.hasSpecialisedKernels() || d.Grouped || d.Algorithm == plan.OneShot && !d.Collective.PerRank() {
+		return 1
+	}
+	return ceilDiv(int64(ranks), batchRanks)
 }

@@ -128,8 +128,8 @@ func (d *Descriptor) hasSpecialisedKernels() bool { return packetShots[d.Collect
 
 // mayBeSpecialised reports whether a call's plan has a kernel of its own, given a common sum and aligned buffers.
 func (c *Call) mayBeSpecialised(ranks int, g *geometry) bool {
-	return (c.Protocol == Packet || c.form.direct) && c.Algorithm.IsShot() && c.hasSpecialisedKernels() &&
-		ranks >= 2 && ranks <= C.WEFT_EXCHANGE_RANKS && g.rounds == 1
+	return (c.Protocol == Packet || c.Protocol == Bulk && c.form.direct) && c.Algorithm.IsShot() && c.hasSpecialisedKernels() &&
+		ranks >= 2 && g.rounds == 1
 }
 
 // specialised returns the kernel that is specialised for a call's plan, or nil if there is none.

@@ -6,7 +6,9 @@ package engine
 import "C"
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
@@ -14,6 +16,10 @@ import (
 
 // headerWarps visit the sequencer and exchange the call headers, beside those that move data.
 const headerWarps = 1
+
+// mostSignals is how many signals a direct call may end with before its last CTA gives them for all. That takes an
+// atomic and a fence longer, which up to eight ranks of 64 CTAs are spared.
+func (c *Config) mostSignals() int64 { return cmp.Or(c.MostSignals, 7*64) }
 
 // Route settles how a call is carried out, or says why what it forces cannot serve it.
 func (r *Rank) Route(call *Call) (err error) {
@@ -36,11 +42,32 @@ func (r *Rank) prepare(call *Call) {
 	mail := r.team.layout.mailOf(call)
 	g := r.team.geometry(call, mail)
 	r.setArgs(call, &g, mail)
-	if kernel := r.kernels.specialised(call, len(r.team.Ranks), &g); kernel != nil && !r.interprets {
-		r.setLaunch(kernel, g.channels, g.blocks+headerWarps)
-	} else {
+	switch kernel := r.kernels.specialised(call, len(r.team.Ranks), &g); {
+	case kernel == nil || r.interprets:
 		r.setInterpreter(call, &g)
+	case call.Protocol == Packet:
+		r.setLaunch(kernel, r.spread(call, &g), r.exchangeWarps(&g))
+	default:
+		r.setLaunch(kernel, g.channels, g.blocks+headerWarps)
 	}
+}
+
+// spread gives each channel of a specialised packet kernel as many CTAs as the cap allows, and returns them all.
+func (r *Rank) spread(call *Call, g *geometry) (ctas int64) {
+	ranks := int64(len(r.team.Ranks))
+	width := roundUp(ceilDiv(ranks, min(call.mostParts(int(ranks)), int64(call.Channels)/g.channels)), batchRanks)
+	parts, a := ceilDiv(ranks, width), &r.args
+	a.channels, a.parts, a.part_ranks = C.uint(g.channels), C.uint(parts), C.uint(width)
+	a.parts_reciprocal = C.uint(ceilDiv(1<<C.WEFT_PARTS_SHIFT, parts))
+	return g.channels * parts
+}
+
+// exchangeWarps are one for each block or, where submits block and there is room, for each of its three roles.
+func (r *Rank) exchangeWarps(g *geometry) int64 {
+	if r.team.machine.Submits {
+		return 3*g.blocks + headerWarps
+	}
+	return g.blocks + headerWarps
 }
 
 func (r *Rank) setInterpreter(call *Call, g *geometry) {
@@ -106,7 +133,16 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 			a.offload = offload.atZero
 		}
 	}
-	a.flags = flagIf(call.Protocol == Counted, C.WEFT_COUNTED) |
+	a.signal_mask, a.sharers = math.MaxUint32, 0
+	switch ranks := int64(len(r.team.Ranks)); {
+	case call.Protocol == Bulk && p.signalsOnce && g.rounds == 1 && (ranks-1)*g.channels > r.team.config.mostSignals():
+		a.signal_mask = 0
+	case call.Protocol == Counted && r.team.machine.Counts && p.sharesCounters && p.senders*g.channels > LiveCounters &&
+		(g.rounds == 1 || !call.form.direct): // With no credits, a sender could get many rounds ahead.
+		a.sharers = C.uint(ceilDiv(g.channels, LiveCounters/4))
+	}
+	a.flags = flagIf(p.multicasts, C.WEFT_MULTICASTS) |
+		flagIf(call.Protocol == Counted, C.WEFT_COUNTED) |
 		flagIf(call.form.direct, C.WEFT_DIRECT) |
 		flagIf((a.input|a.output|a.slice_bytes)%unitBytes != 0, C.WEFT_MISALIGNED) |
 		flagIf(p.slots > 0 && g.rounds > 1, C.WEFT_STREAMS) |

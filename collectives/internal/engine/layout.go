@@ -32,6 +32,8 @@ func newLayout(ranks int, config *Config, gpu bool) layout {
 	packetBytes, sumBytes, transferBytes, tileBytes := int64(256<<10), int64(64<<10), int64(1<<20), int64(2<<20)
 	if gpu {
 		packetBytes, sumBytes, transferBytes, tileBytes = 6<<20, 256<<10, 12<<20, 16<<20
+		// A plan has two slots for each peer, and a large team needs as many CTAs to fill its link.
+		tileBytes = max(tileBytes, int64(ranks)<<19)
 	}
 	if config.MailBytes > 0 {
 		packetBytes, sumBytes, transferBytes, tileBytes = config.MailBytes, config.MailBytes, config.MailBytes, config.MailBytes
@@ -39,7 +41,7 @@ func newLayout(ranks int, config *Config, gpu bool) layout {
 	links := int64(ranks * config.Channels)
 	l := layout{counters: C.WEFT_COUNTER_BYTES}
 	slotBytes := roundUp(links*C.WEFT_SIGNAL_SLOT_BYTES, blockBytes)
-	l.signals = area{roundUp(l.counters+links*C.WEFT_COUNTER_BYTES, blockBytes), slotBytes + packetBytes, slotBytes}
+	l.signals = area{roundUp(l.counters+counterCount(ranks, config)*C.WEFT_COUNTER_BYTES, blockBytes), slotBytes + packetBytes, slotBytes}
 	l.packets = area{l.signals.offset + slotBytes, l.signals.half, packetBytes}
 	l.sums = area{l.signals.offset + 2*l.signals.half, sumBytes, sumBytes}
 	l.sendRecvSignals = area{offset: l.sums.offset + 2*sumBytes, bytes: roundUp(links*C.WEFT_SENDRECV_SLOT_BYTES, blockBytes)}
@@ -47,6 +49,11 @@ func newLayout(ranks int, config *Config, gpu bool) layout {
 	l.tiles = area{l.sendRecvMail.offset + transferBytes, tileBytes, tileBytes}
 	l.bytes = l.tiles.offset + 2*tileBytes
 	return l
+}
+
+// counterCount is the shared counters of even and odd calls, and then one for each channel and sender.
+func counterCount(ranks int, config *Config) int64 {
+	return int64(2*LiveCounters + ranks*config.Channels)
 }
 
 // zeroedBytes is the length of the part that must start as zeros.

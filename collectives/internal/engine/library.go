@@ -57,6 +57,10 @@ type shape struct {
 	partials bool
 	// offloads is set if it has reds or pullReds, or multicasts and reduces nothing.
 	offloads, multicasts, fetches bool
+	// signalsOnce is set for a direct plan in which only a rank's first step signals, and with no credit.
+	signalsOnce bool
+	// sharesCounters is set if the ranks deliver in at most two exchanges, each of which a rank awaits in one step.
+	sharesCounters bool
 }
 
 func shapeOf(p *plan.Plan) shape {
@@ -82,6 +86,7 @@ func shapeOf(p *plan.Plan) shape {
 		}
 		s.senders = max(s.senders, senders)
 	}
+	s.signalsOnce, s.sharesCounters = signalsOnce(p), sharesCounters(p)
 	s.offloads = p.Reduction != plan.InRegisters || s.multicasts && !p.Collective.Reduces()
 	return s
 }
@@ -131,9 +136,9 @@ func (f form) protocols() []Protocol {
 		return nil
 	case laps:
 		return []Protocol{Packet}
-	case f.direct:
+	case f.direct && (f.collective.Reduces() || !f.collective.MovesData()):
 		return []Protocol{Bulk}
-	case f.algorithm == plan.Multimem:
+	case f.direct || f.algorithm == plan.Multimem:
 		return []Protocol{Counted, Bulk}
 	default:
 		return []Protocol{Packet, Counted, Bulk}

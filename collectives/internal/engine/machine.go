@@ -16,6 +16,10 @@ type Machine struct {
 	Inner, Outer plan.Algorithm
 	// Counts is set if the hardware counts bytes, and Multicasts if it multicasts or can emulate that.
 	Counts, Multicasts bool
+	// Submits is set if a warp that sends waits for a round trip, as under CFT.
+	Submits bool
+	// WideSums is set if the switch is known to add 16-bit floats in float32.
+	WideSums bool
 	// Atomic is set if reds from several ranks are sure to be atomic. Over PCIe they need not be.
 	Atomic bool
 
@@ -30,7 +34,8 @@ type Machine struct {
 // Assume makes the machine a profile's.
 func (m *Machine) Assume(p costmodel.Profile) {
 	m.Profile, m.Counts, m.Switches, m.Sharing = p, p.Counts, p.SwitchRate > 0, 1
-	m.Atomic = true
+	// Machines that count have CFT, whose pullRed does not add wide.
+	m.Atomic, m.Submits, m.WideSums = true, p.Counts, m.Switches && !p.Counts
 	if p.LinkRate == 0 {
 		m.Sharing = m.Ranks
 	}
@@ -41,6 +46,7 @@ func newMachine(endpoints device.Endpoints, members []Member, config *Config) (M
 	m := Machine{
 		Machine: config.Machine, Ranks: len(members), Inner: config.Inner, Outer: config.Outer,
 		Counts: endpoints.Mode.Counted, Multicasts: endpoints.Mode.Multicast || endpoints.OwnAccess,
+		Submits: endpoints.Mode.Transport != device.Mapped,
 	}
 	if m.GroupMulticast {
 		return m, errors.New("the machine has a multicast per group, and a communicator has one for all of its ranks")

@@ -159,6 +159,7 @@ func (e *encoder) step(index int) {
 		if s.red {
 			lag += C.WEFT_STEP_REDS
 		}
+		lag += e.lateness(index)
 		reciprocal := uint32(ceilDiv(1<<C.WEFT_RECIPROCAL_SHIFT, int64(max(1, moveCount))))
 		copy(e.words[header:], []uint32{
 			e.counts(waits, counted, signals),
@@ -168,6 +169,23 @@ func (e *encoder) step(index int) {
 		})
 		part++
 	})
+}
+
+// lateness returns the flags that say which shared counters a step uses.
+func (e *encoder) lateness(index int) (flags int) {
+	if e.protocol != Counted || !e.plan.Algorithm.IsShot() {
+		return 0
+	}
+	steps := e.plan.Schedules[e.rank].Steps
+	if isLate(steps, index) {
+		flags = C.WEFT_STEP_SENDS_LATE
+	}
+	for _, wait := range steps[index].Waits {
+		if e.kindOf(wait) == C.WEFT_PIECE && isLate(e.plan.Schedules[wait.Peer].Steps, wait.Step) {
+			return flags | C.WEFT_STEP_AWAITS_LATE
+		}
+	}
+	return flags
 }
 
 func (e *encoder) added(add func()) int {
@@ -192,14 +210,16 @@ func (e *encoder) kindOf(signal plan.Signal) uint32 {
 	}
 }
 
+// waits lists the pieces first.
 func (e *encoder) waits(step plan.Step) {
 	for _, wait := range step.Waits {
-		switch theirs, kind := e.plan.Schedules[wait.Peer].Steps[wait.Step], e.kindOf(wait); kind {
-		case C.WEFT_COUNTS:
-		case C.WEFT_PIECE:
-			e.pieces(theirs, wait.Peer, e.rank, step.Lag)
-		default:
-			word := e.word(kind, theirs.Lag, e.lastPart(wait.Peer, wait.Step), wait.Peer)
+		if e.kindOf(wait) == C.WEFT_PIECE {
+			e.pieces(e.plan.Schedules[wait.Peer].Steps[wait.Step], wait.Peer, e.rank, step.Lag)
+		}
+	}
+	for _, wait := range step.Waits {
+		if kind := e.kindOf(wait); kind != C.WEFT_COUNTS && kind != C.WEFT_PIECE {
+			word := e.word(kind, e.plan.Schedules[wait.Peer].Steps[wait.Step].Lag, e.lastPart(wait.Peer, wait.Step), wait.Peer)
 			e.words = append(e.words, word|uint32(wait.Back)<<C.WEFT_BACK_SHIFT)
 		}
 	}

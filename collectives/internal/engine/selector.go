@@ -86,9 +86,9 @@ func (s *selector) pick(d *Descriptor, m *Machine, table bool) {
 // cappedKey is all that the model's answer for a call with a lower cap depends on.
 type cappedKey struct {
 	tuning.Case
-	bytes    int64
-	channels int
-	mayHop   bool
+	bytes             int64
+	channels          int
+	mayHop, maySwitch bool
 }
 
 type cappedAnswer struct {
@@ -103,7 +103,7 @@ func (s *selector) pickCapped(d *Descriptor, c tuning.Case, bytes int64) {
 	bytes = min(max(bytes, smallestModelled), largestModelled)
 	shift := bits.Len64(uint64(bytes)) - sizeBits
 	m := &s.estimator.team.machine
-	key := cappedKey{c, bytes >> shift << shift, d.Channels, d.mayChoose(m, plan.Ring)}
+	key := cappedKey{c, bytes >> shift << shift, d.Channels, d.mayChoose(m, plan.Ring), d.mayChoose(m, plan.Multimem)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	kept := &s.capped[maphash.Comparable(s.seed, key)%uint64(len(s.capped))]
@@ -135,8 +135,8 @@ func (d *Descriptor) mayChoose(m *Machine, a plan.Algorithm) bool {
 	case d.Fusion != 0, d.Deterministic && d.orderShows():
 		return false
 	case d.ComputesWide():
-		// A partial result would be rounded to the dtype. A ring of two has none.
-		return a == plan.Ring && m.Ranks == 2 && d.Op == Sum
+		// A partial result would be rounded to the dtype. A ring of two has none, nor has a switch that adds wide.
+		return d.Op == Sum && (a == plan.Ring && m.Ranks == 2 || a == plan.Multimem && m.WideSums && d.offload().pull)
 	default:
 		// A mean's partial results take slower kernels than the sums that were timed. A root's link is worth that.
 		return d.Op != Avg || d.Collective.Rooted()

@@ -42,6 +42,8 @@ type Config struct {
 	General bool
 	// Model, if set, puts every kernel under a checking model.
 	Model *cpurt.ModelOptions
+	// MostSignals, if positive, replaces the limit on the signals that a direct call ends with.
+	MostSignals int64
 	// MailBytes, if positive, replaces the size of each area of mailboxes.
 	MailBytes int64
 }
@@ -178,13 +180,13 @@ func (r *Rank) setUp(words []uint32) (err error) {
 	r.report = (*C.struct_weft_report)(unsafe.Pointer(unsafe.SliceData(r.page.Bytes())))
 	r.SetTimeout(t.config.Timeout)
 
-	pairs := ranks * t.config.Channels
+	totals := int(counterCount(ranks, &t.config))
 	state := C.struct_weft_state{sequencer: C.ulonglong(t.config.FirstCall << C.WEFT_SEQUENCE_SHIFT)}
 	if *stateOf(&state), err = r.order.Track(t.config.FirstCall); err != nil {
 		return err
 	}
 	count := binary.NativeEndian.AppendUint64(nil, t.config.FirstCount)
-	image := slices.Concat(bytesOf(&state), slices.Repeat(count, pairs))
+	image := slices.Concat(bytesOf(&state), slices.Repeat(binary.NativeEndian.AppendUint64(nil, t.config.FirstCount<<C.WEFT_SHARERS_BITS), totals))
 	// The program is read on every call, and should not share a cache line with words that change.
 	image = append(image, make([]byte, blockBytes-len(image)%blockBytes)...)
 	programs := len(image)
@@ -197,7 +199,7 @@ func (r *Rank) setUp(words []uint32) (err error) {
 	r.library = r.state.Ptr() + device.Ptr(programs)
 
 	scratch := t.scratch[r.index]
-	counters := slices.Repeat(append(count, make([]byte, C.WEFT_COUNTER_BYTES-len(count))...), pairs)
+	counters := slices.Repeat(append(count, make([]byte, C.WEFT_COUNTER_BYTES-len(count))...), totals)
 	if err := errors.Join(
 		r.device.Write(r.state, image),
 		r.device.Zero(scratch.Slice(0, int(t.layout.zeroedBytes()))),

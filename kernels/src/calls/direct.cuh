@@ -1,5 +1,5 @@
-// The direct one-shot and two-shot plans, specialised for up to eight ranks, one round and whole, aligned
-// units. It reads no program, and has a block's loads in flight while it stores the block before.
+// The direct one-shot and two-shot plans, specialised for one round and whole, aligned units. It reads no
+// program, and fetches a block while it sends the block before.
 //
 // It makes exactly the transfers and signals that Tiles would, so each rank picks between the two on its own.
 // An absent rank moves no units, which switches instructions off without a branch.
@@ -11,10 +11,22 @@
 
 namespace weft::kernels {
 
+// A staged block waits a whole round trip, so twice as much is kept in flight. The host's blocks are long as
+// it is.
+constexpr u32 kDirectScale = WEFT_STAGED && !WEFT_CPU ? 2 : 1;
+static_assert(kStagedWarps * (portBytes(kDirectScale * kPortDepth) - kPortBytes) + 128 <= WEFT_PORTS_AT);
+
+struct DeepChannel : Channel {
+  WEFT_FN DeepChannel(const weft_args& args, u32 call, bool direct)
+      : Channel(args, call, direct, kDirectScale * kPortDepth) {}
+};
+
 // Peers read the input and write the output, so a Fusion cannot convert either.
 template <class Reducer, class Fusion = Unfused>
 class Direct : public DefaultBody {
  public:
+  using Link = DeepChannel;
+
   WEFT_FN explicit Direct(const weft_args& args) : args_(args) {}
 
   WEFT_FN static bool isDirect(const weft_args&) { return true; }
@@ -22,7 +34,7 @@ class Direct : public DefaultBody {
   WEFT_FN bool run(Channel& channel) const {
     if (!Cta::all(!channel.ownsHeaders() || channel.checkHeaders())) return false;
     const bool gathers = !Fusion::kAddsOutput && !(args_.flags & WEFT_FETCHES);
-    const bool moved = gathers            ? move<4, 1, WEFT_EXCHANGE_RANKS>(channel.port)
+    const bool moved = gathers            ? move<4, 1, WEFT_BATCH_RANKS>(channel.port)
                        : args_.ranks <= 2 ? move<Fusion::kHeavy ? 2 : 4, 2, 2>(channel.port)
                        : args_.ranks <= 4 ? move<Fusion::kHeavy ? 1 : 2, 4, 4>(channel.port)
                                           : move<1, 8, 8>(channel.port);
@@ -57,79 +69,123 @@ class Direct : public DefaultBody {
             left > 0 ? static_cast<u32>(lesser<i64>(left, args_.piece_bytes)) : 0};
   }
 
-  template <u32 kDepth, u32 kSources, u32 kRanks>
-  WEFT_FN bool move(Port& port) const {
-    using Lanes = Block<kDepth>;
-    const Piece piece = ownPiece(kSources == 1);
-    const auto unitsAt = [&](u32 at) { return lesser(piece.bytes - at, Lanes::kBytes) / kUnitBytes; };
-    u32 at = Warp::index() * Lanes::kBytes;
-    if (at >= piece.bytes) return true;
-    // If the fusion adds it, the last is the output as it was.
-    Lanes in[kSources + Fusion::kAddsOutput];
-    if (!read<kSources>(port, in, piece.inInput + at, unitsAt(at))) return false;
+  // Some units of the piece.
+  struct Span {
+    u32 at, units;
+  };
+
+  // Calls visit(first) for each batch of kRanks ranks.
+  template <u32 kRanks, class Visit>
+  WEFT_FN bool eachBatch(Visit visit) const {
+    u32 first = 0;
     WEFT_NO_UNROLL
-    while (at < piece.bytes) {
-      Lanes out;
-      // g++ vectorises the sum only if it knows the count.
-      if (WEFT_CPU && args_.ranks == kSources) {
-        Lanes::eachSlot(unitsAt(at),
-                        [&](u32 slot) { out.slots[slot] = reduce<kSources>(in, slot, kSources); });
-      } else {
-        Lanes::eachSlot(unitsAt(at),
-                        [&](u32 slot) { out.slots[slot] = reduce<kSources>(in, slot, args_.ranks); });
-      }
-      const u32 next = at + Warp::count() * Lanes::kBytes;
-      if (next < piece.bytes && !read<kSources>(port, in, piece.inInput + next, unitsAt(next))) return false;
-      write<kRanks>(port, out, piece.inOutput + at, unitsAt(at));
-      at = next;
+    do {
+      if (!visit(first)) return false;
+    } while (kRanks == WEFT_BATCH_RANKS && (first += kRanks) < args_.ranks);
+    return true;
+  }
+
+  // Each turn fetches and reduces one block, and sends the one before.
+  template <u32 kShallowDepth, u32 kSources, u32 kRanks>
+  WEFT_FN bool move(Port& port) const {
+    using Lanes = Block<kShallowDepth * kDirectScale>;
+    const Piece piece = ownPiece(kSources == 1);
+    // A short piece is dealt out evenly, since a staged warp's block takes as long however short it is.
+    const u32 fair =
+        (piece.bytes + Warp::count() * Block<1>::kBytes - 1) / (Warp::count() * Block<1>::kBytes);
+    const u32 stride = kDirectScale > 1 ? lesser(fair * Block<1>::kBytes, Lanes::kBytes) : Lanes::kBytes;
+    Lanes out;
+    out.clear();
+    Span done{};
+    WEFT_NO_UNROLL
+    for (u32 at = Warp::index() * stride; at < piece.bytes || done.units != 0; at += Warp::count() * stride) {
+      const Span span{at, at < piece.bytes ? lesser(piece.bytes - at, stride) / kUnitBytes : 0};
+      // If the fusion adds it, the last is the output as it was.
+      Lanes in[kSources + Fusion::kAddsOutput];
+      typename Reducer::State states[kSources == WEFT_BATCH_RANKS ? Lanes::kSlots : 1];
+      const bool moved = eachBatch<kSources>([&](u32 first) {
+        // The bay that the rank's own input would take is free for what it sends.
+        const u32 bay = kSources == 1 ? 0 : args_.rank - first;
+        const Span sent = bay < kSources ? done : Span{};
+        if (!exchange<kSources, kRanks>(port, piece, in, first, span, out, bay, sent)) return false;
+        // g++ vectorises the sum only if it knows the count.
+        if (WEFT_CPU && args_.ranks == kSources) {
+          reduce<kSources>(states, out, in, span.units, 0, kSources);
+        } else if (span.units != 0) {
+          reduce<kSources>(states, out, in, span.units, first, args_.ranks);
+        }
+        return true;
+      });
+      if (!moved) return false;
+      out.store(Local(args_.output) + (piece.inOutput + at), span.units);
+      done = {at, scatters() ? 0 : span.units};
     }
     return true;
   }
 
-  template <u32 kSources, u32 kDepth>
-  WEFT_FN bool read(Port& port, Block<kDepth>* in, u64 offset, u32 units) const {
-    const auto inputOf = [&](u32 rank) { return endpointsOf(args_).at(rank, args_.input_offset + offset); };
-    const auto fetch = [&] {
-      for (u32 rank = 0; rank < args_.ranks; ++rank) {
-        if (rank != args_.rank) port.template fetch<kDepth>(rank, inputOf(rank), units);
-      }
-    };
-    if (kSources > 1 && !port.fetching(fetch)) return false;
+  // Reads a span of a batch of ranks' inputs, and sends another of the output to every peer.
+  template <u32 kSources, u32 kRanks, u32 kDepth>
+  WEFT_FN bool exchange(Port& port, const Piece& piece, Block<kDepth>* in, u32 first, Span read,
+                        const Block<kDepth>& out, u32 bay, Span sent) const {
+    if (WEFT_STAGED && (read.units | sent.units) == 0) return true;
+    const u64 offset = piece.inInput + read.at;
+    const Local own = Local(args_.input) + offset;
+    const auto inputOf = [&](u32 i) { return endpointsOf(args_).at(first + i, args_.input_offset + offset); };
+    const auto isOwn = [&](u32 i) { return kSources == 1 || first + i == args_.rank; };
+    u32 units[kSources];
     WEFT_UNROLL
-    for (u32 rank = 0; rank < kSources; ++rank) {
-      in[rank].clear();
-      port.takeOr(kSources == 1 || rank == args_.rank, Local(args_.input) + offset, in[rank], rank,
-                  inputOf(rank), rank < args_.ranks ? units : 0);
+    for (u32 i = 0; i < kSources; ++i) {
+      in[i].clear();
+      units[i] = port.preload(isOwn(i), own, in[i], first + i < args_.ranks ? read.units : 0);
     }
     if constexpr (Fusion::kAddsOutput) {
       in[kSources].clear();
-      in[kSources].load(Local(args_.output) + offset, units);
+      in[kSources].load(Local(args_.output) + offset, read.units);
     }
-    return true;
-  }
-
-  template <u32 kSources, u32 kDepth>
-  WEFT_FN Unit reduce(const Block<kDepth>* in, u32 slot, u32 ranks) const {
-    Unit units[kSources];
-    WEFT_UNROLL
-    for (u32 rank = 0; rank < kSources; ++rank) units[rank] = in[rank].slots[slot];
-    const Reducer reducer(args_);
-    auto state = reducer.start();
-    reducer.fold(state, units, ranks, 0);
-    if constexpr (Fusion::kAddsOutput) addTerm(reducer, state, in[kSources].slots[slot]);
-    return kSources == 1 ? units[0] : reducer.result(state);
-  }
-
-  template <u32 kRanks, u32 kDepth>
-  WEFT_FN void write(Port& port, const Block<kDepth>& out, u64 offset, u32 units) const {
-    out.store(Local(args_.output) + offset, units);
-    if (scatters()) return;
-    port.sending(out, units, [&] {
-      WEFT_UNROLL
-      for (u32 distance = 1; distance < kRanks; ++distance) {
-        port.send(endpointsOf(args_).at(after(distance), args_.output_offset + offset), out,
-                  distance < args_.ranks ? units : 0);
+    const auto fetch = [&] {
+      WEFT_NO_UNROLL
+      for (u32 i = 0; i < lesser(kSources, args_.ranks - first); ++i) {
+        if (!isOwn(i)) port.template fetch<kDepth>(i, inputOf(i), read.units);
       }
+    };
+    const auto take = [&] {
+      if (read.units == 0) return;
+      WEFT_UNROLL
+      for (u32 i = 0; i < kSources; ++i) port.takeOr(isOwn(i), own, in[i], i, inputOf(i), units[i]);
+    };
+    const auto send = [&] {
+      if (sent.units == 0) return;
+      eachBatch<kRanks>([&](u32 near) {
+        WEFT_UNROLL
+        for (u32 i = 0; i < kRanks; ++i) {
+          const u32 distance = near + i;
+          port.send(endpointsOf(args_).at(after(distance), args_.output_offset + piece.inOutput + sent.at),
+                    out, distance != 0 && distance < args_.ranks ? sent.units : 0, bay);
+        }
+        return true;
+      });
+    };
+    return port.exchanging(out, bay, sent.units, fetch, take, send);
+  }
+
+  // Adds a batch to the states, and after the last batch sets `out`.
+  template <u32 kSources, u32 kDepth>
+  WEFT_FN void reduce(typename Reducer::State* states, Block<kDepth>& out, const Block<kDepth>* in, u32 count,
+                      u32 first, u32 ranks) const {
+    constexpr bool kBatched = kSources == WEFT_BATCH_RANKS;
+    const Reducer reducer(args_);
+    Block<kDepth>::eachSlot(count, [&](u32 slot) {
+      Unit units[kSources];
+      WEFT_UNROLL
+      for (u32 i = 0; i < kSources; ++i) units[i] = in[i].slots[slot];
+      auto state = kBatched && first != 0 ? states[slot] : reducer.start();
+      reducer.fold(state, units, ranks - first, 0);
+      if (kBatched && first + kSources < ranks) {
+        states[slot] = state;
+        return;
+      }
+      if constexpr (Fusion::kAddsOutput) addTerm(reducer, state, in[kSources].slots[slot]);
+      out.slots[slot] = kSources == 1 ? units[0] : reducer.result(state);
     });
   }
 

@@ -34,9 +34,6 @@ class NormAfter : public Fused<AllReduce> {
   }
 
  private:
-  // Every launch adds kMeeting in all, however many CTAs it has.
-  static constexpr u64 kMeeting = WEFT_MAX_CHANNELS;
-
   WEFT_FN static bool meetOwnCtas(const Channel& channel) {
     if (Cta::count() == 1) return true;
     const Local arrivals(channel.args.state + kArrivalsAt);
@@ -44,7 +41,7 @@ class NormAfter : public Fused<AllReduce> {
     const bool hasPuts = !WEFT_MAPPED && channel.isDirect();
     if (hasPuts) releaseTransfers();
     fenceOwnThreads<Order::kRelease>();
-    const u64 meeting = arrivals.fetchAdd(Cta::index() == 0 ? kMeeting + 1 - Cta::count() : 1) / kMeeting;
+    const u64 meeting = (arriveAt(arrivals) - 1) / kMeeting;
     if (!channel.watch().await([&] { return arrivals.poll() / kMeeting != meeting; }, [] { return kNoRank; }))
       return false;
     fenceOwnThreads<Order::kAcquire>();
@@ -60,34 +57,30 @@ using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidu
 template <class Floats>
 using NormDirect = NormAfter<Floats, Direct<Floats, AddResidual>>;
 
-// Also sends each block's sum of squares, as a packet, to every rank that stores the block.
-template <Shape kShape, class Floats>
+// Also attaches each block's sum of squares to it.
+template <class Floats>
 struct ShareSquares : AddResidual {
+  static constexpr bool kAttaches = true;
   using AddResidual::AddResidual;
 
-  WEFT_FN void summed(Channel& channel, Block<1>& sums, u32 packets, u32 slice, u32 block) const {
+  WEFT_FN Attachment attachment(const Channel& channel, Block<1>& sums, u32 packets, u32 slice,
+                                u32 block) const {
     float squares = 0;
     Block<1>::eachUnit(packets, [&](u32 slot, u32) {
       sums.slots[slot].words[3] = 0;
       squares = Floats(args_).addSquares(squares, sums.slots[slot]);
     });
-    const Unit packet{bitCast<u32>(warpSum(squares)), 0, 0, channel.packetFlag(0)};
     const RowCut rows(args_);
-    const u32 at = rows.squaresAt(channel.parity(), rows.number(slice, block));
-    if (Warp::rank() == 0) (Local(args_.home) + at).postUnit(packet);
-    if constexpr (kShape == Shape::kTwoShot) {
-      channel.port.scatterPackets(
-          args_.ranks - 1, [&](u32 i) { return channel.at(i + (i >= args_.rank), at); },
-          [&](u32) { return packet; });
-    }
+    return {{bitCast<u32>(warpSum(squares)), 0, 0, channel.packetFlag(0)},
+            rows.squaresAt(channel.parity(), rows.number(slice, block))};
   }
 };
 
 // The norm in an Exchange. The blocks' sums of squares are packets, so a CTA finds the factors of its rows
 // with no fence and no meeting, and normalises what it has itself stored.
 template <Shape kShape, class Floats>
-class NormExchange : public Exchange<kShape, Floats, ShareSquares<kShape, Floats>, RowCut> {
-  using AllReduce = Exchange<kShape, Floats, ShareSquares<kShape, Floats>, RowCut>;
+class NormExchange : public Exchange<kShape, Floats, ShareSquares<Floats>, RowCut> {
+  using AllReduce = Exchange<kShape, Floats, ShareSquares<Floats>, RowCut>;
 
  public:
   using Args = weft_fused_args;
@@ -132,7 +125,8 @@ class NormExchange : public Exchange<kShape, Floats, ShareSquares<kShape, Floats
          index < args_.cut.piece_rows << sliceBits(); index += Warp::count()) {
       const i32 blocks = rows_.blocksOf(sliceOf(index));
       const u32 first = rows_.number(sliceOf(index), 0), row = rows_.rowOf(first) + (index >> sliceBits());
-      if (blocks <= 0 || row > rows_.rowOf(first + blocks - 1)) continue;
+      if (blocks <= 0 || !servesSlice(args_.common, sliceOf(index)) || row > rows_.rowOf(first + blocks - 1))
+        continue;
       float squares = 0;
       if (!Warp::all(addSquares(channel, row, squares))) return false;
       const float factor = Norm<Floats>(args_).factor(warpSum(squares));
@@ -162,7 +156,8 @@ class NormExchange : public Exchange<kShape, Floats, ShareSquares<kShape, Floats
   // Calls visit(slot, the block's number, offset in it, bytes) for this lane's packets of a block.
   template <class Visit>
   WEFT_FN void eachPacket(u32 index, Visit visit) const {
-    const u32 slice = sliceOf(index), block = index >> sliceBits(), bytes = rows_.bytesOf(slice, block);
+    const u32 slice = sliceOf(index), block = index >> sliceBits(),
+              bytes = servesSlice(args_.common, slice) ? rows_.bytesOf(slice, block) : 0;
     Lanes::eachUnit((bytes + kPayload - 1) / kPayload, [&](u32 slot, u32 unit) {
       const u32 at = unit * kPayload;
       visit(slot, rows_.number(slice, block), at, lesser(bytes - at, kPayload));

@@ -33,12 +33,12 @@ class RowCut {
   // Where the packet with a block's sum of squares lies in every rank's endpoint: after the slots of all
   // channels.
   WEFT_FN u32 squaresAt(u32 parity, u32 number) const {
-    return args_.mail + parity * args_.mail_half + Cta::count() * args_.slots * args_.slot_bytes +
+    return args_.mail + parity * args_.mail_half + args_.channels * args_.slots * args_.slot_bytes +
            number * kUnitBytes;
   }
 
  private:
-  WEFT_FN u32 inSlice(u32 block) const { return Cta::index() * cut_.piece_blocks + block; }
+  WEFT_FN u32 inSlice(u32 block) const { return channelOf(args_) * cut_.piece_blocks + block; }
 
   const weft_args& args_;
   const weft_cut& cut_;

@@ -119,7 +119,7 @@ class Side {
   }
 
   WEFT_FN void send(Port& port, u32 offset, Unit packet) const {
-    port.scatterPackets(
+    port.sendToEach<1>(
         1, [&](u32) { return endpointsOf(args_.common).at(spec().peer, spec().peer_signals + offset); },
         [&](u32) { return packet; });
   }

@@ -11,7 +11,13 @@ enum {
   WEFT_MAX_CHANNELS = 256,
   WEFT_MAX_PROGRAM_WORDS = 2048,
   WEFT_COUNTER_BYTES = 256,
-  WEFT_EXCHANGE_RANKS = 8,
+  // Under shared counters a call uses one half of these. Hardware that counts prefers no more to be live.
+  WEFT_LIVE_COUNTERS = 32,
+  // A counter's running total lies above this many bits, which count the CTAs that have added to it.
+  WEFT_SHARERS_BITS = 8,
+  // The specialised kernels unroll their loops over so many ranks, and take a larger team in such batches.
+  WEFT_BATCH_RANKS = 8,
+  WEFT_PARTS_SHIFT = 16,
   WEFT_MAX_SEGMENTS = 64,
 };
 
@@ -45,8 +51,8 @@ enum { WEFT_SEQUENCE_SHIFT = 56 };
 //            the sender's lag. Packets need no wait
 //   move     piece(slice), then a place for each source, destination and remainder
 //
-// `own` is the position, from 1, of the source that is a local input or output. WEFT_STEP_REDS is added to
-// the lag of a step whose moves are reds. A step's signals all have the same `back`, and so have its credits.
+// `own` is the position, from 1, of the source that is a local input or output. The WEFT_STEP flags are added
+// to a step's lag. A step's signals all have the same `back`, and so have its credits.
 enum {
   WEFT_COUNT_BITS = 9,
   WEFT_FIELD_BITS = 10,
@@ -57,7 +63,10 @@ enum {
   WEFT_WEIGHTED = 1 << 27,
   WEFT_KIND_SHIFT = 28,
   WEFT_RECIPROCAL_SHIFT = 13,
-  WEFT_STEP_REDS = 256,
+  // Under shared counters: its deliveries, or its waits, belong to the plan's second exchange.
+  WEFT_STEP_SENDS_LATE = 32,
+  WEFT_STEP_AWAITS_LATE = 64,
+  WEFT_STEP_REDS = 256,  // its moves are reds
 };
 enum weft_word {
   WEFT_COUNTS,
@@ -81,6 +90,7 @@ enum weft_flag {
   WEFT_IN_PLACE = 32,
   WEFT_STREAMS = 64,    // the caller's buffers should not push the mailboxes out of the cache
   WEFT_SCATTERS = 128,  // the call is a ReduceScatter
+  WEFT_MULTICASTS = 256,
 };
 
 // The reductions that are left to red and pullRed.
@@ -105,11 +115,12 @@ enum weft_offload {
   WEFT_OFFLOADS,
 };
 
-// A rank's state in device memory. A running total per channel and sender follows it.
+// A rank's state in device memory. A running total for each counter follows it.
 struct weft_state {
   unsigned long long words[7];  // see RankState
   unsigned long long sequencer;
   unsigned long long arrivals;  // of the CTAs of fused kernels, where they meet
+  unsigned long long finished;  // of the CTAs of a call that signals once for all of them
 };
 
 // Fields that the first instructions need come first, to share a line of the constant cache.
@@ -126,6 +137,10 @@ struct weft_args {
   unsigned int endpoint_shift, rank, ranks, flags;
   unsigned int slots, slot_bytes;
   unsigned int capabilities;  // see Endpoints
+  // An Exchange gives each channel `parts` CTAs, each for so many ranks' slices. Others have one.
+  unsigned int channels, parts, part_ranks;
+  unsigned int parts_reciprocal;  // rounded up
+  unsigned int signal_mask;       // of a CTA's index: 0 if the last one to finish signals for all
 
   // Offsets in every rank's endpoint. A call uses the half of each area that its number's parity picks.
   unsigned int mail, mail_half, signals, signals_half, counters;
@@ -141,6 +156,7 @@ struct weft_args {
   unsigned long long identity;
   unsigned int offload;
   unsigned int set_mask;  // picks a round's set of slots from its number
+  unsigned int sharers;   // the CTAs that share a counter, or 0 if each has one per sender
   unsigned int segments;  // 0 unless the call is a group
 };
 

@@ -28,6 +28,8 @@ WEFT_FN u32 firstLate(const Unit (&packets)[kCount], u32 flag) {
   return late;
 }
 
+constexpr u32 kStagedWarps = WEFT_MAX_STAGED_THREADS / kWarpThreads;
+
 class Channel {
  public:
   static constexpr bool kNumbered = true;
@@ -36,9 +38,13 @@ class Channel {
 
   // Where `direct` is a constant the fences that it rules out are not compiled. Even switched off, one
   // was seen to add half a microsecond to a call.
-  WEFT_FN Channel(const weft_args& args, u32 call, bool direct)
+  //
+  // A body that reads no program may ask for deeper ports, which then take the program's shared memory.
+  WEFT_FN Channel(const weft_args& args, u32 call, bool direct, u32 portDepth = kPortDepth)
       : args(args),
-        port(Shared::base() + WEFT_PORTS_AT + Warp::index() * kPortBytes, endpointsOf(args), watchOf(args)),
+        port(Shared::base() + (WEFT_PORTS_AT - kStagedWarps * (portBytes(portDepth) - kPortBytes)) +
+                 Warp::index() * portBytes(portDepth),
+             endpointsOf(args), watchOf(args), portDepth),
         flag_(call << 2 | 1),
         direct_(direct) {}
 
@@ -52,8 +58,9 @@ class Channel {
   // Never zero, and different each time a slot is reused within a call.
   WEFT_FN u32 packetFlag(u32 round) const { return flag_ | (round & 2); }
 
-  // Whether this warp sends and checks the headers. With mailboxes, one channel must check them before the
-  // kernel ends. In a direct plan each must, before it touches a peer's buffer. The last warp has least data.
+  // Whether this warp checks the headers, which only the first CTA sends. With mailboxes, one CTA must check
+  // them before the kernel ends. In a direct plan each must, before it touches a peer's buffer. The last warp
+  // has the least data.
   WEFT_FN bool ownsHeaders() const {
     return (isDirect() || Cta::index() == 0) && Warp::index() == Warp::count() - 1;
   }
@@ -61,19 +68,19 @@ class Channel {
   // The whole CTA begins an admitted call with it.
   WEFT_FN void open(u64 call) {
     if (call >= WEFT_SCRUB_PERIOD && call % WEFT_SCRUB_PERIOD < 2 && Cta::index() == 0) scrub();
-    if (!ownsHeaders()) return;
+    if (Cta::index() != 0 || !ownsHeaders()) return;
     if (isDirect()) releaseEarlierKernels();  // redundant: kernelEnd
     // A Barrier also vouches for what earlier kernels wrote to a third rank.
     if (WEFT_MAPPED && isDirect() && args.message_bytes == 0) releaseToPeers();
     impl::sendHeader<WEFT_HEADER_PACKETS>(
-        port, endpointsOf(args), [&](u32 peer) { return slotAt(peer) + WEFT_HEADER_AT; },
+        port, endpointsOf(args), [&](u32 peer) { return slotAt(peer, 0) + WEFT_HEADER_AT; },
         [&](u32 i) { return headerPacket(i); });
   }
 
   WEFT_FN bool checkHeaders() const {
     // A peer's header outlasts its failure, after which its buffers are no longer this call's.
     const bool agreed = impl::checkHeaders<WEFT_HEADER_PACKETS>(
-        watch(), endpointsOf(args), [&](u32 peer) { return slotOf(peer, Cta::index()) + WEFT_HEADER_AT; },
+        watch(), endpointsOf(args), [&](u32 peer) { return slotOf(peer, 0) + WEFT_HEADER_AT; },
         [&](u32 i) { return headerPacket(i); }, isDirect());
     if (isDirect()) acquireFromPeers();
     return agreed;
@@ -82,8 +89,8 @@ class Channel {
   // A warp signals peer(0) to peer(count - 1), at an offset in its slots. A signal only grows within a call.
   template <class Peer>
   WEFT_FN void post(u32 offset, u32 count, Peer peer, u32 pass, u32 step) {
-    port.scatterPackets(
-        count, [&](u32 i) { return slotAt(peer(i)) + offset; },
+    port.sendToEach<1>(
+        count, [&](u32 i) { return slotAt(peer(i), signalChannel()) + offset; },
         [&](u32) { return Unit{step, pass, 0, flag_}; });
   }
 
@@ -95,12 +102,12 @@ class Channel {
     // at the abort flag while the fence is under way.
     // redundant: vote
     if (isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || watch().peersAlive())) return false;
-    if (Warp::index() == 0) post(WEFT_SIGNAL_AT, count, peer, pass, step);
+    if (Warp::index() == 0 && signalsForAll()) post(WEFT_SIGNAL_AT, count, peer, pass, step);
     return true;
   }
 
   WEFT_FN bool awaitSignal(u32 offset, u32 peer, u32 pass, u32 step) const {
-    const Local at = slotOf(peer, Cta::index()) + offset;
+    const Local at = slotOf(peer, signalChannel()) + offset;
     const auto reached = [&] {
       const Unit seen = at.pollUnit();
       return seen.words[3] == flag_ && (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{pass} << 32 | step);
@@ -108,22 +115,7 @@ class Channel {
     return watch().await(reached, [&] { return peer; });
   }
 
-  // Where this channel's bytes are counted at a receiver, as an offset in its endpoint.
-  WEFT_FN u32 counterFrom(u32 sender) const {
-    return args.counters + (Cta::index() * args.ranks + sender) * WEFT_COUNTER_BYTES;
-  }
-
   WEFT_FN Remote at(u32 peer, u32 offset) const { return endpointsOf(args).at(peer, offset); }
-
-  // Waits for `bytes` more from a sender. Counters and the totals kept of them only grow, and may wrap.
-  WEFT_FN bool awaitCount(u32 sender, u32 bytes) const {
-    const Local kept =
-        Local(args.state) + sizeof(weft_state) + (Cta::index() * args.ranks + sender) * sizeof(u64);
-    const u64 total = kept.fetchAdd(bytes) + bytes;
-    const Local counter = Local(args.home) + counterFrom(sender);
-    return watch().await([&] { return static_cast<i64>(counter.poll() - total) >= 0; },
-                         [&] { return sender; });
-  }
 
   // The whole CTA describes a call that has failed.
   WEFT_FN void describe(const impl::Report& report, const Sequencer::Ticket& ticket) const {
@@ -144,6 +136,19 @@ class Channel {
     releaseToPeers();
   }
 
+  WEFT_FN u32 signalChannel() const { return Cta::index() & args.signal_mask; }
+
+  // A warp calls it after its release. Where one CTA signals for all, it is true in the last to get here.
+  WEFT_FN bool signalsForAll() const {
+    if (args.signal_mask != 0) return true;
+    const bool last = Warp::rank() == 0 && arriveAt(Local(args.state + kFinishedAt)) % kMeeting == 0;
+    if (last) {
+      acquireTransfers();
+      releaseTransfers();
+    }
+    return !Warp::all(!last);
+  }
+
   WEFT_FN Unit headerPacket(u32 i) const {
     return {args.header[i][0], args.header[i][1], args.header[i][2], flag_};
   }
@@ -154,7 +159,7 @@ class Channel {
   }
 
   WEFT_FN Local slotOf(u32 sender, u32 channel) const { return Local(args.home) + slot(sender, channel); }
-  WEFT_FN Remote slotAt(u32 receiver) const { return at(receiver, slot(args.rank, Cta::index())); }
+  WEFT_FN Remote slotAt(u32 receiver, u32 channel) const { return at(receiver, slot(args.rank, channel)); }
 
   u32 flag_;
   bool direct_;

@@ -75,6 +75,6 @@ WEFT_FN void execute(const weft_args& args) {
   using name##_type = __VA_ARGS__;                                                                \
   }                                                                                               \
   WEFT_KERNEL(name, weft::kernels::name##_type::Args,                                             \
-              WEFT_STAGED ? WEFT_MAX_STAGED_THREADS : WEFT_MAX_THREADS, WEFT_STAGED ? 1 : 2) {    \
+              WEFT_STAGED ? WEFT_MAX_STAGED_THREADS : WEFT_MAX_THREADS, WEFT_MAPPED ? 2 : 1) {    \
     weft::kernels::execute<weft::kernels::name##_type>(reinterpret_cast<const weft_args&>(args)); \
   }

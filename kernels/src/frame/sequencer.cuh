@@ -14,11 +14,12 @@ namespace weft::kernels {
 
 // Offsets in weft_state. NVRTC has no offsetof.
 constexpr u64 kErrorAt = impl::RankState::kErrorAt, kNextCallAt = impl::RankState::kNextCallAt,
-              kSequencerAt = 56, kArrivalsAt = 64;
+              kSequencerAt = 56, kArrivalsAt = 64, kFinishedAt = 72;
 #if WEFT_CPU
 static_assert(kSequencerAt == __builtin_offsetof(weft_state, sequencer));
 static_assert(impl::RankState::kPageAt + sizeof(u64) == sizeof(weft_state::words));
 static_assert(kArrivalsAt == __builtin_offsetof(weft_state, arrivals));
+static_assert(kFinishedAt == __builtin_offsetof(weft_state, finished));
 #endif
 
 WEFT_FN Watch watchOf(const weft_args& args) {
@@ -29,6 +30,14 @@ WEFT_FN impl::RankState stateOf(const weft_args& args) { return {args.state, arg
 
 WEFT_FN Endpoints endpointsOf(const weft_args& args) {
   return {args.endpoint_base, args.multicast, args.endpoint_shift, args.ranks, args.rank, args.capabilities};
+}
+
+// One thread of each CTA adds to a word, and the launch adds kMeeting in all. It returns the word's new
+// value.
+constexpr u64 kMeeting = WEFT_MAX_CHANNELS;
+WEFT_FN u64 arriveAt(Local word, Site site = {}) {
+  const u64 share = Cta::index() == 0 ? kMeeting + 1 - Cta::count() : 1;
+  return word.fetchAdd(share, site) + share;
 }
 
 // One thread of each CTA uses it.

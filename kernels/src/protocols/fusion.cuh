@@ -20,6 +20,12 @@ WEFT_FN void storePart(Local to, const Unit& unit, u32 bytes, Site site = {}) {
   storeRagged(to, unit, bytes, site);
 }
 
+// A packet, and its offset in every rank's endpoint.
+struct Attachment {
+  Unit packet;
+  u32 at;
+};
+
 struct Unfused {
   // Whether the hooks take so many registers that a protocol should keep fewer loads in flight.
   static constexpr bool kHeavy = false;
@@ -45,8 +51,9 @@ struct Unfused {
     storePart<kWhole>(to, unit, bytes);
   }
 
-  // In an Exchange, a warp calls it with each block of packets that it has summed.
-  WEFT_FN static void summed(Channel&, Block<1>&, u32 /*packets*/, u32 /*slice*/, u32 /*block*/) {}
+  // In an Exchange, whether each block of sums gets one more packet: on the rank that summed it, and on those
+  // that it is sent to. A warp calls attachment(channel, sums, packets, slice, block) for it.
+  static constexpr bool kAttaches = false;
 };
 
 // Adds one more term to a reduction.

@@ -15,9 +15,11 @@ class Offloading : public Blocks {
   using Blocks::Blocks;
 
   WEFT_FN bool moveAll() const {
-    return step_.eachBlock(
-        channel_.args.piece_bytes, Lanes::kBytes,
-        [&](const Move& move, u32 block, u32 bytes) { return carry(move, block * Lanes::kBytes, bytes); });
+    return step_.moveCount() == 0 || channel_.port.multicasting([&] {
+      return step_.eachBlock(
+          channel_.args.piece_bytes, Lanes::kBytes,
+          [&](const Move& move, u32 block, u32 bytes) { return carry(move, block * Lanes::kBytes, bytes); });
+    });
   }
 
  private:
@@ -38,7 +40,7 @@ class Offloading : public Blocks {
     }
     if (kPull < 0 && has(WEFT_ACCUMULATES)) accumulate(block, from, offset, units);
     write<true>(block, move.destinations(), move.destinationCount, offset, bytes, ragged, [&](Place to) {
-      if (kPull >= 0 || !step_.reds()) return put<true>(to, block, offset, bytes, ragged);
+      if (kPull >= 0 || !step_.has(WEFT_STEP_REDS)) return put<true>(to, block, offset, bytes, ragged);
       reach<true>(to, offset, [&](auto at) { red(at, block, units); });
     });
     return true;

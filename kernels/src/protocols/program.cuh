@@ -101,7 +101,7 @@ class Step {
   WEFT_FN u32 creditCount() const { return (at_ + 3).word().count(0); }
   WEFT_FN u32 ownSource() const { return (at_ + 3).word().count(1); }
   WEFT_FN u32 lag(const weft_args& args) const { return (at_ + 3).word().count(2) & lagMask(args); }
-  WEFT_FN bool reds() const { return (at_ + 3).word().count(2) & WEFT_STEP_REDS; }
+  WEFT_FN bool has(u32 flag) const { return (at_ + 3).word().count(2) & flag; }
 
   WEFT_FN Cursor waits() const { return at_ + kHeaderWords; }
   WEFT_FN Cursor counted() const { return waits() + waitCount(); }

@@ -9,11 +9,22 @@ namespace weft::kernels {
 template <class Reducer, class Fusion = Unfused>
 class Reducing : public Blocks {
  public:
-  WEFT_FN Reducing(Channel& channel, const Step& step)
-      : Blocks(channel, step), reducer_(channel.args), fusion_(channel.args) {}
+  WEFT_FN Reducing(Channel& channel, const Step& step, u32 round)
+      : Blocks(channel, step, round), reducer_(channel.args), fusion_(channel.args) {}
+
+  WEFT_FN bool moveAll() const {
+    if constexpr (kGeneral) {
+      return channel_.port.multicasting([&] { return moveByShape(); }, has(WEFT_MULTICASTS));
+    }
+    return moveByShape();
+  }
+
+ private:
+  using State = typename Reducer::State;
+  static constexpr bool kGeneral = !Reducer::kLean;
 
   // Each shape keeps about eight units a thread in flight, however many sources there are.
-  WEFT_FN bool moveAll() const {
+  WEFT_FN bool moveByShape() const {
     const u32 sources = step_.sourceCount();
     bool moved;
     if (onlyCopies() && !prescales()) {
@@ -29,10 +40,6 @@ class Reducing : public Blocks {
              return carry<1, 2, true>(move, offset, bytes);
            });
   }
-
- private:
-  using State = typename Reducer::State;
-  static constexpr bool kGeneral = !Reducer::kLean;
 
   WEFT_FN bool onlyCopies() const {
     return step_.sourceCount() == 1 && !fusion_.addsOutput(1) && step_.remainderCount() == 0;

@@ -2,7 +2,7 @@
 // fence and a signal.
 #pragma once
 
-#include "src/frame/channel.cuh"
+#include "src/protocols/counters.cuh"
 #include "src/protocols/program.cuh"
 
 namespace weft::kernels {
@@ -13,6 +13,17 @@ struct Turn {
   bool checksHeaders;
 };
 
+// All of the bytes that a step waits for.
+WEFT_FN u64 awaitedBytes(const Step& step) {
+  u64 bytes = 0;
+  WEFT_NO_UNROLL
+  for (u32 i = 0; i < step.waitCount(); ++i) {
+    const Word wait = (step.waits() + i).word();
+    if (wait.kind() == WEFT_PIECE) bytes += roundToUnits(wait.bytes);
+  }
+  return bytes;
+}
+
 // A CTA vote must follow. The last threads wait, while the first may still be fencing the step before.
 WEFT_FN bool awaitSignals(const Channel& channel, const Step& step, u32 round) {
   WEFT_NO_UNROLL
@@ -21,7 +32,14 @@ WEFT_FN bool awaitSignals(const Channel& channel, const Step& step, u32 round) {
     const bool isCredit = wait.kind() == WEFT_CREDIT;
     if (round < wait.back()) continue;
     if (wait.kind() == WEFT_PIECE) {
-      if (!channel.awaitCount(wait.peer(), roundToUnits(wait.bytes))) return false;
+      // One thread waits for all of the pieces that share a counter, which are the step's first waits.
+      const Counters counters(channel);
+      const bool shared = counters.areShared();
+      if (shared && i != 0) continue;
+      const u32 index = counters.indexOf(wait.peer(), round, step.has(WEFT_STEP_AWAITS_LATE));
+      if (!counters.await(index, shared ? awaitedBytes(step) : roundToUnits(wait.bytes),
+                          shared ? kNoRank : wait.peer()))
+        return false;
     } else if (wait.peer() != channel.args.rank) {
       const u32 pass = round - wait.back() + wait.lag(channel.args);
       if (!channel.awaitSignal(isCredit ? WEFT_CREDIT_AT : WEFT_SIGNAL_AT, wait.peer(), pass, wait.a()))
@@ -38,6 +56,12 @@ WEFT_FN bool awaitSignals(const Channel& channel, const Step& step, u32 round) {
     }
   }
   return true;
+}
+
+// Where a step's deliveries are counted, as an offset in each receiver's endpoint.
+WEFT_FN u32 counterOf(const Channel& channel, const Step& step, u32 round) {
+  const Counters counters(channel);
+  return counters.offsetOf(counters.indexOf(channel.args.rank, round, step.has(WEFT_STEP_SENDS_LATE)));
 }
 
 // How many of a list of signals some round will wait for.
@@ -63,7 +87,7 @@ WEFT_FN bool giveSignals(Channel& channel, const Step& step, const Turn& turn) {
   const auto peer = [&](u32 i) { return (step.signals() + i).word().peer(); };
   if (signals != 0 && !channel.signal(signals, peer, turn.pass, turn.index)) return false;
   if (step.countedCount() != 0 && Warp::index() == 0) {
-    const u32 counter = channel.counterFrom(channel.args.rank);
+    const u32 counter = counterOf(channel, step, turn.round);
     channel.port.settleCounts(
         step.countedCount(), [&](u32 i) { return channel.at((step.counted() + i).word().peer(), counter); },
         [&](u32 i) { return roundToUnits((step.counted() + i).word().bytes); });

@@ -16,7 +16,7 @@ struct Tiles {
       const bool agreed = !turn.checksHeaders || !channel.ownsHeaders() || channel.checkHeaders();
       if (!Cta::all(agreed && awaitSignals(channel, step, turn.round))) return false;
     }
-    const bool moved = Mover(channel, step).moveAll();
+    const bool moved = Mover(channel, step, turn.round).moveAll();
     if (!Cta::all(channel.port.healthy() && moved)) return false;
     return giveSignals(channel, step, turn);
   }
@@ -25,7 +25,8 @@ struct Tiles {
 // What movers share: reading and writing blocks. A ragged one may have any length and local alignment.
 class Blocks {
  public:
-  WEFT_FN Blocks(Channel& channel, const Step& step) : channel_(channel), step_(step) {}
+  WEFT_FN Blocks(Channel& channel, const Step& step, u32 round)
+      : channel_(channel), step_(step), round_(round) {}
 
  protected:
   WEFT_FN bool has(weft_flag flag) const { return channel_.args.flags & flag; }
@@ -91,7 +92,7 @@ class Blocks {
   template <class R, class To, u32 kDepth>
   WEFT_FN void sendUnits(To to, const Block<kDepth>& out, u32 units) const {
     if (Port::kCanCount && has(WEFT_COUNTED)) {
-      channel_.port.template sendCounted<R>(to, channel_.counterFrom(channel_.args.rank), out, units);
+      channel_.port.template sendCounted<R>(to, counterOf(channel_, step_, round_), out, units);
     } else {
       channel_.port.template send<R>(to, out, units);
     }
@@ -99,6 +100,7 @@ class Blocks {
 
   Channel& channel_;
   Step step_;
+  u32 round_;
 };
 
 }  // namespace weft::kernels

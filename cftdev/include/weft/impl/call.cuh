@@ -22,9 +22,7 @@ WEFT_FN bool sameArguments(const Unit& a, const Unit& b) {
 // A warp sends the header to every peer. A transfer that fails records its fault, which the next wait finds.
 template <u32 kPackets, class To, class Own>
 WEFT_FN void sendHeader(Port& port, const Endpoints& team, To to, Own own) {
-  port.scatterPackets((team.ranks - 1) * kPackets,
-                      [&](u32 i) { return to(nthPeer(team, i / kPackets)) + i % kPackets * kUnitBytes; },
-                      [&](u32 i) { return own(i % kPackets); });
+  port.sendToEach<kPackets>(team.ranks - 1, [&](u32 i) { return to(nthPeer(team, i)); }, own);
 }
 
 // A warp waits for every peer's header, so that the report of a mismatch shows who is in the minority. Its
@@ -117,7 +115,7 @@ WEFT_FN void announceFailure(const Watch& watch, const Endpoints& team, Shared m
   Warp::sync();
   releaseToPeers();
   Port fresh(memory, team, watch);
-  fresh.scatterPackets(
+  fresh.sendToEach<1>(
       team.ranks - 1, [&](u32 i) { return team.at(nthPeer(team, i), WEFT_PEER_ABORT_AT); },
       [&](u32) { return Unit{team.rank, 0, 0, 1}; });
   if (fresh.close()) releaseTransfers();

@@ -107,12 +107,13 @@ WEFT_FN Word multimemLoadReduce(Remote from) {
   return value;
 }
 
-// The sum of floats.
+// The sum of floats. The switch adds the narrow ones in float32, and rounds once.
 template <class T>
 WEFT_FN Unit multimemLoadSum(Remote from) {
-  static constexpr char kFloat[] = "f32", kHalf[] = "f16x2", kBFloat[] = "bf16x2";
+  static constexpr char kFloat[] = ".v4.f32", kHalf[] = ".acc::f32.v4.f16x2",
+                        kBFloat[] = ".acc::f32.v4.bf16x2";
   Unit unit;
-  asm volatile("multimem.ld_reduce.relaxed.sys.global.add.v4.%4 {%0, %1, %2, %3}, [%5];"
+  asm volatile("multimem.ld_reduce.relaxed.sys.global.add%4 {%0, %1, %2, %3}, [%5];"
                : "=r"(unit.words[0]), "=r"(unit.words[1]), "=r"(unit.words[2]), "=r"(unit.words[3])
                : "C"(kSame<T, float>  ? kFloat
                      : kSame<T, Half> ? kHalf
