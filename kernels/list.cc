@@ -39,6 +39,9 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
   X(weft_norm_one_shot##suffix, ONE_SHOT,    FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormExchange<Shape::kOneShot, FloatSum<T>>) \
   X(weft_norm_two_shot##suffix, TWO_SHOT,    FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormExchange<Shape::kTwoShot, FloatSum<T>>)
 
+#define LARGE(X, shot, SHOT, fusion, type, start, ...) \
+  X(weft_large_##shot, LARGE_##SHOT, fusion, type, WEFT_SUM, kAll, start, WEFT_CALL, __VA_ARGS__)
+
 // Fabric has a kernel for each pullRed: see offloading.cuh.
 #define PULL(GPU, offload) \
   GPU(weft_tiles_pulling_##offload, PULLING, UNFUSED, 0, WEFT_##offload, WEFT_ON_FABRIC, PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Offloading<WEFT_##offload>>>)
@@ -62,6 +65,12 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
   SUMS(X, bfloat16, WEFT_BFLOAT16, BFloat16) \
   NORMS(X, , 0, kAll) \
   NORMS(GPU, _bfloat16, WEFT_BFLOAT16, WEFT_ON_MAPPED) \
+  LARGE(X, one_shot,      ONE_SHOT,     UNFUSED,    WEFT_COMMON_FLOATS, PLAIN("exchange"),  Exchange<Shape::kOneShot, FloatSum<0>, true>) \
+  LARGE(X, two_shot,      TWO_SHOT,     UNFUSED,    WEFT_COMMON_FLOATS, PLAIN("exchange"),  Exchange<Shape::kTwoShot, FloatSum<0>, true>) \
+  LARGE(X, scatter,       SCATTER_SHOT, UNFUSED,    WEFT_COMMON_FLOATS, PLAIN("exchange"),  Exchange<Shape::kScatter, FloatSum<0>, true>) \
+  LARGE(X, gather,        GATHER_SHOT,  UNFUSED,    0,                  PLAIN("exchange"),  Exchange<Shape::kGather, SumOf<Float32>, true>) \
+  LARGE(X, norm_one_shot, ONE_SHOT,     FUSED_NORM, 0,                  FROM("calls/norm"), NormExchange<Shape::kOneShot, FloatSum<0>, true>) \
+  LARGE(X, norm_two_shot, TWO_SHOT,     FUSED_NORM, 0,                  FROM("calls/norm"), NormExchange<Shape::kTwoShot, FloatSum<0>, true>) \
   PULL(GPU, SUM_U32) PULL(GPU, SUM_U64) PULL(GPU, SUM_F16) PULL(GPU, SUM_BF16) PULL(GPU, SUM_F32) \
   PULL(GPU, MIN_U32) PULL(GPU, MIN_I32) PULL(GPU, MIN_U64) PULL(GPU, MIN_I64) \
   PULL(GPU, MAX_U32) PULL(GPU, MAX_I32) PULL(GPU, MAX_U64) PULL(GPU, MAX_I64) \

@@ -14,6 +14,11 @@ enum weft_job {
   WEFT_TWO_SHOT,
   WEFT_SCATTER_SHOT,
   WEFT_GATHER_SHOT,
+  // The last four again, for more than WEFT_BATCH_RANKS ranks.
+  WEFT_LARGE_ONE_SHOT,
+  WEFT_LARGE_TWO_SHOT,
+  WEFT_LARGE_SCATTER_SHOT,
+  WEFT_LARGE_GATHER_SHOT,
   WEFT_SENDRECV,
   // These work between domains.
   WEFT_MOVE,
@@ -24,6 +29,9 @@ enum weft_job {
 };
 
 enum weft_transports { WEFT_ON_CPU = 1, WEFT_ON_MAPPED = 2, WEFT_ON_FABRIC = 4 };
+
+// In place of a type: float32, float16 and bfloat16.
+enum { WEFT_COMMON_FLOATS = -1 };
 
 struct weft_kernel {
   const char* name;

@@ -60,6 +60,8 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 			k.pulling[row.Op] = loaded[i]
 		case row.Type == 0:
 			f.general = loaded[i]
+		case row.Type == C.WEFT_COMMON_FLOATS:
+			f.sums[device.Float32], f.sums[device.Float16], f.sums[device.BFloat16] = loaded[i], loaded[i], loaded[i]
 		case row.Op == C.WEFT_AVG:
 			f.means[dtype] = loaded[i]
 		default:
@@ -73,7 +75,7 @@ func Load(ctx context.Context, d *device.Device, transport device.Transport) (*K
 func (k Kernels) general() *Kernels {
 	for job := range k.families {
 		for fusion, f := range &k.families[job] {
-			if job >= C.WEFT_DIRECT_SHOT && job <= C.WEFT_GATHER_SHOT {
+			if job >= C.WEFT_DIRECT_SHOT && job <= C.WEFT_LARGE_GATHER_SHOT {
 				f.general = nil
 			}
 			k.families[job][fusion] = family{general: f.general}
@@ -142,7 +144,10 @@ func (k *Kernels) specialised(call *Call, ranks int, g *geometry) *device.Kernel
 		return k.find(C.WEFT_DIRECT_SHOT, call)
 	case call.Protocol != Packet || alignment%4 != 0:
 		return nil
-	default:
-		return k.find(packetShots[call.Collective][call.Algorithm-plan.OneShot], call)
 	}
+	job := packetShots[call.Collective][call.Algorithm-plan.OneShot]
+	if ranks > batchRanks {
+		job += C.WEFT_LARGE_ONE_SHOT - C.WEFT_ONE_SHOT
+	}
+	return k.find(job, call)
 }

@@ -10,7 +10,7 @@
 
 #include "src/frame/execute.cuh"
 #include "src/protocols/fusion.cuh"
-#include "src/reduce/reducers.cuh"
+#include "src/reduce/float_sum.cuh"
 
 namespace weft::kernels {
 
@@ -120,12 +120,13 @@ class ExchangeAmong {
   // Calls visit(first) for each batch of some ranks, until one returns false.
   template <class Visit>
   WEFT_FN static bool eachBatch(u32 first, u32 end, Visit visit) {
-    if constexpr (!kBatched) return visit(0);
-    WEFT_NO_UNROLL
-    for (; first < end; first += kRanks) {
-      if (!visit(first)) return false;
+    if constexpr (kBatched) {
+      WEFT_NO_UNROLL
+      for (; first < end; first += kRanks) {
+        if (!visit(first)) return false;
+      }
     }
-    return true;
+    return kBatched || visit(0);
   }
 
   template <class Visit>
@@ -336,29 +337,31 @@ class ExchangeAmong {
   const weft_args& args_;
 };
 
-// It moves whole words of the wire's type, so a Fusion cannot convert the input or the output.
-template <Shape kShape, class Reducer, class Fusion = Unfused, class Cut = EvenCut<kShape>>
+// It moves whole words of the wire's type, so a Fusion cannot convert the input or the output. Teams of more
+// than one batch have kernels of their own, since those need more registers.
+template <Shape kShape, class Reducer, bool kLarge = false, class Fusion = Unfused,
+          class Cut = EvenCut<kShape>>
 class Exchange : public DefaultBody {
  public:
   WEFT_FN explicit Exchange(const weft_args& args) : args_(args) {}
 
   // Reads the first block while the call is being admitted.
-  WEFT_FN void begin() { Many(args_).loadFirst(outgoing_); }
+  WEFT_FN void begin() { Among<WEFT_BATCH_RANKS>(args_).loadFirst(outgoing_); }
 
   WEFT_FN bool run(Channel& channel) {
-    if (args_.ranks <= 2) return Few<2>(args_).run(channel, outgoing_);
-    if (args_.ranks <= 4) return Few<4>(args_).run(channel, outgoing_);
-    if (args_.ranks <= WEFT_BATCH_RANKS) return Few<WEFT_BATCH_RANKS>(args_).run(channel, outgoing_);
-    return Many(args_).run(channel, outgoing_);
+    if constexpr (!kLarge) {
+      if (args_.ranks <= 2) return Among<2>(args_).run(channel, outgoing_);
+      if (args_.ranks <= 4) return Among<4>(args_).run(channel, outgoing_);
+    }
+    return Among<WEFT_BATCH_RANKS>(args_).run(channel, outgoing_);
   }
 
  private:
   template <u32 kRanks>
-  using Few = ExchangeAmong<kShape, Reducer, Fusion, Cut, kRanks, false>;
-  using Many = ExchangeAmong<kShape, Reducer, Fusion, Cut, WEFT_BATCH_RANKS, true>;
+  using Among = ExchangeAmong<kShape, Reducer, Fusion, Cut, kRanks, kLarge>;
 
   const weft_args& args_;
-  typename Many::Outgoing outgoing_;
+  typename Among<WEFT_BATCH_RANKS>::Outgoing outgoing_;
 };
 
 }  // namespace weft::kernels

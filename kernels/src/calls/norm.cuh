@@ -78,9 +78,9 @@ struct ShareSquares : AddResidual {
 
 // The norm in an Exchange. The blocks' sums of squares are packets, so a CTA finds the factors of its rows
 // with no fence and no meeting, and normalises what it has itself stored.
-template <Shape kShape, class Floats>
-class NormExchange : public Exchange<kShape, Floats, ShareSquares<Floats>, RowCut> {
-  using AllReduce = Exchange<kShape, Floats, ShareSquares<Floats>, RowCut>;
+template <Shape kShape, class Floats, bool kLarge = false>
+class NormExchange : public Exchange<kShape, Floats, kLarge, ShareSquares<Floats>, RowCut> {
+  using AllReduce = Exchange<kShape, Floats, kLarge, ShareSquares<Floats>, RowCut>;
 
  public:
   using Args = weft_fused_args;
