@@ -65,10 +65,12 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
   SUMS(X, bfloat16, WEFT_BFLOAT16, BFloat16) \
   NORMS(X, , 0, kAll) \
   NORMS(GPU, _bfloat16, WEFT_BFLOAT16, WEFT_ON_MAPPED) \
+  LARGE(X, direct,        DIRECT_SHOT,  UNFUSED,    WEFT_COMMON_FLOATS, PLAIN("direct"),    Direct<FloatSum<0>, true>) \
   LARGE(X, one_shot,      ONE_SHOT,     UNFUSED,    WEFT_COMMON_FLOATS, PLAIN("exchange"),  Exchange<Shape::kOneShot, FloatSum<0>, true>) \
   LARGE(X, two_shot,      TWO_SHOT,     UNFUSED,    WEFT_COMMON_FLOATS, PLAIN("exchange"),  Exchange<Shape::kTwoShot, FloatSum<0>, true>) \
   LARGE(X, scatter,       SCATTER_SHOT, UNFUSED,    WEFT_COMMON_FLOATS, PLAIN("exchange"),  Exchange<Shape::kScatter, FloatSum<0>, true>) \
   LARGE(X, gather,        GATHER_SHOT,  UNFUSED,    0,                  PLAIN("exchange"),  Exchange<Shape::kGather, SumOf<Float32>, true>) \
+  LARGE(X, norm_direct,   DIRECT_SHOT,  FUSED_NORM, 0,                  FROM("calls/norm"), NormDirect<FloatSum<0>, true>) \
   LARGE(X, norm_one_shot, ONE_SHOT,     FUSED_NORM, 0,                  FROM("calls/norm"), NormExchange<Shape::kOneShot, FloatSum<0>, true>) \
   LARGE(X, norm_two_shot, TWO_SHOT,     FUSED_NORM, 0,                  FROM("calls/norm"), NormExchange<Shape::kTwoShot, FloatSum<0>, true>) \
   PULL(GPU, SUM_U32) PULL(GPU, SUM_U64) PULL(GPU, SUM_F16) PULL(GPU, SUM_BF16) PULL(GPU, SUM_F32) \

@@ -14,7 +14,8 @@ enum weft_job {
   WEFT_TWO_SHOT,
   WEFT_SCATTER_SHOT,
   WEFT_GATHER_SHOT,
-  // The last four again, for more than WEFT_BATCH_RANKS ranks.
+  // The same, for more than WEFT_BATCH_RANKS ranks.
+  WEFT_LARGE_DIRECT_SHOT,
   WEFT_LARGE_ONE_SHOT,
   WEFT_LARGE_TWO_SHOT,
   WEFT_LARGE_SCATTER_SHOT,

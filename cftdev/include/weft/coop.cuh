@@ -132,6 +132,21 @@ struct Grid {
 
 #endif
 
+// True in one thread of the group's first warp, and always in the same. The whole group calls it. After an
+// election the compiler issues a transfer at once, where it would otherwise loop over the lanes.
+template <class Coop>
+WEFT_FN bool isElected() {
+#if WEFT_SM90
+  if constexpr (!kSame<Coop, Thread>) {
+    u32 elected;
+    asm volatile("{ .reg .pred elected; elect.sync _|elected, -1; selp.u32 %0, 1, 0, elected; }"
+                 : "=r"(elected));
+    return elected && (kSame<Coop, Warp> || Warp::index() == 0);
+  }
+#endif
+  return Coop::rank() == 0;
+}
+
 // Combines a value from every lane, in a fixed order. All get the same bits if combine is commutative.
 // The warp's size must be a power of two, as it always is on a GPU.
 template <class T, class Combine>

@@ -43,6 +43,9 @@ struct Endpoints {
     return at(static_cast<u32>((place.handle() - start(base)) >> offsetBits()), offset);
   }
 
+  // The same offset in the endpoint of so many ranks later.
+  WEFT_FN Remote beyond(Remote place, u32 ranks) const { return place + ranks * (u64{1} << offsetBits()); }
+
   // The operand of a multimem instruction. It needs kHardwareMulticast.
   WEFT_FN Remote multimem(Multicast place) const { return Remote(start(multicast) + place.offset()); }
 

@@ -8,8 +8,8 @@
 //   fetching(calls)                    Runs calls(), which fetches blocks, and waits for them.
 //     fetch<kDepth>(bay, from, units)  Blocks that are fetched together need different bays.
 //   take(block, bay, from, units)      Fills the block after fetching(). Give it the fetch's arguments.
-//   takeOr(own, local, block, ...)     As take, but loads from `local` if `own` is true.
-//   preload(own, local, block, units)  Call it before a takeOr's fetching(), so that the two overlap.
+//   preload(early, local, units)       Loads a block while others are being fetched, for a takeOr.
+//   takeOr(own, early, local, ...)     As take, but if `own` is true it gives what `local` holds.
 //   pull(block, from, units, choose)   Fills the block with a pullRed of a Multicast. choose(visit) must
 //                                      call visit(R{}), where R is the Reduction.
 //   fenceOwnPull()                     Call it before storing a block over the place it was pulled from.
@@ -18,9 +18,10 @@
 //     sendBytes(to, block, bytes)      A put that writes nothing past `bytes`.
 //     sendCounted<R>(to, counter, block, units)
 //                                      As send, and counts the bytes at the receiver. See settleCounts.
-//   exchanging(block, bay, units, fetches, takes, sends)
-//                                      As fetching(fetches), takes() and sending(block, units, sends), with
-//                                      one wait. The sends name the block's bay as their last argument.
+//   exchanging(fetches, computes, sends, takes)
+//                                      Runs the four with one wait. computes() uses what the last takes()
+//                                      gave, and runs only once.
+//     stage(block, bay, units)         Call it before sends that name the bay. It waits for local accesses.
 //   multicasting(calls, any)           Returns calls(), whose sends and pulls may be of a Multicast if `any`.
 //                                      Outside it, each of those costs two full fences on mapped.
 //   fenceOwnReads()                    Call it before multicasting a block over the place it came from.
@@ -73,28 +74,37 @@ class BasicPort {
   }
 
   template <u32 kDepth>
-  WEFT_FN void takeOr(bool own, Local local, Block<kDepth>& block, u32 bay, Remote from, u32 units) {
-    own ? block.load(local, units) : take(block, bay, from, units);
+  WEFT_FN void preload(Block<kDepth>& early, Local local, u32 units) {
+    early.load(local, units);
   }
 
-  // Returns the units that are left for the takeOr.
   template <u32 kDepth>
-  WEFT_FN u32 preload(bool own, Local local, Block<kDepth>& block, u32 units) {
-    if (own) block.load(local, units);
-    return own ? 0 : units;
+  WEFT_FN void takeOr(bool own, const Block<kDepth>& early, Local, Block<kDepth>& block, u32 bay, Remote from,
+                      u32 units) {
+    block.eachSlot(own ? units : 0, [&](u32 slot) { block.slots[slot] = early.slots[slot]; });
+    take(block, bay, from, own ? 0 : units);
   }
 
-  template <u32 kDepth, class Fetches, class Takes, class Sends>
-  [[nodiscard]] WEFT_FN bool exchanging(const Block<kDepth>& block, u32 bay, u32 units, Fetches fetches,
-                                        Takes takes, Sends sends) {
+  template <class Fetches, class Computes, class Sends, class Takes>
+  [[nodiscard]] WEFT_FN bool exchanging(Fetches fetches, Computes computes, Sends sends, Takes takes) {
     if (!healthy()) return false;
-    block.store(staging_ + bay * Block<kDepth>::kBytes, units);
-    const bool fetched = fetching([&] {
-      fetches();
+    queue_.handOver();
+    fetches();
+    computes();
+    bool again = false;
+    const Status status = queue_.retrying<true>([&] {
+      if (again) fetches();
+      again = true;
       sends();
     });
-    if (fetched) takes();
-    return fetched;
+    if (status) takes();
+    return static_cast<bool>(status);
+  }
+
+  template <u32 kDepth>
+  WEFT_FN void stage(const Block<kDepth>& block, u32 bay, u32 units) {
+    block.store(staging_ + bay * Block<kDepth>::kBytes, units);
+    queue_.handOver();
   }
 
   template <class Calls>
@@ -192,22 +202,25 @@ class BasicPort {
   }
 
   template <u32 kDepth>
-  WEFT_FN void takeOr(bool own, Local local, Block<kDepth>& block, u32, Remote from, u32 units) {
+  WEFT_FN void takeOr(bool own, const Block<kDepth>&, Local local, Block<kDepth>& block, u32, Remote from,
+                      u32 units) {
     block.load(own ? local : isa::mapped(from), units);
   }
 
   template <u32 kDepth>
-  WEFT_FN u32 preload(bool, Local, Block<kDepth>&, u32 units) {
-    return units;
-  }
+  WEFT_FN void preload(Block<kDepth>&, Local, u32) {}
 
   // The loads are in flight while the block is stored.
-  template <u32 kDepth, class Fetches, class Takes, class Sends>
-  [[nodiscard]] WEFT_FN bool exchanging(const Block<kDepth>&, u32, u32, Fetches, Takes takes, Sends sends) {
+  template <class Fetches, class Computes, class Sends, class Takes>
+  [[nodiscard]] WEFT_FN bool exchanging(Fetches, Computes computes, Sends sends, Takes takes) {
+    computes();
     takes();
     sends();
     return true;
   }
+
+  template <u32 kDepth>
+  WEFT_FN void stage(const Block<kDepth>&, u32, u32) {}
 
   // A multicast address is an alias of the memory, and one fence anywhere between two accesses orders them.
   template <class Calls>

@@ -140,13 +140,14 @@ class Queue {
     return retrying(issue, site);
   }
 
-  // As transact, where nothing has been issued since the last flush.
-  template <class Issue>
+  // As transact, where nothing has been issued since the last flush. With kRepeatsGets some gets may have
+  // been, which issue() makes again when it is run again.
+  template <bool kRepeatsGets = false, class Issue>
   WEFT_FN Status retrying(Issue issue, Site site = {}) {
     if (!status_) return status_;
     WEFT_NO_UNROLL
     for (u32 attempt = 1;; ++attempt) {
-      repeatable_ = pendingTx_ == 0;
+      repeatable_ = kRepeatsGets || pendingTx_ == 0;
       issue();
       if (pendingTx_ == 0 || endPhase(site)) return status_;
       if (status_.outcome != Status::kFailed || !repeatable_ || attempt == kAttempts) break;
@@ -265,7 +266,7 @@ class Queue {
       return true;
     }
     const Shared told = memory_ + sizeof(u64);
-    if (Coop::rank() == 0)
+    if (isElected<Coop>())
       told.store(Status{phase.done ? Status::kFailed : Status::kAbandoned, phase.report}, site);
     Coop::sync(site);
     status_ = told.load<Status>(site);

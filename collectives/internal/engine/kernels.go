@@ -137,15 +137,17 @@ func (c *Call) mayBeSpecialised(ranks int, g *geometry) bool {
 // specialised returns the kernel that is specialised for a call's plan, or nil if there is none.
 func (k *Kernels) specialised(call *Call, ranks int, g *geometry) *device.Kernel {
 	alignment := int64(call.Input|call.Output) | call.countBytes()
+	var job int
 	switch {
 	case !call.mayBeSpecialised(ranks, g):
 		return nil
 	case call.form.direct && alignment%unitBytes == 0:
-		return k.find(C.WEFT_DIRECT_SHOT, call)
-	case call.Protocol != Packet || alignment%4 != 0:
+		job = C.WEFT_DIRECT_SHOT
+	case call.Protocol == Packet && alignment%4 == 0:
+		job = packetShots[call.Collective][call.Algorithm-plan.OneShot]
+	default:
 		return nil
 	}
-	job := packetShots[call.Collective][call.Algorithm-plan.OneShot]
 	if ranks > batchRanks {
 		job += C.WEFT_LARGE_ONE_SHOT - C.WEFT_ONE_SHOT
 	}

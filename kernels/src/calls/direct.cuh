@@ -7,7 +7,7 @@
 
 #include "src/frame/execute.cuh"
 #include "src/protocols/fusion.cuh"
-#include "src/reduce/reducers.cuh"
+#include "src/reduce/float_sum.cuh"
 
 namespace weft::kernels {
 
@@ -21,8 +21,9 @@ struct DeepChannel : Channel {
       : Channel(args, call, direct, kDirectScale * kPortDepth) {}
 };
 
-// Peers read the input and write the output, so a Fusion cannot convert either.
-template <class Reducer, class Fusion = Unfused>
+// Peers read the input and write the output, so a Fusion cannot convert either. A large team is taken in
+// batches.
+template <class Reducer, bool kLarge = false, class Fusion = Unfused>
 class Direct : public DefaultBody {
  public:
   using Link = DeepChannel;
@@ -32,12 +33,10 @@ class Direct : public DefaultBody {
   WEFT_FN static bool isDirect(const weft_args&) { return true; }
 
   WEFT_FN bool run(Channel& channel) const {
-    if (!Cta::all(!channel.ownsHeaders() || channel.checkHeaders())) return false;
+    const bool agreed = !channel.ownsHeaders() || channel.checkHeaders();
     const bool gathers = !Fusion::kAddsOutput && !(args_.flags & WEFT_FETCHES);
-    const bool moved = gathers            ? move<4, 1, WEFT_BATCH_RANKS>(channel.port)
-                       : args_.ranks <= 2 ? move<Fusion::kHeavy ? 2 : 4, 2, 2>(channel.port)
-                       : args_.ranks <= 4 ? move<Fusion::kHeavy ? 1 : 2, 4, 4>(channel.port)
-                                          : move<1, 8, 8>(channel.port);
+    const bool moved =
+        gathers ? move<4, 1, WEFT_BATCH_RANKS>(channel.port, agreed) : reduceAll(channel.port, agreed);
     if (!Cta::all(channel.port.healthy() && moved)) return false;
     if (!channel.signal(args_.ranks - 1, [&](u32 i) { return after(i + 1); }, 0, 0)) return false;
     WEFT_NO_UNROLL
@@ -69,124 +68,190 @@ class Direct : public DefaultBody {
             left > 0 ? static_cast<u32>(lesser<i64>(left, args_.piece_bytes)) : 0};
   }
 
-  // Some units of the piece.
+  // Some units of the piece, from a byte on.
   struct Span {
     u32 at, units;
   };
 
-  // Calls visit(first) for each batch of kRanks ranks.
-  template <u32 kRanks, class Visit>
-  WEFT_FN bool eachBatch(Visit visit) const {
-    u32 first = 0;
-    WEFT_NO_UNROLL
-    do {
-      if (!visit(first)) return false;
-    } while (kRanks == WEFT_BATCH_RANKS && (first += kRanks) < args_.ranks);
-    return true;
+  WEFT_FN static Span spanAt(const Piece& piece, u32 at, u32 stride) {
+    return {at, at < piece.bytes ? lesser(piece.bytes - at, stride) / kUnitBytes : 0};
   }
 
-  // Each turn fetches and reduces one block, and sends the one before.
-  template <u32 kShallowDepth, u32 kSources, u32 kRanks>
-  WEFT_FN bool move(Port& port) const {
-    using Lanes = Block<kShallowDepth * kDirectScale>;
-    const Piece piece = ownPiece(kSources == 1);
-    // A short piece is dealt out evenly, since a staged warp's block takes as long however short it is.
-    const u32 fair =
-        (piece.bytes + Warp::count() * Block<1>::kBytes - 1) / (Warp::count() * Block<1>::kBytes);
-    const u32 stride = kDirectScale > 1 ? lesser(fair * Block<1>::kBytes, Lanes::kBytes) : Lanes::kBytes;
-    Lanes out;
-    out.clear();
-    Span done{};
-    WEFT_NO_UNROLL
-    for (u32 at = Warp::index() * stride; at < piece.bytes || done.units != 0; at += Warp::count() * stride) {
-      const Span span{at, at < piece.bytes ? lesser(piece.bytes - at, stride) / kUnitBytes : 0};
-      // If the fusion adds it, the last is the output as it was.
-      Lanes in[kSources + Fusion::kAddsOutput];
-      typename Reducer::State states[kSources == WEFT_BATCH_RANKS ? Lanes::kSlots : 1];
-      const bool moved = eachBatch<kSources>([&](u32 first) {
-        // The bay that the rank's own input would take is free for what it sends.
-        const u32 bay = kSources == 1 ? 0 : args_.rank - first;
-        const Span sent = bay < kSources ? done : Span{};
-        if (!exchange<kSources, kRanks>(port, piece, in, first, span, out, bay, sent)) return false;
-        // g++ vectorises the sum only if it knows the count.
-        if (WEFT_CPU && args_.ranks == kSources) {
-          reduce<kSources>(states, out, in, span.units, 0, kSources);
-        } else if (span.units != 0) {
-          reduce<kSources>(states, out, in, span.units, first, args_.ranks);
-        }
-        return true;
-      });
-      if (!moved) return false;
-      out.store(Local(args_.output) + (piece.inOutput + at), span.units);
-      done = {at, scatters() ? 0 : span.units};
-    }
-    return true;
+  // A short piece is dealt out evenly, since a staged warp's block takes as long however short it is.
+  WEFT_FN static u32 strideOf(const Piece& piece, u32 most) {
+    if (kDirectScale == 1) return most;
+    const u32 round = Warp::count() * Block<1>::kBytes;
+    const u32 turns = piece.bytes <= Warp::count() * most ? 1 : 2;
+    return lesser((piece.bytes + turns * round - 1) / (turns * round) * Block<1>::kBytes, most);
   }
 
-  // Reads a span of a batch of ranks' inputs, and sends another of the output to every peer.
-  template <u32 kSources, u32 kRanks, u32 kDepth>
-  WEFT_FN bool exchange(Port& port, const Piece& piece, Block<kDepth>* in, u32 first, Span read,
-                        const Block<kDepth>& out, u32 bay, Span sent) const {
-    if (WEFT_STAGED && (read.units | sent.units) == 0) return true;
-    const u64 offset = piece.inInput + read.at;
-    const Local own = Local(args_.input) + offset;
-    const auto inputOf = [&](u32 i) { return endpointsOf(args_).at(first + i, args_.input_offset + offset); };
-    const auto isOwn = [&](u32 i) { return kSources == 1 || first + i == args_.rank; };
-    u32 units[kSources];
-    WEFT_UNROLL
-    for (u32 i = 0; i < kSources; ++i) {
-      in[i].clear();
-      units[i] = port.preload(isOwn(i), own, in[i], first + i < args_.ranks ? read.units : 0);
-    }
-    if constexpr (Fusion::kAddsOutput) {
-      in[kSources].clear();
-      in[kSources].load(Local(args_.output) + offset, read.units);
-    }
-    const auto fetch = [&] {
-      WEFT_NO_UNROLL
-      for (u32 i = 0; i < lesser(kSources, args_.ranks - first); ++i) {
-        if (!isOwn(i)) port.template fetch<kDepth>(i, inputOf(i), read.units);
-      }
-    };
-    const auto take = [&] {
-      if (read.units == 0) return;
-      WEFT_UNROLL
-      for (u32 i = 0; i < kSources; ++i) port.takeOr(isOwn(i), own, in[i], i, inputOf(i), units[i]);
-    };
-    const auto send = [&] {
-      if (sent.units == 0) return;
-      eachBatch<kRanks>([&](u32 near) {
-        WEFT_UNROLL
-        for (u32 i = 0; i < kRanks; ++i) {
-          const u32 distance = near + i;
-          port.send(endpointsOf(args_).at(after(distance), args_.output_offset + piece.inOutput + sent.at),
-                    out, distance != 0 && distance < args_.ranks ? sent.units : 0, bay);
-        }
-        return true;
-      });
-    };
-    return port.exchanging(out, bay, sent.units, fetch, take, send);
-  }
-
-  // Adds a batch to the states, and after the last batch sets `out`.
+  // A span of the inputs of kSources ranks from `first` on. One source is this rank.
   template <u32 kSources, u32 kDepth>
-  WEFT_FN void reduce(typename Reducer::State* states, Block<kDepth>& out, const Block<kDepth>* in, u32 count,
-                      u32 first, u32 ranks) const {
-    constexpr bool kBatched = kSources == WEFT_BATCH_RANKS;
-    const Reducer reducer(args_);
-    Block<kDepth>::eachSlot(count, [&](u32 slot) {
+  struct Inputs {
+    WEFT_FN explicit Inputs(const weft_args& args) : args(args) {}
+
+    const weft_args& args;
+    u32 first = 0;
+    Block<kDepth> of[kSources], own, output, nextOutput;
+
+    WEFT_FN bool isOwn(u32 i) const { return kSources == 1 || first + i == args.rank; }
+    WEFT_FN Remote at(u32 i, u64 offset) const {
+      return endpointsOf(args).beyond(endpointsOf(args).at(first, args.input_offset + offset), i);
+    }
+
+    WEFT_FN void fetch(Port& port, u64 offset, u32 units) const {
+      if (units == 0) return;
+      WEFT_NO_UNROLL
+      for (u32 i = 0; i < lesser(kSources, args.ranks - first); ++i) {
+        if (!isOwn(i)) port.template fetch<kDepth>(i, at(i, offset), units);
+      }
+    }
+
+    WEFT_FN void preload(Port& port, u64 offset, u32 units) {
+      own.clear();
+      port.preload(own, Local(args.input) + offset, units);
+      if constexpr (Fusion::kAddsOutput) {
+        nextOutput.clear();
+        port.preload(nextOutput, Local(args.output) + offset, units);
+      }
+    }
+
+    WEFT_FN void take(Port& port, u64 offset, u32 units) {
+      if (!WEFT_STAGED && units == 0) return;
+      WEFT_UNROLL
+      for (u32 i = 0; i < kSources; ++i) {
+        of[i].clear();
+        port.takeOr(isOwn(i), own, Local(args.input) + offset, of[i], i, at(i, offset),
+                    first + i < args.ranks ? units : 0);
+      }
+      if constexpr (Fusion::kAddsOutput) {
+        output.clear();
+        port.takeOr(true, nextOutput, Local(args.output) + offset, output, 0, at(0, offset), units);
+      }
+    }
+
+    WEFT_FN bool read(Port& port, u64 offset, u32 units) {
+      const bool fetched = port.fetching([&] {
+        fetch(port, offset, units);
+        preload(port, offset, units);
+      });
+      if (fetched) take(port, offset, units);
+      return fetched;
+    }
+
+    WEFT_FN void addTo(typename Reducer::State& state, u32 slot, u32 count) const {
       Unit units[kSources];
       WEFT_UNROLL
-      for (u32 i = 0; i < kSources; ++i) units[i] = in[i].slots[slot];
-      auto state = kBatched && first != 0 ? states[slot] : reducer.start();
-      reducer.fold(state, units, ranks - first, 0);
-      if (kBatched && first + kSources < ranks) {
-        states[slot] = state;
-        return;
+      for (u32 i = 0; i < kSources; ++i) units[i] = of[i].slots[slot];
+      Reducer(args).fold(state, units, count, 0);
+    }
+
+    WEFT_FN Unit result(typename Reducer::State& state, u32 slot) const {
+      if constexpr (Fusion::kAddsOutput) addTerm(Reducer(args), state, output.slots[slot]);
+      return Reducer(args).result(state);
+    }
+
+    WEFT_FN Unit sum(u32 slot, u32 count) const {
+      auto state = Reducer(args).start();
+      addTo(state, slot, count);
+      return kSources == 1 ? of[0].slots[slot] : result(state, slot);
+    }
+  };
+
+  WEFT_FN bool reduceAll(Port& port, bool agreed) const {
+    if constexpr (kLarge) {
+      return Cta::all(agreed) && moveInBatches(port);
+    } else {
+      constexpr u32 kPairDepth = Fusion::kHeavy ? 2 : kDirectScale > 1 ? 3 : 4;
+      if (args_.ranks <= 2) return move<kPairDepth, 2, 2>(port, agreed);
+      return args_.ranks <= 4 ? move<Fusion::kHeavy ? 1 : 2, 4, 4>(port, agreed)
+                              : move<1, 8, 8>(port, agreed);
+    }
+  }
+
+  // Each turn reduces and sends one block while it fetches the next. The warps find their first while the
+  // headers are being checked.
+  template <u32 kShallowDepth, u32 kSources, u32 kRanks>
+  WEFT_FN bool move(Port& port, bool agreed) const {
+    constexpr u32 kDepth = kShallowDepth * kDirectScale;
+    const Piece piece = ownPiece(kSources == 1);
+    const u32 stride = strideOf(piece, Block<kDepth>::kBytes);
+    Span span = spanAt(piece, Warp::index() * stride, stride);
+    if (!Cta::all(agreed)) return false;
+    if (span.units == 0) return true;
+    Inputs<kSources, kDepth> in(args_);
+    if (!in.read(port, piece.inInput + span.at, span.units)) return false;
+    WEFT_NO_UNROLL
+    while (span.units != 0) {
+      const Span next = spanAt(piece, span.at + Warp::count() * stride, stride);
+      const u64 offset = piece.inInput + next.at;
+      Block<kDepth> out;
+      const auto fetch = [&] {
+        in.fetch(port, offset, next.units);
+        if (scatters()) in.preload(port, offset, next.units);
+      };
+      const auto reduce = [&] {
+        // g++ vectorises the sum only if it knows the count.
+        if (WEFT_CPU && args_.ranks == kSources) {
+          out.eachSlot(span.units, [&](u32 slot) { out.slots[slot] = in.sum(slot, kSources); });
+        } else {
+          out.eachSlot(span.units, [&](u32 slot) { out.slots[slot] = in.sum(slot, args_.ranks); });
+        }
+      };
+      const auto send = [&] {
+        // The bay that the rank's own input would take is free.
+        write<kRanks>(port, out, kSources == 1 ? 0 : args_.rank, piece.inOutput + span.at, span.units);
+        if (!scatters()) in.preload(port, offset, next.units);
+      };
+      if (!port.exchanging(fetch, reduce, send, [&] { in.take(port, offset, next.units); })) return false;
+      span = next;
+    }
+    return true;
+  }
+
+  WEFT_FN bool moveInBatches(Port& port) const {
+    using Lanes = Block<kDirectScale>;
+    const Piece piece = ownPiece(false);
+    const u32 stride = strideOf(piece, Lanes::kBytes);
+    WEFT_NO_UNROLL
+    for (Span span = spanAt(piece, Warp::index() * stride, stride); span.units != 0;
+         span = spanAt(piece, span.at + Warp::count() * stride, stride)) {
+      typename Reducer::State states[Lanes::kSlots];
+      Lanes::eachSlot(span.units, [&](u32 slot) { states[slot] = Reducer(args_).start(); });
+      Inputs<WEFT_BATCH_RANKS, kDirectScale> in(args_);
+      WEFT_NO_UNROLL
+      for (; in.first < args_.ranks; in.first += WEFT_BATCH_RANKS) {
+        if (!in.read(port, piece.inInput + span.at, span.units)) return false;
+        Lanes::eachSlot(span.units, [&](u32 slot) { in.addTo(states[slot], slot, args_.ranks - in.first); });
       }
-      if constexpr (Fusion::kAddsOutput) addTerm(reducer, state, in[kSources].slots[slot]);
-      out.slots[slot] = kSources == 1 ? units[0] : reducer.result(state);
-    });
+      Lanes out;
+      Lanes::eachSlot(span.units, [&](u32 slot) { out.slots[slot] = in.result(states[slot], slot); });
+      const auto send = [&] { write<WEFT_BATCH_RANKS>(port, out, 0, piece.inOutput + span.at, span.units); };
+      if (!port.exchanging([] {}, [] {}, send, [] {})) return false;
+    }
+    return true;
+  }
+
+  template <u32 kRanks, u32 kDepth>
+  WEFT_FN void write(Port& port, const Block<kDepth>& out, u32 bay, u64 offset, u32 units) const {
+    const Endpoints team = endpointsOf(args_);
+    if (!scatters()) {
+      port.stage(out, bay, units);
+      // Stores gain from unrolling. Transfers are issued one by one, so the ranks start on different peers.
+      if constexpr (kRanks == 2) {
+        port.send(team.at(args_.rank ^ 1, args_.output_offset + offset), out, units, bay);
+      } else if constexpr (WEFT_STAGED || kLarge) {
+        WEFT_NO_UNROLL
+        for (u32 distance = 1; distance < args_.ranks; ++distance)
+          port.send(team.at(after(distance), args_.output_offset + offset), out, units, bay);
+      } else {
+        const Remote first = team.at(0, args_.output_offset + offset);
+        WEFT_UNROLL
+        for (u32 rank = 0; rank < kRanks; ++rank)
+          port.send(team.beyond(first, rank), out, rank != args_.rank && rank < args_.ranks ? units : 0);
+      }
+    }
+    out.store(Local(args_.output) + offset, units);
   }
 
   const weft_args& args_;

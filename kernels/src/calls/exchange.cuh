@@ -24,24 +24,28 @@ enum class Shape {
 
 constexpr u32 kPayload = 12, kBlockPayload = Block<1>::kUnits * kPayload;
 
-WEFT_FN u32 channelOf(const weft_args& args) {
-  return Cta::index() * args.parts_reciprocal >> WEFT_PARTS_SHIFT;
-}
+// Which part of which channel this CTA is. A small team's channels have one part.
+template <bool kLarge>
+struct Part {
+  WEFT_FN static u32 channel(const weft_args& args) {
+    return kLarge ? Cta::index() * args.parts_reciprocal >> WEFT_PARTS_SHIFT : Cta::index();
+  }
 
-// The first of the slices that this CTA serves.
-WEFT_FN u32 firstSlice(const weft_args& args) {
-  return (Cta::index() - channelOf(args) * args.parts) * args.part_ranks;
-}
+  WEFT_FN static u32 firstSlice(const weft_args& args) {
+    return kLarge ? (Cta::index() - channel(args) * args.parts) * args.part_ranks : 0;
+  }
 
-WEFT_FN bool servesSlice(const weft_args& args, u32 slice) {
-  return slice - firstSlice(args) < args.part_ranks;
-}
+  WEFT_FN static bool serves(const weft_args& args, u32 slice) {
+    return !kLarge || slice - firstSlice(args) < args.part_ranks;
+  }
+};
 
 // Says which bytes of the message a block of this channel's piece of a slice holds.
-template <Shape kShape>
+template <Shape kShape, bool kLarge>
 class EvenCut {
  public:
-  WEFT_FN explicit EvenCut(const weft_args& args) : args_(args), start_(channelOf(args) * args.piece_bytes) {}
+  WEFT_FN explicit EvenCut(const weft_args& args)
+      : args_(args), start_(Part<kLarge>::channel(args) * args.piece_bytes) {}
 
   // Of this channel's piece of a full slice.
   WEFT_FN u32 length() const {
@@ -64,9 +68,9 @@ class EvenCut {
   u32 start_;
 };
 
-// For up to kRanks ranks, or if kBatched for any number in batches of so many. Every loop over a batch is
+// For up to kRanks ranks, or if kLarge for any number in batches of so many. Every loop over a batch is
 // unrolled and free of branches: an absent rank, or this one, only switches instructions off.
-template <Shape kShape, class Reducer, class Fusion, class Cut, u32 kRanks, bool kBatched>
+template <Shape kShape, class Reducer, class Fusion, class Cut, u32 kRanks, bool kLarge>
 class ExchangeAmong {
  public:
   using Lanes = Block<1>;
@@ -114,19 +118,19 @@ class ExchangeAmong {
     return lesser(Warp::index() - role * blocks, blocks);
   }
 
-  WEFT_FN u32 firstOwner() const { return kBatched ? firstSlice(args_) : 0; }
-  WEFT_FN bool ownsSlice() const { return !kBatched || servesSlice(args_, args_.rank); }
+  WEFT_FN u32 firstOwner() const { return Part<kLarge>::firstSlice(args_); }
+  WEFT_FN bool ownsSlice() const { return Part<kLarge>::serves(args_, args_.rank); }
 
   // Calls visit(first) for each batch of some ranks, until one returns false.
   template <class Visit>
   WEFT_FN static bool eachBatch(u32 first, u32 end, Visit visit) {
-    if constexpr (kBatched) {
+    if constexpr (kLarge) {
       WEFT_NO_UNROLL
       for (; first < end; first += kRanks) {
         if (!visit(first)) return false;
       }
     }
-    return kBatched || visit(0);
+    return kLarge || visit(0);
   }
 
   template <class Visit>
@@ -157,7 +161,7 @@ class ExchangeAmong {
   // them busy more than it saves. In a large team a packet does not show that all of a peer's CTAs are
   // running.
   WEFT_FN void admitNextIfLight() const {
-    if (!kBatched && args_.piece_bytes < (WEFT_MAX_THREADS / kWarpThreads - 1) * kBlockPayload)
+    if (!kLarge && args_.piece_bytes < (WEFT_MAX_THREADS / kWarpThreads - 1) * kBlockPayload)
       Grid::admitNext();
   }
 
@@ -169,7 +173,7 @@ class ExchangeAmong {
 
   template <class Visit>
   WEFT_FN bool eachBlock(u32 role, Visit visit) const {
-    const u32 length = EvenCut<kShape>(args_).length();
+    const u32 length = EvenCut<kShape, kLarge>(args_).length();
     WEFT_NO_UNROLL
     for (u32 block = firstBlock(role); block * kBlockPayload < length; block += Warp::count()) {
       if (!visit(block)) return false;
@@ -286,7 +290,8 @@ class ExchangeAmong {
   // A receiver's slots for one exchange are in the senders' order, from firstSlot on.
   WEFT_FN u32 mailbox(const Channel& channel, u32 firstSlot, u32 sender, u32 receiver, u32 block) const {
     const u32 first = args_.mail + channel.parity() * args_.mail_half +
-                      (channelOf(args_) * args_.slots + firstSlot) * args_.slot_bytes + block * Lanes::kBytes;
+                      (Part<kLarge>::channel(args_) * args_.slots + firstSlot) * args_.slot_bytes +
+                      block * Lanes::kBytes;
     return first + (sender - (sender > receiver)) * args_.slot_bytes;
   }
 
@@ -340,7 +345,7 @@ class ExchangeAmong {
 // It moves whole words of the wire's type, so a Fusion cannot convert the input or the output. Teams of more
 // than one batch have kernels of their own, since those need more registers.
 template <Shape kShape, class Reducer, bool kLarge = false, class Fusion = Unfused,
-          class Cut = EvenCut<kShape>>
+          class Cut = EvenCut<kShape, kLarge>>
 class Exchange : public DefaultBody {
  public:
   WEFT_FN explicit Exchange(const weft_args& args) : args_(args) {}

@@ -54,11 +54,11 @@ template <class Floats>
 using NormPackets = NormAfter<Floats, Interpreter<Packets<Floats, AddResidual>>>;
 template <class Floats>
 using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidual>>>>;
-template <class Floats>
-using NormDirect = NormAfter<Floats, Direct<Floats, AddResidual>>;
+template <class Floats, bool kLarge = false>
+using NormDirect = NormAfter<Floats, Direct<Floats, kLarge, AddResidual>>;
 
 // Also attaches each block's sum of squares to it.
-template <class Floats>
+template <class Floats, bool kLarge>
 struct ShareSquares : AddResidual {
   static constexpr bool kAttaches = true;
   using AddResidual::AddResidual;
@@ -70,7 +70,7 @@ struct ShareSquares : AddResidual {
       sums.slots[slot].words[3] = 0;
       squares = Floats(args_).addSquares(squares, sums.slots[slot]);
     });
-    const RowCut rows(args_);
+    const RowCut<kLarge> rows(args_);
     return {{bitCast<u32>(warpSum(squares)), 0, 0, channel.packetFlag(0)},
             rows.squaresAt(channel.parity(), rows.number(slice, block))};
   }
@@ -79,8 +79,8 @@ struct ShareSquares : AddResidual {
 // The norm in an Exchange. The blocks' sums of squares are packets, so a CTA finds the factors of its rows
 // with no fence and no meeting, and normalises what it has itself stored.
 template <Shape kShape, class Floats, bool kLarge = false>
-class NormExchange : public Exchange<kShape, Floats, kLarge, ShareSquares<Floats>, RowCut> {
-  using AllReduce = Exchange<kShape, Floats, kLarge, ShareSquares<Floats>, RowCut>;
+class NormExchange : public Exchange<kShape, Floats, kLarge, ShareSquares<Floats, kLarge>, RowCut<kLarge>> {
+  using AllReduce = Exchange<kShape, Floats, kLarge, ShareSquares<Floats, kLarge>, RowCut<kLarge>>;
 
  public:
   using Args = weft_fused_args;
@@ -125,7 +125,8 @@ class NormExchange : public Exchange<kShape, Floats, kLarge, ShareSquares<Floats
          index < args_.cut.piece_rows << sliceBits(); index += Warp::count()) {
       const i32 blocks = rows_.blocksOf(sliceOf(index));
       const u32 first = rows_.number(sliceOf(index), 0), row = rows_.rowOf(first) + (index >> sliceBits());
-      if (blocks <= 0 || !servesSlice(args_.common, sliceOf(index)) || row > rows_.rowOf(first + blocks - 1))
+      if (blocks <= 0 || !Part<kLarge>::serves(args_.common, sliceOf(index)) ||
+          row > rows_.rowOf(first + blocks - 1))
         continue;
       float squares = 0;
       if (!Warp::all(addSquares(channel, row, squares))) return false;
@@ -157,7 +158,7 @@ class NormExchange : public Exchange<kShape, Floats, kLarge, ShareSquares<Floats
   template <class Visit>
   WEFT_FN void eachPacket(u32 index, Visit visit) const {
     const u32 slice = sliceOf(index), block = index >> sliceBits(),
-              bytes = servesSlice(args_.common, slice) ? rows_.bytesOf(slice, block) : 0;
+              bytes = Part<kLarge>::serves(args_.common, slice) ? rows_.bytesOf(slice, block) : 0;
     Lanes::eachUnit((bytes + kPayload - 1) / kPayload, [&](u32 slot, u32 unit) {
       const u32 at = unit * kPayload;
       visit(slot, rows_.number(slice, block), at, lesser(bytes - at, kPayload));
@@ -181,7 +182,7 @@ class NormExchange : public Exchange<kShape, Floats, kLarge, ShareSquares<Floats
   }
 
   const weft_fused_args& args_;
-  RowCut rows_;
+  RowCut<kLarge> rows_;
 };
 
 }  // namespace weft::kernels

@@ -7,6 +7,7 @@
 
 namespace weft::kernels {
 
+template <bool kLarge>
 class RowCut {
  public:
   WEFT_FN explicit RowCut(const weft_args& args) : args_(args), cut_(fusedOf(args).cut) {}
@@ -38,7 +39,7 @@ class RowCut {
   }
 
  private:
-  WEFT_FN u32 inSlice(u32 block) const { return channelOf(args_) * cut_.piece_blocks + block; }
+  WEFT_FN u32 inSlice(u32 block) const { return Part<kLarge>::channel(args_) * cut_.piece_blocks + block; }
 
   const weft_args& args_;
   const weft_cut& cut_;

@@ -1,5 +1,5 @@
-// The transfers under a Queue, as CFT's own instructions. The group's first thread issues them, or for
-// a pullRed its first warp. engine_mapped.cuh has the same members.
+// The transfers under a Queue, as CFT's own instructions. One elected thread issues them, or for a
+// pullRed the group's first warp. engine_mapped.cuh has the same members.
 #pragma once
 
 #include "weft/fence.cuh"
@@ -70,7 +70,7 @@ class Engine {
     if (issues()) isa::tryGet(to, from, bytes, barrier_, site);
   }
 
-  // Each lane submits at once, so that only the first is left with anything to complete.
+  // Each lane submits at once, so that only the elected one is left with anything to complete.
   template <class R>
   WEFT_FN void pullRed(Shared to, Remote from, u32 bytes, Site site) {
     if (Coop::rank() >= kWarpThreads) return;
@@ -90,7 +90,7 @@ class Engine {
     isa::waitReads(site);
   }
 
-  // Ends the phase. Only the first thread learns how it went; it is not done if the wait gave up.
+  // Ends the phase. Only the elected thread learns how it went; it is not done if the wait gave up.
   WEFT_FN Phase complete(u32 tx, const Watch& watch, Site site) {
     Phase phase{true, false, 0};
     if (issues()) {
@@ -108,7 +108,7 @@ class Engine {
   }
 
  private:
-  WEFT_FN static bool issues() { return Coop::rank() == 0; }
+  WEFT_FN static bool issues() { return isElected<Coop>(); }
   WEFT_FN Shared word() const { return barrier_ + kUnitBytes; }
 
   Shared barrier_;

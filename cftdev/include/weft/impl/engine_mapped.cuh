@@ -113,7 +113,7 @@ class Engine {
   }
 
  private:
-  WEFT_FN static bool issues() { return Coop::rank() == 0; }
+  WEFT_FN static bool issues() { return isElected<Coop>(); }
 
   // Deals out the offsets of the Pieces in `bytes` to the group's threads.
   template <class Piece, class Visit>
