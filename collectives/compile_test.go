@@ -38,7 +38,7 @@ type userRing struct {
 func newUserRing(tm *team, ctas int) *userRing {
 	t, words := tm.t, 64*ctas
 	r := &userRing{
-		team: tm, grid: cftdev.Grid{CTAs: ctas, Threads: 64, SharedBytes: 4*64 + 32},
+		team: tm, grid: cftdev.Grid{CTAs: ctas, Threads: 64, SharedBytes: 4*64 + cftdev.QueueBytes},
 		data: tm.alloc(false, cftdev.Int32, words), out: tm.alloc(false, cftdev.Int32, words), inbox: tm.alloc(true, cftdev.Int32, words),
 	}
 	tm.each(func(rank int, c *collectives.Comm, s *cftdev.Stream) error {
@@ -171,7 +171,7 @@ func TestUserKernelRefusesWhatIsNotItsRanks(t *testing.T) {
 
 func TestUserKernelsOfEveryRankFitAtTheirLimit(t *testing.T) {
 	testdev.RequireGPU(t)
-	for name, shared := range map[string]int{"small": 4*64 + 32, "a multiprocessor each": 96 << 10} {
+	for name, shared := range map[string]int{"small": 4*64 + cftdev.QueueBytes, "a multiprocessor each": 96 << 10} {
 		t.Run(name, func(t *testing.T) {
 			tm := newTeam(t, 4)
 			most := newUserRing(tm, 1).passOn[0].MaxCTAs(64, shared)

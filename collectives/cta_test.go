@@ -215,7 +215,7 @@ func TestCTATimeoutNamesTheRankThatNeverCame(t *testing.T) {
 	requireUsableDevice(t)
 }
 
-func TestCTABeyondTheReservationFailsAndAlarmsThePeers(t *testing.T) {
+func TestCTABeyondTheReservationFailsAndAbortsThePeers(t *testing.T) {
 	r := newCTARig(newTeam(t, 2, collectives.WithTimeout(time.Hour)), 64, collectives.Needs{Channels: 1})
 	// Rank 0 waits for a second call that rank 1 never makes.
 	waiting := r.job(false, cta.Call{Count: 10}, cta.Call{Count: 10})

@@ -32,7 +32,7 @@ func TestEndsThatDisagreeFailPromptly(t *testing.T) {
 		t.Run(want, func(t *testing.T) {
 			tm := newTeam(t, 3, collectives.WithTimeout(time.Hour), collectives.WithMaxCTAs(3), collectives.WithMailBytes(smallMail))
 			newTraffic(tm, oneWay(bytesFrom(2, 0, 5), bytesFrom(0, 2, 5), bytesFrom(1, 0, 5))...).run()
-			// Rank 0's other side is never answered, and must not delay the verdict.
+			// Rank 0's other side is never answered, and must not delay the error.
 			tf := newTraffic(tm, pairCall{send: sent}, pairCall{bytesFrom(0, 1, long), received})
 			tf.start(2, 0)
 			failure := tm.requireFailure(collectives.ErrMismatch, 2)

@@ -121,7 +121,7 @@ func TestTransfersMixWithCollectivesAndReplays(t *testing.T) {
 		outside.refill()
 		for _, rank := range random.Perm(3) {
 			require.NoError(t, graphs[rank].Launch(tm.streams[rank]))
-			// An odd or even number of transfers changes which hello a replay gets.
+			// An odd or even number of transfers changes which header a replay gets.
 			for range 1 + round%2 {
 				eager.start(rank)
 			}

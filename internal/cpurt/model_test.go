@@ -73,7 +73,7 @@ func checkPair(t *testing.T, kernel string, mistake, seed uint64) *cpurt.Violati
 	}
 	require.NoError(t, ranks.Wait())
 	for _, r := range rigs {
-		require.Zero(t, r.verdict())
+		require.Zero(t, r.errorWord())
 	}
 	return model.Violation()
 }

@@ -55,7 +55,7 @@ func (r *rig) setTimeout(timeout time.Duration) {
 	binary.NativeEndian.PutUint64(r.watch, uint64(timeout>>16))
 }
 
-func (r *rig) verdict() uint64 { return binary.NativeEndian.Uint64(r.watch[8:]) }
+func (r *rig) errorWord() uint64 { return binary.NativeEndian.Uint64(r.watch[8:]) }
 
 func (r *rig) try(kernel string, ctas, threads int, n uint64) error {
 	args := specimens.Args{Watch: address(r.watch), Out: address(r.out), Endpoint: uint64(r.endpoints.First()), N: n}
@@ -65,7 +65,7 @@ func (r *rig) try(kernel string, ctas, threads int, n uint64) error {
 func (r *rig) run(kernel string, ctas, threads int, n uint64) {
 	r.t.Helper()
 	require.NoError(r.t, r.try(kernel, ctas, threads, n))
-	require.Zero(r.t, r.verdict())
+	require.Zero(r.t, r.errorWord())
 }
 
 // requireReports compares the results of the first threads of the grid.

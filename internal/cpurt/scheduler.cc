@@ -104,7 +104,7 @@ void Scheduler::adjournIfFull(Meeting& meeting, u32 present) {
     met(fibers);
   }
   for (const u32 waiter : meeting.waiting) {
-    fibers_[waiter].verdict = meeting.votes;
+    fibers_[waiter].votes = meeting.votes;
     runnable_.push_back(waiter);
   }
   meeting.waiting.clear();
@@ -115,14 +115,14 @@ void Scheduler::adjournIfFull(Meeting& meeting, u32 present) {
 bool Scheduler::sync(Scope scope, bool vote, Site) {
   Meeting& joined = meeting(scope);
   Fiber& fiber = fibers_[fiberIndex()];
-  fiber.verdict = joined.votes &= vote;
+  fiber.votes = joined.votes &= vote;
   if (joined.waiting.size() + 1 == joined.members) {
     adjournIfFull(joined, joined.members);
   } else {
     joined.waiting.push_back(fiberIndex());
     suspend();
   }
-  return fiber.verdict;
+  return fiber.votes;
 }
 
 u32 Scheduler::shuffle(u32 value, u32 lane, Site site) {

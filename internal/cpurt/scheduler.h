@@ -74,7 +74,7 @@ class Scheduler : public Machine {
   struct Fiber {
     Stack stack;
     void* context = nullptr;
-    bool verdict = true;  // of the last sync
+    bool votes = true;  // of the last sync
     u32 offered = 0;      // in a shuffle
   };
 

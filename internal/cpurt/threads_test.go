@@ -86,7 +86,7 @@ func TestAWaitThatCannotEndSaysWhy(t *testing.T) {
 		r.out[0] = 1
 		provoke(r)
 		require.NoError(t, r.try("awaitNothing", 1, 5, awaited))
-		require.Equal(t, want, r.verdict())
+		require.Equal(t, want, r.errorWord())
 		r.requireReports(5, func(int) int { return 0 })
 	}
 }

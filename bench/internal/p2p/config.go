@@ -10,6 +10,7 @@ import (
 	"github.com/weft-gpu/weft/bench/internal/params"
 	"github.com/weft-gpu/weft/bench/internal/probes"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/selftest/linkspeed"
 )
 
 const (
@@ -60,7 +61,7 @@ type hooks struct {
 	// class also applies to ranks on one device.
 	class func(pair) string
 	// launch may change a launch or its arguments, and drops it by returning false.
-	launch func(*endpoint, *Args, *device.Launch) bool
+	launch func(*endpoint, *linkspeed.Args, *device.Launch) bool
 	// figure changes a measured figure.
 	figure func(measure, pair, float64) float64
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/weft-gpu/weft/bench/internal/rig"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/selftest/linkspeed"
 )
 
 // The layout of endpoint.watched.
@@ -30,14 +31,14 @@ const (
 // board is the pinned memory that a rank's kernels share with the host.
 type board struct {
 	control, hostError atomic.Uint64
-	records            [maxEndpointCTAs]Record
+	records            [maxEndpointCTAs]linkspeed.Record
 }
 
 // endpoint launches one rank's kernels and reads what they report. Its memory lasts as long as the device.
 type endpoint struct {
 	*rig.Rank
 	config        *Config
-	kernels       Kernels
+	kernels       linkspeed.Kernels
 	ctas, threads int // with the device to itself
 	board         *board
 	watched       device.Buffer // the error word and the peer abort flag
@@ -47,12 +48,12 @@ type endpoint struct {
 
 func (e *endpoint) open(ctx context.Context, t device.Transport) (err error) {
 	d := (*device.Device)(e.Device)
-	if e.kernels, err = Load(ctx, d, t); err != nil {
+	if e.kernels, err = linkspeed.Load(ctx, d, t); err != nil {
 		return err
 	}
 	e.ctas, e.threads = 1, 1
 	if info := d.Info(); info.GPU {
-		e.ctas, e.threads = min(ctasPerMultiprocessor*info.Multiprocessors, e.kernels.ResidentCTAs(), maxEndpointCTAs), Threads
+		e.ctas, e.threads = min(ctasPerMultiprocessor*info.Multiprocessors, e.kernels.ResidentCTAs(), maxEndpointCTAs), linkspeed.Threads
 	}
 	pinned, err := d.AllocPinned(int(unsafe.Sizeof(board{})))
 	if err != nil {
@@ -75,8 +76,8 @@ func (e *endpoint) open(ctx context.Context, t device.Transport) (err error) {
 func (e *endpoint) abort() { e.board.control.Or(device.AbortBit) }
 
 // launch queues an action on some lanes, with a share of the device's CTAs. It returns how many it took.
-func (e *endpoint) launch(action Action, count int, lanes []Lane, sharers int) (ctas int, err error) {
-	args := Args{Watch: e.watch, Records: e.records, Count: uint64(count), Action: action}
+func (e *endpoint) launch(action linkspeed.Action, count int, lanes []linkspeed.Lane, sharers int) (ctas int, err error) {
+	args := linkspeed.Args{Watch: e.watch, Records: e.records, Count: uint64(count), Action: action}
 	args.LaneCount = uint32(copy(args.Lanes[:], lanes))
 	launch := e.kernels.Launch(&args, e.ctas/sharers, e.threads)
 	if hook := e.config.hooks.launch; hook == nil || hook(e, &args, &launch) {

@@ -12,6 +12,7 @@ import (
 	"github.com/weft-gpu/weft/bench/internal/report"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/selftest/linkspeed"
 	"github.com/weft-gpu/weft/internal/transport"
 	"github.com/weft-gpu/weft/internal/transport/links"
 )
@@ -164,17 +165,17 @@ func (n *network) islandOf(p pair) *island {
 }
 
 // lane returns the way from p.from to p.to. It names a place in the memory of each, in bytes.
-func (n *network) lane(p pair, own, theirs int) Lane {
+func (n *network) lane(p pair, own, theirs int) linkspeed.Lane {
 	i := n.islandOf(p)
 	rank, peer := slices.Index(i.ranks, p.from), slices.Index(i.ranks, p.to)
 	_, start, _ := i.heap.Locate(i.memory[peer], peer) // It is the heap's own.
-	lane := NewLane(i.heap.Endpoints(), len(i.ranks), rank, peer)
+	lane := linkspeed.NewLane(i.heap.Endpoints(), len(i.ranks), rank, peer)
 	lane.Local, lane.Offset = i.memory[rank].Ptr()+device.Ptr(own), uint64(start)+uint64(theirs)
 	return lane
 }
 
 // flagLane is the lane on which p.from raises its flag at p.to, and sees that of p.to.
-func (n *network) flagLane(p pair) Lane {
+func (n *network) flagLane(p pair) linkspeed.Lane {
 	return n.lane(p, p.to*probes.UnitBytes, p.from*probes.UnitBytes)
 }
 

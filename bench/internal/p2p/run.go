@@ -1,3 +1,4 @@
+// Package p2p measures the link between every pair of ranks.
 package p2p
 
 import (

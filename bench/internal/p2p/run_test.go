@@ -23,6 +23,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/selftest/linkspeed"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
@@ -97,11 +98,11 @@ func TestPayloadsAllDiffer(t *testing.T) {
 	config.Warmup = 1
 	var mu sync.Mutex
 	seeds := map[uint64]int{}
-	config.hooks.launch = func(_ *endpoint, args *Args, _ *device.Launch) bool {
+	config.hooks.launch = func(_ *endpoint, args *linkspeed.Args, _ *device.Launch) bool {
 		mu.Lock()
 		defer mu.Unlock()
 		for _, lane := range args.Lanes[:args.LaneCount] {
-			if args.Action != Meet && args.Action != Get && args.Action != Verify {
+			if args.Action != linkspeed.Meet && args.Action != linkspeed.Get && args.Action != linkspeed.Verify {
 				seeds[lane.SentSeed]++
 			}
 		}
@@ -124,31 +125,31 @@ func flipBit(s *endpoint, at device.Ptr) error {
 func TestNamesAWrongPayload(t *testing.T) {
 	for name, test := range map[string]struct {
 		// tamper sees rank 2's launches of an action, counted from 1, and may drop one.
-		action Action
+		action linkspeed.Action
 		nth    int32
-		tamper func(*endpoint, *Args) (launch bool, err error)
+		tamper func(*endpoint, *linkspeed.Args) (launch bool, err error)
 		want   Wrong
 	}{
-		"the last byte of a put": {Verify, 2, func(s *endpoint, args *Args) (bool, error) {
+		"the last byte of a put": {linkspeed.Verify, 2, func(s *endpoint, args *linkspeed.Args) (bool, error) {
 			return true, flipBit(s, args.Lanes[0].Local+raggedPayload-1)
 		}, Wrong{"put", 0, 2, 1, 1}},
-		"the first byte of a put, both ways": {Verify, 7, func(s *endpoint, args *Args) (bool, error) {
+		"the first byte of a put, both ways": {linkspeed.Verify, 7, func(s *endpoint, args *linkspeed.Args) (bool, error) {
 			return true, flipBit(s, args.Lanes[0].Local)
 		}, Wrong{"both-ways", 1, 2, 1, 1}},
-		"one sender's share, all at once": {Verify, 9, func(s *endpoint, args *Args) (bool, error) {
+		"one sender's share, all at once": {linkspeed.Verify, 9, func(s *endpoint, args *linkspeed.Args) (bool, error) {
 			return true, flipBit(s, args.Lanes[1].Local+1000)
 		}, Wrong{"all-at-once", 1, 2, 1, 1}},
-		"a lost put, which leaves the last one's data": {Put, 2, func(*endpoint, *Args) (bool, error) {
+		"a lost put, which leaves the last one's data": {linkspeed.Put, 2, func(*endpoint, *linkspeed.Args) (bool, error) {
 			return false, nil
 		}, Wrong{"put", 2, 0, 1, raggedPayload / 16}},
-		"a get of a stale unit": {Fill, 4, func(_ *endpoint, args *Args) (bool, error) {
+		"a get of a stale unit": {linkspeed.Fill, 4, func(_ *endpoint, args *linkspeed.Args) (bool, error) {
 			args.Count--
 			return true, nil
 		}, Wrong{"get", 2, 1, 1, 1}},
-		"a check that does not run": {Get, 1, func(*endpoint, *Args) (bool, error) {
+		"a check that does not run": {linkspeed.Get, 1, func(*endpoint, *linkspeed.Args) (bool, error) {
 			return false, nil
 		}, Wrong{"get", 0, 2, 1, raggedPayload / 16}},
-		"flags": {Pong, 1, func(_ *endpoint, args *Args) (bool, error) {
+		"flags": {linkspeed.Pong, 1, func(_ *endpoint, args *linkspeed.Args) (bool, error) {
 			args.Lanes[0].SentSeed++
 			return true, nil
 		}, Wrong{"latency", 2, 0, 1, map[bool]int64{true: gpuRoundTrips, false: cpuRoundTrips}[testdev.Shared(t).Info().GPU] + 1}},
@@ -156,7 +157,7 @@ func TestNamesAWrongPayload(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			config := smallConfig(t, 3)
 			var seen atomic.Int32
-			config.hooks.launch = func(s *endpoint, args *Args, _ *device.Launch) bool {
+			config.hooks.launch = func(s *endpoint, args *linkspeed.Args, _ *device.Launch) bool {
 				if s.Index != 2 || args.Action != test.action || seen.Add(1) != test.nth {
 					return true
 				}
@@ -211,9 +212,9 @@ func TestGoesOnWithoutPeerAccess(t *testing.T) {
 
 func TestGoesOnPastAPairThatStopsAnswering(t *testing.T) {
 	config := smallConfig(t, 3)
-	config.hooks.launch = func(s *endpoint, args *Args, _ *device.Launch) bool {
+	config.hooks.launch = func(s *endpoint, args *linkspeed.Args, _ *device.Launch) bool {
 		switch everyone := args.LaneCount == 2; {
-		case args.Action != Meet:
+		case args.Action != linkspeed.Meet:
 		case s.Index == 2 && everyone:
 			args.Lanes[1].Offset += flagsBytes / 2 // Its flag misses rank 1.
 		case s.Index == 1 && everyone:
@@ -245,8 +246,8 @@ func TestStopsAWaitingKernelWithItsContext(t *testing.T) {
 	defer cancel()
 	config := smallConfig(t, 2)
 	config.Timeout, config.JSONPath = params.MaxTimeout, filepath.Join(t.TempDir(), "links.json")
-	config.hooks.launch = func(s *endpoint, args *Args, _ *device.Launch) bool {
-		if s.Index == 1 && args.Action == Meet {
+	config.hooks.launch = func(s *endpoint, args *linkspeed.Args, _ *device.Launch) bool {
+		if s.Index == 1 && args.Action == linkspeed.Meet {
 			cancel()
 			return false
 		}
@@ -293,7 +294,7 @@ func TestKernelsPassTheCheckingModel(t *testing.T) {
 		for _, st := range s.endpoints {
 			st.ctas, st.threads = 2*ranks, twoWarps
 		}
-		s.hooks.launch = func(st *endpoint, _ *Args, launch *device.Launch) bool {
+		s.hooks.launch = func(st *endpoint, _ *linkspeed.Args, launch *device.Launch) bool {
 			launch.Check = &cpurt.Check{Model: model, Rank: st.Index}
 			return true
 		}
@@ -336,8 +337,8 @@ func TestReturnsThoughAKernelNeverEnds(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	var waiting *endpoint
 	config.hooks.closeLimit = 50 * time.Millisecond
-	config.hooks.launch = func(s *endpoint, args *Args, _ *device.Launch) bool {
-		if args.Action != Ping {
+	config.hooks.launch = func(s *endpoint, args *linkspeed.Args, _ *device.Launch) bool {
+		if args.Action != linkspeed.Ping {
 			return false
 		}
 		waiting, args.Watch.HostControl = s, device.Ptr(uintptr(unsafe.Pointer(deaf)))

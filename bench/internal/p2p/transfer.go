@@ -9,6 +9,7 @@ import (
 	"github.com/weft-gpu/weft/bench/internal/probes"
 	"github.com/weft-gpu/weft/bench/internal/report"
 	"github.com/weft-gpu/weft/bench/internal/rig"
+	"github.com/weft-gpu/weft/internal/selftest/linkspeed"
 )
 
 const (
@@ -41,7 +42,7 @@ func (t *transfer) figure(m measure) float64 {
 
 // stage is a launch on every rank that sends, or on every rank that receives. All have ended before the next stage.
 type stage struct {
-	action              Action
+	action              linkspeed.Action
 	atReceiver          bool
 	meets, timed, check bool
 }
@@ -49,11 +50,11 @@ type stage struct {
 func (m measure) stages() []stage {
 	switch m {
 	case latency:
-		return []stage{{action: Ping, atReceiver: true, timed: true, check: true}}
+		return []stage{{action: linkspeed.Ping, atReceiver: true, timed: true, check: true}}
 	case get:
-		return []stage{{action: Fill}, {action: Get, atReceiver: true, timed: true, check: true}}
+		return []stage{{action: linkspeed.Fill}, {action: linkspeed.Get, atReceiver: true, timed: true, check: true}}
 	default:
-		return []stage{{action: Put, meets: m != put, timed: true}, {action: Verify, atReceiver: true, check: true}}
+		return []stage{{action: linkspeed.Put, meets: m != put, timed: true}, {action: linkspeed.Verify, atReceiver: true, check: true}}
 	}
 }
 
@@ -125,16 +126,16 @@ func shareBytes(bytes, ranks int) int {
 // runStage makes one rank's launches. own holds each rank's transfers.
 func (s *run) runStage(ctx context.Context, st stage, own [][]*transfer, rank int) error {
 	endpoint, transfers, action := s.endpoints[rank], own[rank], st.action
-	var lanes, flagLanes []Lane
+	var lanes, flagLanes []linkspeed.Lane
 	for _, t := range transfers {
 		ends := st.ends(t)
 		lane := s.network.lane(ends, t.place, t.place)
 		lane.SentSeed, lane.ExpectedSeed = t.seed, t.seed
-		if st.action == Ping {
+		if st.action == linkspeed.Ping {
 			lane = s.network.flagLane(ends)
 			lane.SentSeed, lane.ExpectedSeed = own[ends.to][0].seed, t.seed
 			if rank > ends.to {
-				action = Pong
+				action = linkspeed.Pong
 			}
 		}
 		lanes, flagLanes = append(lanes, lane), append(flagLanes, s.network.flagLane(ends))
@@ -147,7 +148,7 @@ func (s *run) runStage(ctx context.Context, st stage, own [][]*transfer, rank in
 	}
 	var meetErr error
 	if st.meets { // The host's skew then falls before the transfers, and they overlap.
-		_, meetErr = endpoint.launch(Meet, 0, flagLanes, sharers)
+		_, meetErr = endpoint.launch(linkspeed.Meet, 0, flagLanes, sharers)
 	}
 	ctas, err := endpoint.launch(action, transfers[0].count, lanes, sharers)
 	if err := errors.Join(meetErr, err); err != nil {
@@ -165,7 +166,7 @@ func (st stage) note(t *transfer, lane laneReport) {
 		t.elapsed = lane.elapsed
 	}
 	if st.check {
-		if t.wrong = t.count - lane.matches; st.action == Ping {
+		if t.wrong = t.count - lane.matches; st.action == linkspeed.Ping {
 			t.wrong++ // The untimed trip is checked too.
 		}
 	}

@@ -83,13 +83,13 @@ func (tt *tracedTeam) run(d Descriptor, symmetric, inPlace bool) (call Call) {
 	return call
 }
 
-// traced returns the data that each rank's CTAs have moved since the last look, without hellos and marks.
+// traced returns the data that each rank's CTAs have moved since the last look, without headers and signals.
 func (tt *tracedTeam) traced() map[[2]int][]unit {
 	units := map[[2]int][]unit{}
 	transfers := tt.Model.Transfers(tt.seen)
 	tt.seen += len(transfers)
 	for _, t := range transfers {
-		if desks := tt.layout.signals; t.Offset < desks.offset+2*desks.half && (t.Offset-desks.offset)%desks.half < desks.bytes {
+		if slots := tt.layout.signals; t.Offset < slots.offset+2*slots.half && (t.Offset-slots.offset)%slots.half < slots.bytes {
 			continue
 		}
 		if t.Multicast {

@@ -200,7 +200,7 @@ func (c *checker) transfer(ctx context.Context, s step, from *rank, targets []*r
 		return fmt.Errorf("%s: %w", what, err)
 	}
 	if own.word(C.WEFT_LINK_DONE) != c.value {
-		return fmt.Errorf("%w: %s did not complete (verdict %#x)", ErrBroken, what, own.word(C.WEFT_LINK_WATCH+8))
+		return fmt.Errorf("%w: %s did not complete (error word %#x)", ErrBroken, what, own.word(C.WEFT_LINK_WATCH+8))
 	}
 	if s.reads {
 		var want [2]uint64

@@ -10,8 +10,8 @@ import (
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 	"github.com/weft-gpu/weft/internal/compile/program"
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/internal/device/builtin"
 	"github.com/weft-gpu/weft/internal/device/gpu"
+	"github.com/weft-gpu/weft/internal/selftest/linkspeed"
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
 	"github.com/weft-gpu/weft/internal/transport/links"
 	"github.com/weft-gpu/weft/kernels"
@@ -22,7 +22,7 @@ func builtIn(t device.Transport) []device.KernelSource {
 	return slices.Concat(
 		append(kernels.Domain(t), kernels.Multinode(t)...).Sources(0, 0), // A launch's shape is no part of the source.
 		[]device.KernelSource{links.Source()},
-		builtin.Sources(t),
+		linkspeed.Sources(),
 	)
 }
 

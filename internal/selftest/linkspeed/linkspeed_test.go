@@ -1,4 +1,4 @@
-package p2p
+package linkspeed
 
 import (
 	"testing"
@@ -17,7 +17,7 @@ func TestMappedBuilds(t *testing.T) {
 		for _, b := range []buildtest.Build{
 			buildtest.Mapped("sm_80"), buildtest.Mapped("sm_90"), buildtest.Mapped("sm_90", "WEFT_STAGED=1"), buildtest.Mapped("sm_100"),
 		} {
-			buildtest.Each(t, library, b, sources(), func(t *testing.T, built buildtest.Output) {
+			buildtest.Each(t, library, b, Sources(), func(t *testing.T, built buildtest.Output) {
 				buildtest.RequireSystemScope(t, built)
 				assert.Contains(t, built.Log, " 0 bytes stack frame, 0 bytes spill stores")
 			})
@@ -27,7 +27,7 @@ func TestMappedBuilds(t *testing.T) {
 
 func TestFabricBuilds(t *testing.T) {
 	for _, target := range buildtest.FabricTargets {
-		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), sources(), func(t *testing.T, built buildtest.Output) {
+		buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric(target), Sources(), func(t *testing.T, built buildtest.Output) {
 			buildtest.RequireSystemScope(t, built)
 			buildtest.RequireFabricLifeCycle(t, built)
 			built.Require(t, "fabric.try_put")

@@ -1,5 +1,5 @@
-// Package p2p measures the link between every pair of ranks. Its kernels use the device header, and build for every transport.
-package p2p
+// Package linkspeed has the kernels that time a link between two ranks. They use the device header, and build for every transport.
+package linkspeed
 
 /*
 #cgo CXXFLAGS: -std=c++17 -O2 -g0 -Wall -I${SRCDIR} -I${SRCDIR}/../../../cftdev/include
@@ -20,7 +20,6 @@ import (
 	_ "github.com/weft-gpu/weft/cftdev/include" // Rebuilds this package when the header changes.
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/internal/device/builtin"
 )
 
 // These are source/common.cuh's.
@@ -91,9 +90,8 @@ func kernelArgsBytes() int { return int(C.weft_p2p_args_bytes()) }
 //go:embed source
 var source embed.FS
 
-func init() { builtin.Add(func(device.Transport) []device.KernelSource { return sources() }) }
-
-func sources() []device.KernelSource {
+// Sources returns both kernels.
+func Sources() []device.KernelSource {
 	return []device.KernelSource{{
 		Name: "weft_p2p_signals", Text: `#include "source/signals.cuh"` + "\n", Headers: []fs.FS{source},
 		Threads: 1, SharedBytes: cftdev.QueueBytes, Host: cpurt.NewEntry(C.weft_p2p_signals_entry()),
@@ -108,7 +106,7 @@ type Kernels struct{ signals, payloads *device.Kernel }
 
 // Load loads the kernels, unless d has them. No kernel may be waiting.
 func Load(ctx context.Context, d *device.Device, t device.Transport) (Kernels, error) {
-	loaded, err := d.Load(ctx, t, "p2p", sources)
+	loaded, err := d.Load(ctx, t, "p2p", Sources)
 	if err != nil {
 		return Kernels{}, fmt.Errorf("loading the p2p kernels: %w", err)
 	}
