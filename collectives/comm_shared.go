@@ -44,6 +44,7 @@ func (s *settings) newShared(members []engine.Member, domain, resident []int, he
 		return nil, errors.Join(err, heap.Close())
 	}
 	config := s.Config
+	config.WideSums = choice.WideSums
 	if len(domain) < len(members) {
 		config.Machine = plan.Machine{} // It describes all of the ranks.
 	}

@@ -67,8 +67,13 @@ func (f *commInit) findDomains(oneDomain bool) (err error) {
 	m := f.monitor
 	lowest := make([]int, m.Size())
 	if !oneDomain {
-		if lowest, err = transport.Domains(f.ctx, f.device, m); err != nil {
+		var warning string
+		if lowest, warning, err = transport.Domains(f.ctx, f.device, m); err != nil {
 			return err
+		}
+		// There is nothing to warn of if the caller asked for these very domains.
+		if warning != "" && len(divide(lowest, f.domainSize)) > len(divide(make([]int, m.Size()), f.domainSize)) {
+			f.warnings = append(f.warnings, warning)
 		}
 	}
 	if f.hostsOf != nil {
@@ -133,7 +138,8 @@ func (f *commInit) connect(c *Comm, infos []peerInfo) error {
 		},
 	})
 	if err != nil {
-		return fmt.Errorf("the ranks are in %d NVLink domains: %w", len(m.Domains), err)
+		why := append(f.warnings, fmt.Sprintf("the ranks are in %d NVLink domains", len(m.Domains)))[0]
+		return fmt.Errorf("%s: %w", why, err)
 	}
 	return rank.Connect(f.ctx, net)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -107,6 +108,8 @@ type commInit struct {
 	monitor *health.PeerMonitor
 	device  *device.Device
 	heap    *device.Heap
+	// warnings are those of the search for domains.
+	warnings []string
 }
 
 // peerInfo is what a rank tells the others at the start of the set-up.
@@ -158,7 +161,7 @@ func (f *commInit) run(inherited *transport.Choice) (*commShared, error) {
 	if err != nil {
 		return nil, errors.Join(err, g.local[0].health.Release())
 	}
-	g.warnings = timeSlicing(infos)
+	g.warnings = slices.Concat(f.warnings, choice.Warnings, timeSlicing(infos))
 	return g, nil
 }
 

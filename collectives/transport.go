@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
@@ -16,7 +17,7 @@ type Transport device.Transport
 
 // The transports.
 const (
-	// AutoTransport takes the best that passes a probe on every rank: Fabric, then Mapped.
+	// AutoTransport takes the best that passes a probe on every rank: Fabric unless it is slower, then Mapped.
 	AutoTransport Transport = 0
 	// CPU carries out CFT's instructions in software. It is the only transport of the cpu device.
 	CPU = Transport(device.CPU)
@@ -55,6 +56,11 @@ type TransportInfo struct {
 	// HardwareMulticast and HardwareCounting are true where the transport does those operations itself,
 	// or on cpu models hardware that does. Otherwise the device header emulates them, with the same results.
 	HardwareMulticast, HardwareCounting bool
+	// WideSums is true where the switch was seen to add 16-bit floats in float32. Only then is [Multimem] a default for them.
+	WideSums bool
+	// FabricTime and MappedTime are what the probe measured of each transport: the time for a warp to write 2 KiB to a peer,
+	// fence, and read it back. They are zero unless it passed Fabric between GPUs of one host, and could time them.
+	FabricTime, MappedTime time.Duration
 	// Skipped has a line for each better transport or capability that is not in use, with the reason.
 	Skipped []string
 	// Warnings has a line for each thing that will make calls slow, such as processes that take turns on a GPU.
@@ -75,9 +81,8 @@ func (c *Comm) TransportInfo() TransportInfo {
 	for _, ranks := range c.shared.domains() {
 		info.Domains = append(info.Domains, slices.Clone(ranks))
 	}
-	for _, skip := range c.shared.choice.Skipped {
-		info.Skipped = append(info.Skipped, skip.String())
-	}
+	info.Skipped, info.WideSums = c.shared.choice.Reasons(), c.shared.team.Machine().WideSums
+	info.FabricTime, info.MappedTime = c.shared.choice.Fabric, c.shared.choice.Mapped
 	return info
 }
 

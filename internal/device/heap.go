@@ -1,13 +1,11 @@
 package device
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math"
 	"math/bits"
-	"os"
 	"slices"
 	"time"
 
@@ -95,15 +93,7 @@ func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
 }
 
 // SetupTimeout returns the longest that setting up a transport waits for any one thing.
-func SetupTimeout() (time.Duration, error) {
-	const variable, longest = "WEFT_SETUP_TIMEOUT", time.Hour
-	text := cmp.Or(os.Getenv(variable), "10s")
-	timeout, err := time.ParseDuration(text)
-	if err != nil || timeout <= 0 || timeout > longest {
-		return 0, fmt.Errorf("%s is %.80q: want a positive duration such as 30s, up to %v", variable, text, longest)
-	}
-	return timeout, nil
-}
+func SetupTimeout() (time.Duration, error) { return backend.SetupTimeout() }
 
 // endpointShift sizes an endpoint at twice the memory that every rank can have, to allow for fragmentation,
 // and no more, since address space is finite too.

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -17,7 +18,7 @@ import (
 )
 
 // passFormat must change when the check does, so that cached passes expire.
-const passFormat = "weft fabric pass 1"
+const passFormat = "weft fabric pass 2"
 
 // processChecks lasts as long as the process, because the loaded driver does.
 var processChecks = newCheckCache()
@@ -27,25 +28,31 @@ type checkCache struct {
 	turn chan struct{} // one check runs at a time
 
 	mu    sync.Mutex
-	known map[string]error
+	known map[string]verdict
+}
+
+// verdict is the result of a check.
+type verdict struct {
+	Findings
+	err error
 }
 
 func newCheckCache() *checkCache {
-	return &checkCache{turn: make(chan struct{}, 1), known: map[string]error{}}
+	return &checkCache{turn: make(chan struct{}, 1), known: map[string]verdict{}}
 }
 
 // Settle records the result of a link check that the caller has just made on the ranks' GPUs. Open then uses it,
-// and neither checks again nor trusts a cached pass. A failure of fabric also deletes the cached pass.
-func Settle(devices []*device.Device, mode device.Mode, result error) {
+// and neither checks again nor trusts a cached pass. It also deletes a cached pass of fabric that the result contradicts.
+func Settle(devices []*device.Device, mode device.Mode, found Findings, result error) {
 	gpus, r := requestFor(devices, mode)
-	if result != nil && mode.Transport == device.Fabric {
+	if mode.Transport == device.Fabric {
 		if pass, kept := passNote(r, gpus[0].Info()); kept {
-			pass.Remove()
+			if times, _ := readPass(pass); result != nil || times.FabricIsSlower() != found.FabricIsSlower() {
+				pass.Remove()
+			}
 		}
 	}
-	processChecks.mu.Lock()
-	defer processChecks.mu.Unlock()
-	processChecks.known[fmt.Sprint(r)] = result
+	processChecks.remember(r, verdict{found, result})
 }
 
 // requestFor returns the ranks' distinct GPUs, sorted by ID, and the request that checks them.
@@ -61,71 +68,87 @@ func requestFor(devices []*device.Device, mode device.Mode) (gpus []*device.Devi
 }
 
 // check returns nil if data crosses every link between the ranks' GPUs in a mode that they claim.
-func (c *checkCache) check(ctx context.Context, devices []*device.Device, mode device.Mode) error {
+func (c *checkCache) check(ctx context.Context, devices []*device.Device, mode device.Mode) (Findings, error) {
 	gpus, r := requestFor(devices, mode)
 	if len(gpus) == 1 && mode.Transport == device.Mapped {
-		return nil
+		return Findings{}, nil
 	}
 	if mode.Transport == device.Fabric {
 		return c.probe(ctx, r, gpus[0].Info())
 	}
-	return c.once(ctx, r, func() (lasting bool, err error) {
-		err = links.Check(ctx, gpus, mode)
-		return errors.Is(err, links.ErrBroken), err
+	return c.once(ctx, r, func() (v verdict, lasting bool) {
+		v.WideSums, v.err = links.Trace(ctx, gpus, mode, func(string) {})
+		return v, errors.Is(v.err, links.ErrBroken)
 	})
 }
 
 // probe has a child process try fabric. Every failure is kept, or each Open would wait for another child.
-func (c *checkCache) probe(ctx context.Context, r request, info device.Info) error {
-	return c.once(ctx, r, func() (lasting bool, err error) {
-		err = checkFabric(ctx, r, info)
-		return ctx.Err() == nil, err
+func (c *checkCache) probe(ctx context.Context, r request, info device.Info) (Findings, error) {
+	return c.once(ctx, r, func() (v verdict, lasting bool) {
+		v.Times, v.err = checkFabric(ctx, r, info)
+		return v, ctx.Err() == nil
 	})
 }
 
 // once returns the remembered result of a request, or else calls try. It remembers a pass or a lasting failure.
-func (c *checkCache) once(ctx context.Context, r request, try func() (lasting bool, err error)) error {
-	key := fmt.Sprint(r)
-	if known, err := c.lookup(key); known {
-		return err
+func (c *checkCache) once(ctx context.Context, r request, try func() (v verdict, lasting bool)) (Findings, error) {
+	if v, known := c.lookup(r); known {
+		return v.Findings, v.err
 	}
 	select {
 	case c.turn <- struct{}{}:
 		defer func() { <-c.turn }()
 	case <-ctx.Done():
-		return ctx.Err()
+		return Findings{}, ctx.Err()
 	}
-	if known, err := c.lookup(key); known {
-		return err
+	if v, known := c.lookup(r); known {
+		return v.Findings, v.err
 	}
 
-	lasting, err := try()
-	if err == nil || lasting {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.known[key] = err
+	v, lasting := try()
+	if v.err == nil || lasting {
+		c.remember(r, v)
 	}
-	return err
+	return v.Findings, v.err
 }
 
-func (c *checkCache) lookup(key string) (known bool, err error) {
+func (c *checkCache) lookup(r request) (v verdict, known bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	err, known = c.known[key]
-	return known, err
+	v, known = c.known[fmt.Sprint(r)]
+	return v, known
+}
+
+func (c *checkCache) remember(r request, v verdict) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.known[fmt.Sprint(r)] = v
 }
 
 // checkFabric asks a child process, unless one has passed the same check since the machine started.
-func checkFabric(ctx context.Context, r request, info device.Info) error {
+func checkFabric(ctx context.Context, r request, info device.Info) (Times, error) {
 	pass, keep := passNote(r, info)
-	if keep && pass.Exists() {
-		return nil
+	if keep {
+		if times, passed := readPass(pass); passed {
+			return times, nil
+		}
 	}
-	err := askChild(ctx, r)
+	command, err := childCommand()
+	if err != nil {
+		return Times{}, fmt.Errorf("cannot start the probe process: %w", err)
+	}
+	times, err := askChild(ctx, command, r)
 	if keep && err == nil {
-		pass.Save()
+		text, _ := json.Marshal(times) // It cannot fail.
+		pass.Save(text)
 	}
-	return err
+	return times, err
+}
+
+func readPass(pass kernelcache.Note) (times Times, passed bool) {
+	text, saved := pass.Read()
+	passed = saved && json.Unmarshal(text, &times) == nil
+	return times, passed
 }
 
 // passNote returns the cache entry that records a pass, or false if it cannot be tied to this boot.

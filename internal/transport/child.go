@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"runtime/debug"
+	"os/exec"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -34,6 +34,9 @@ type request struct {
 type reply struct {
 	Passed bool
 	Reason string
+	Times  Times
+	// Version is the child's checkVersion.
+	Version string
 }
 
 func init() {
@@ -49,41 +52,47 @@ func init() {
 }
 
 func answer(r request, send func(reply)) {
-	if err := r.check(); err != nil {
-		send(reply{Reason: fmt.Sprintf("%.*s", maxReasonRunes, err)})
-	} else {
-		send(reply{Passed: true})
+	result := reply{Version: checkVersion()}
+	var err error
+	if result.Times, err = r.check(); err != nil {
+		result.Reason = fmt.Sprintf("%.*s", maxReasonRunes, err)
 	}
+	result.Passed = err == nil
+	send(result)
 }
 
 // check leaves the devices open after a failure, because closing one waits for a kernel that may never end.
-func (r request) check() error {
+func (r request) check() (Times, error) {
 	var devices []*device.Device
 	for _, name := range r.GPUs {
 		d, err := device.Open(name)
 		if err != nil {
-			return err
+			return Times{}, err
 		}
 		devices = append(devices, d)
 	}
-	err := links.Check(context.Background(), devices, r.Mode)
+	ctx := context.Background()
+	if err := links.Check(ctx, devices, r.Mode); err != nil {
+		return Times{}, err
+	}
+	times, err := Time(ctx, devices, r.Mode, true)
 	for _, d := range devices {
-		if err == nil {
+		if err == nil && (times.Fabric == 0 || times.Mapped != 0) { // A failure of mapped may have left a kernel too.
 			err = d.Close()
 		}
 	}
-	return err
+	return times, err
 }
 
 // askChild returns nil only if a child process passed the request's check and then ended well.
-func askChild(ctx context.Context, r request) error {
+func askChild(ctx context.Context, command *exec.Cmd, r request) (Times, error) {
 	timeout, err := device.SetupTimeout()
 	if err != nil {
-		return err
+		return Times{}, err
 	}
-	child, err := startChild()
+	child, err := startChild(command)
 	if err != nil {
-		return fmt.Errorf("cannot start the probe process: %w", err)
+		return Times{}, fmt.Errorf("cannot start the probe process: %w", err)
 	}
 	limit := childTimeouts * timeout
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the probe process had not ended after %v", limit))
@@ -93,27 +102,20 @@ func askChild(ctx context.Context, r request) error {
 	exit := child.Stop(ctx, limit)
 	switch {
 	case !exit.Success && ctx.Err() != nil:
-		return context.Cause(ctx)
+		err = context.Cause(ctx)
+	case err == nil && result.Version != checkVersion():
+		err = fmt.Errorf("the helper %s is of another version of Weft; %s", command.Path, helperAdvice)
 	case err == nil && !result.Passed:
-		return errors.New(result.Reason)
+		err = errors.New(result.Reason)
 	case !exit.Success:
-		return fmt.Errorf("the probe process crashed (%s) and said %.200q", exit.Status, exit.FirstLine())
+		err = fmt.Errorf("the probe process crashed (%s) and said %.200q", exit.Status, exit.FirstLine())
 	case err != nil:
-		return errors.New("the probe process ended without a verdict")
+		err = fmt.Errorf("the probe process, %s, ended without a verdict", command.Path)
 	}
-	return nil
+	return result.Times, err
 }
 
-func startChild() (*worker.Process[request, reply], error) {
-	if info, ok := debug.ReadBuildInfo(); ok {
-		for _, setting := range info.Settings {
-			// The executable is then some other program, which would do its own work again.
-			if setting.Key == "-buildmode" && setting.Value != "exe" && setting.Value != "pie" {
-				return nil, fmt.Errorf("this code was built with -buildmode=%s, so it has no executable of its own", setting.Value)
-			}
-		}
-	}
-	command := worker.Self()
+func startChild(command *exec.Cmd) (*worker.Process[request, reply], error) {
 	command.Env = append(os.Environ(), fmt.Sprintf("%s=%d", childVariable, os.Getpid()))
 	command.Stdout = io.Discard // What other packages' inits print does not explain a crash.
 	// The child never runs main, where a program passes its bundle, so it gets the link check's kernel in a file.

@@ -17,3 +17,9 @@ func NewOpener() Opener { return newCheckCache().open }
 func NewSharedOpener() func(context.Context, *device.Device, device.Transport, peers.Group) (*device.Heap, Choice, error) {
 	return newCheckCache().openShared
 }
+
+// PretendEmbedded makes this program count as a C library or plugin until undo is called.
+func PretendEmbedded() (undo func()) {
+	embedded = true
+	return func() { embedded = false }
+}

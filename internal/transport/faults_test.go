@@ -40,7 +40,7 @@ func TestPretendStallOfTheFabricManagerOnOneRank(t *testing.T) {
 		why := fmt.Sprintf(`cuda:2 .*%s: .*error %d\), also when retried`, c.call, c.status)
 		fault := fakecuda.Fault{Call: c.call, Status: c.status, GPUs: 1 << 2}
 		t.Run(c.call+" for good", func(t *testing.T) {
-			pretend(t)
+			pretend(t, "WEFT_SETUP_TIMEOUT=1s")
 			fakecuda.Inject(t, fault)
 			machine{forced: c.forced, want: c.fallen, why: why}.check(t)
 		})
@@ -52,6 +52,27 @@ func TestPretendStallOfTheFabricManagerOnOneRank(t *testing.T) {
 			require.Equal(t, c.call, stop())
 		})
 	}
+}
+
+// The pauses before 36 retries add up to over 10 s. The second rank's set-up waits for the first's.
+func TestPretendStallsOfTheFabricManagerMayLastTenSeconds(t *testing.T) {
+	if testing.Short() {
+		t.Skip("sleeps")
+	}
+	pretend(t)
+	j := newJob(t, []int{0, 1})
+	fakecuda.Inject(t, fakecuda.Fault{Call: "cuMulticastBindMem", Status: systemNotReady, GPUs: 1, Times: 36})
+	choice, _ := j.open(t, device.Mapped)
+	require.Equal(t, mappedMulticast, choice.Mode, "%v", choice.Skipped)
+}
+
+func TestPretendStallOfTheFabricManagerIsWaitedOutOnce(t *testing.T) {
+	pretend(t, "WEFT_SETUP_TIMEOUT=1s")
+	fakecuda.Inject(t, fakecuda.Fault{Call: "cuMulticastBindMem", Status: systemNotReady})
+	mustOpen(t, transport.NewOpener(), gpus(t, 0, 1), device.Mapped)
+	t.Setenv("WEFT_SETUP_TIMEOUT", "1m")
+	_, choice := mustOpen(t, transport.NewOpener(), gpus(t, 0, 1), device.Mapped)
+	require.Contains(t, choice.Skipped[0].Reason, "also when retried for 600ms")
 }
 
 func TestPretendFaultAfterAPassStillStepsDown(t *testing.T) {

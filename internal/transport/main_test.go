@@ -39,7 +39,7 @@ func TestOnPretendGPUs(t *testing.T) {
 	// Several groups mostly sleep, so all run at once and not just as many as t.Parallel allows.
 	var groups sync.WaitGroup
 	defer groups.Wait()
-	for _, group := range []string{"Choice", "Fault", "Heap", "StallOf", "Stall[^O]", "Shared"} {
+	for _, group := range []string{"Choice", "Fault", "Heap", "StallOf", "Stall[^O]", "Shared", "Findings"} {
 		groups.Go(func() {
 			t.Run(group, func(t *testing.T) { t.Log(fakecuda.Rerun(t, "^TestPretend"+group, blackwell...)) })
 		})

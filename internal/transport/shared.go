@@ -23,8 +23,16 @@ func OpenShared(ctx context.Context, d *device.Device, forced device.Transport, 
 
 // Domains gives each rank the lowest rank with which it can share memory: those on its host, and those on
 // other hosts of its NVLink domain where fabric handles really work. It is collective, and the same on every rank.
-func Domains(ctx context.Context, d *device.Device, group peers.Group) ([]int, error) {
-	return device.Domains(ctx, d, group)
+// The warning is empty unless GPUs that claim fabric handles were refused one.
+func Domains(ctx context.Context, d *device.Device, group peers.Group) (lowest []int, warning string, err error) {
+	lowest, refusal, err := device.Domains(ctx, d, group)
+	if refusal != "" {
+		count := len(slices.Compact(slices.Sorted(slices.Values(lowest))))
+		warning = fmt.Sprintf("the ranks are in %d NVLink domains, which NCCL joins, since %s. If NVLink joins their hosts, start nvidia-imex "+
+			"on each with all of them in its node list, and give the job one channel in /dev/nvidia-caps-imex-channels. "+
+			"If it does not, WithDomainSize ends this warning", count, refusal)
+	}
+	return lowest, warning, err
 }
 
 // placement is where a rank runs.
@@ -64,7 +72,30 @@ func (c *checkCache) openShared(ctx context.Context, d *device.Device, forced de
 				group.Label(0), r.placements[0].ID, group.Label(rank), s.ID)
 		}
 	}
-	return choose(ctx, r, d.Info().GPU, forced)
+	heap, choice, err := choose(ctx, r, d.Info().GPU, forced)
+	// Where mapped works all the same, as it may if only CUDA_VISIBLE_DEVICES hides the peers, there is nothing to say.
+	failed := slices.ContainsFunc(choice.Skipped, func(s Skip) bool { return s.Mode == device.Mode{Transport: device.Mapped} })
+	if advice := r.hiddenPeer(); failed && advice != "" {
+		if err != nil {
+			return nil, choice, fmt.Errorf("%w; %s", err, advice)
+		}
+		choice.Warnings = append(choice.Warnings, advice)
+	}
+	return heap, choice, err
+}
+
+// hiddenPeer says what to change if some rank cannot see the GPU of another on its host.
+func (r sharedRanks) hiddenPeer() string {
+	for rank, own := range r.placements {
+		for peer, theirs := range r.placements {
+			if r.group.Host(peer) == r.group.Host(rank) && !slices.Contains(own.Visible, theirs.ID) {
+				return fmt.Sprintf("rank %d cannot see the GPU of rank %d, and the driver maps no memory of a GPU that a cgroup or container hides: "+
+					"give every process all of the job's GPUs on its host. With srun, use --gpus-per-node in place of --gpus-per-task, "+
+					"or add --gpu-bind=none", r.group.Label(rank), r.group.Label(peer))
+			}
+		}
+	}
+	return ""
 }
 
 func (r sharedRanks) claim(ctx context.Context, mode device.Mode) error {
@@ -76,31 +107,35 @@ func (r sharedRanks) newHeap(ctx context.Context, mode device.Mode) (*device.Hea
 }
 
 // verify does not remember its result, because the next group may have processes that took no part in this check.
-func (r sharedRanks) verify(ctx context.Context, mode device.Mode) error {
+func (r sharedRanks) verify(ctx context.Context, mode device.Mode) (found Findings, err error) {
 	if mode.Transport == device.Fabric {
-		if err := agree.On(ctx, r.group, fmt.Sprintf("the probe of %v", mode), r.probe(ctx, mode)); err != nil {
-			return err
+		own, err := r.probe(ctx, mode)
+		all, err := agree.Gather(ctx, r.group, fmt.Sprintf("the probe of %v", mode), own.Times, err)
+		if err != nil {
+			return found, err
 		}
+		found.Times = slowest(all)
 	} else if !slices.ContainsFunc(r.placements, func(s placement) bool { return s.ID != r.placements[0].ID }) {
-		return nil
+		return found, nil
 	}
-	return links.CheckShared(ctx, r.device, mode, r.group)
+	found.WideSums, err = links.CheckShared(ctx, r.device, mode, r.group)
+	return found, err
 }
 
 // probe has a child process try fabric among the GPUs that this rank can open, unless a lower rank's child covers them.
-func (r sharedRanks) probe(ctx context.Context, mode device.Mode) error {
+func (r sharedRanks) probe(ctx context.Context, mode device.Mode) (Findings, error) {
 	gpus := r.visibleTo(r.group.Rank())
 	for lower := range r.group.Rank() {
 		theirs := r.visibleTo(lower)
 		if !slices.ContainsFunc(gpus, func(id string) bool { return !slices.Contains(theirs, id) }) {
-			return nil
+			return Findings{}, nil
 		}
 	}
 	if len(gpus) == 1 {
 		// A single GPU can only reach its own endpoint, and not every GPU can do that.
 		mode.Multicast = false
 		if alone := device.CheckMode([]*device.Device{r.device}, mode) == nil; !alone {
-			return nil
+			return Findings{}, nil
 		}
 	}
 	return r.checks.probe(ctx, request{GPUs: gpus, Mode: mode}, r.device.Info())

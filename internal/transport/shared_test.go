@@ -85,15 +85,15 @@ func TestSharedCPURanksNeedOneHost(t *testing.T) {
 		require.ErrorIs(t, err, device.ErrUnavailable)
 		require.ErrorContains(t, err, "ranks 0 and 2 are on different hosts")
 	}
-	require.Equal(t, []int{0, 0, 2}, apart.domains(t))
+	require.Equal(t, domains{lowest: []int{0, 0, 2}}, apart.domains(t))
 }
 
 func TestSharedLinkCheckTakesExchangesLinearInTheRanks(t *testing.T) {
 	exchanges := func(ranks int) int {
 		j := newJob(t, slices.Repeat([]int{-1}, ranks))
-		_, errs := peerstest.Each(ranks, func(rank int) (struct{}, error) {
+		_, errs := peerstest.Each(ranks, func(rank int) (bool, error) {
 			mode := device.Mode{Transport: device.CPU, Multicast: true, Counted: true}
-			return struct{}{}, links.CheckShared(t.Context(), j.devices[rank], mode, j.groups[rank])
+			return links.CheckShared(t.Context(), j.devices[rank], mode, j.groups[rank])
 		})
 		require.NoError(t, errors.Join(errs...))
 		return j.groups[0].Exchanges()
@@ -155,7 +155,7 @@ func TestPretendSharedChoice(t *testing.T) {
 		},
 		"one rank cannot bind multicast": {
 			fault: fakecuda.Fault{Call: "cuMulticastBindMem", Status: illegalState, GPUs: 1 << 2}, gpus: three, forced: device.Mapped,
-			want: mapped, why: "rank 2: .*cuMulticastBindMem.*also when retried",
+			settings: []string{"WEFT_SETUP_TIMEOUT=2s"}, want: mapped, why: "rank 2: .*cuMulticastBindMem.*also when retried",
 		},
 		"one rank stalls for a moment": {
 			fault: fakecuda.Fault{Call: "cuLogicalEndpointImport", Status: systemNotReady, GPUs: 1 << 2, Times: 2}, gpus: three,
@@ -264,47 +264,72 @@ func TestPretendSharedFailureOfEachCallOnOneRank(t *testing.T) {
 	}
 }
 
-func (j job) domains(t *testing.T) []int {
+type domains struct {
+	lowest  []int
+	warning string
+}
+
+func (j job) domains(t *testing.T) domains {
 	t.Helper()
-	domains, errs := peerstest.Each(len(j.devices), func(rank int) ([]int, error) {
-		return transport.Domains(t.Context(), j.devices[rank], j.groups[rank])
+	found, errs := peerstest.Each(len(j.devices), func(rank int) (d domains, err error) {
+		d.lowest, d.warning, err = transport.Domains(t.Context(), j.devices[rank], j.groups[rank])
+		return d, err
 	})
 	require.NoError(t, errors.Join(errs...))
-	for _, theirs := range domains {
-		require.Equal(t, domains[0], theirs)
+	for _, theirs := range found {
+		require.Equal(t, found[0], theirs)
 	}
-	return domains[0]
+	return found[0]
 }
 
 func TestPretendSharedDomains(t *testing.T) {
-	for setting, want := range map[string][]int{
-		"FAKE_CUDA_DOMAIN=0":        {0, 0, 0, 0, 0, 0},
-		"FAKE_CUDA_DOMAIN=0x3a":     {0, 1, 0, 1, 1, 1},
-		"FAKE_CUDA_IMEX=0":          {0, 1, 0, 1, 4, 4},
-		"FAKE_CUDA_IMEX=0x37":       {0, 1, 0, 1, 0, 0},
-		"FAKE_CUDA_ATTRIBUTE_128=0": {0, 1, 0, 1, 4, 4},
+	for setting, want := range map[string]domains{
+		"FAKE_CUDA_DOMAIN=0":        {[]int{0, 0, 0, 0, 0, 0}, "^$"},
+		"FAKE_CUDA_DOMAIN=0x3a":     {[]int{0, 1, 0, 1, 1, 1}, "in 2 NVLink domains.* rank 0 could not map the memory of rank 1 .*WithDomainSize"},
+		"FAKE_CUDA_IMEX=0":          {[]int{0, 1, 0, 1, 4, 4}, `in 3 NVLink domains.* rank 0 could not offer .*error 800.*nvidia-imex`},
+		"FAKE_CUDA_IMEX=0x37":       {[]int{0, 1, 0, 1, 0, 0}, "in 2 NVLink domains.* rank 3 could not offer"},
+		"FAKE_CUDA_ATTRIBUTE_128=0": {[]int{0, 1, 0, 1, 4, 4}, "^$"},
+		// The fabric manager stalls for a moment.
+		"FAKE_CUDA_FAIL=cuMemImportFromShareableHandle 802 0 0 2": {[]int{0, 0, 0, 0, 0, 0}, "^$"},
 	} {
 		t.Run(setting, func(t *testing.T) {
 			pretend(t, setting)
-			require.Equal(t, want, newJob(t, []int{0, 1, 2, 3, 4, 5}, 7, 8, 7, 8, 9, 9).domains(t))
+			got := newJob(t, []int{0, 1, 2, 3, 4, 5}, 7, 8, 7, 8, 9, 9).domains(t)
+			require.Equal(t, want.lowest, got.lowest)
+			require.Regexp(t, want.warning, got.warning)
 		})
 	}
+}
+
+// hidePeers makes each rank say that it sees only its own GPU.
+func (j job) hidePeers() job {
+	for rank, group := range j.groups {
+		group.Tamper = func(_ string, own peers.Message) peers.Message {
+			own.Data = regexp.MustCompile(`"Visible":\[.*?\]`).ReplaceAll(own.Data, fmt.Appendf(nil, `"Visible":[%q]`, j.devices[rank].Info().ID))
+			return own
+		}
+	}
+	return j
 }
 
 func TestPretendSharedRanksThatSeeOneGPUEachProbeTheirOwn(t *testing.T) {
 	for lost, want := range map[string]string{"1 1": `fabric: rank 1: .*from cuda:1 .* to cuda:1 `, "0 1": `fabric: rank 1: .*from rank 0 `} {
 		t.Run(lost, func(t *testing.T) {
 			pretend(t, "FAKE_CUDA_LOSE=fabric "+lost)
-			j := newJob(t, []int{0, 1})
-			for rank, group := range j.groups {
-				group.Tamper = func(_ string, own peers.Message) peers.Message {
-					own.Data = regexp.MustCompile(`"Visible":\[.*?\]`).ReplaceAll(own.Data, fmt.Appendf(nil, `"Visible":[%q]`, j.devices[rank].Info().ID))
-					return own
-				}
-			}
-			choice, _ := j.open(t, auto)
+			choice, _ := newJob(t, []int{0, 1}).hidePeers().open(t, auto)
 			require.Equal(t, mappedMulticast, choice.Mode)
 			require.Regexp(t, want, fmt.Sprint(choice.Skipped))
+			require.Empty(t, choice.Warnings)
 		})
 	}
+}
+
+func TestPretendSharedRanksThatSlurmConfinesAreToldWhatToChange(t *testing.T) {
+	pretend(t, "FAKE_CUDA_MAJOR=9", "FAKE_CUDA_CONFINED=1")
+	choice, errs := newJob(t, []int{0, 1}).hidePeers().open(t, auto)
+	require.Regexp(t, "rank 0 cannot see the GPU of rank 1.*--gpus-per-node", fmt.Sprint(errs[0], choice.Warnings))
+	require.Regexp(t, "mapped: rank 0: .*error 101", fmt.Sprint(choice.Skipped))
+
+	choice, errs = newJob(t, []int{0, 1}).open(t, auto)
+	require.NotContains(t, fmt.Sprint(errs[0], choice.Warnings), "srun", "these ranks see each other")
 }

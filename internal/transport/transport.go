@@ -2,7 +2,7 @@
 // used only after data has crossed every link in it.
 //
 // A fabric fault can kill the CUDA context, so that transport is tried in a child process, which is this
-// program started again with WEFT_FABRIC_PROBE set. This package's init does the work there and exits.
+// program or the weft command, started with WEFT_FABRIC_PROBE set. This package's init does the work there and exits.
 package transport
 
 import (
@@ -21,6 +21,16 @@ import (
 type Choice struct {
 	Mode    device.Mode
 	Skipped []Skip
+	Findings
+	// Warnings has a line for each thing that the user can change to get a better mode.
+	Warnings []string
+}
+
+// Findings is what the check of a mode shows, besides that it works.
+type Findings struct {
+	// WideSums says that the switch added 16-bit floats in float32.
+	WideSums bool
+	Times
 }
 
 // Skip is a mode that the ranks cannot use. It also rules out every mode that includes it.
@@ -29,10 +39,26 @@ type Skip struct {
 	Reason string // one line
 }
 
+// NarrowSums reports whether the ranks have a switch that adds 16-bit floats, and it failed to do that in float32.
+func (c Choice) NarrowSums() bool {
+	return c.Mode.Transport == device.Mapped && c.Mode.Multicast && !c.WideSums
+}
+
+// Reasons has a line for each better mode or capability that is not in use.
+func (c Choice) Reasons() (lines []string) {
+	for _, skip := range c.Skipped {
+		lines = append(lines, skip.String())
+	}
+	if c.NarrowSums() {
+		lines = append(lines, "multimem for sums of 16-bit floats: the switch did not add them in float32")
+	}
+	return lines
+}
+
 func (s Skip) String() string { return s.Mode.String() + ": " + s.Reason }
 
 // Open returns a fresh heap, with a rank per device, of the best mode that works on all of them: fabric with
-// the capabilities that pass, mapped with multicast, or mapped. If forced is not zero, only that transport's
+// the capabilities that pass, unless it is slower than mapped; mapped with multicast; or mapped. If forced is not zero, only that transport's
 // modes are tried. The error matches device.ErrUnavailable if none works.
 //
 // On a machine with several GPUs, the first Open with a device waits for the GPU's running kernels to end.
@@ -45,7 +71,7 @@ type candidates interface {
 	// claim returns an error unless the GPUs report that they support a mode.
 	claim(ctx context.Context, mode device.Mode) error
 	// verify returns nil if data crosses every link in a mode that they claim.
-	verify(ctx context.Context, mode device.Mode) error
+	verify(ctx context.Context, mode device.Mode) (Findings, error)
 	newHeap(ctx context.Context, mode device.Mode) (*device.Heap, error)
 }
 
@@ -59,7 +85,7 @@ func (r localRanks) claim(_ context.Context, mode device.Mode) error {
 	return device.CheckMode(r.devices, mode)
 }
 
-func (r localRanks) verify(ctx context.Context, mode device.Mode) error {
+func (r localRanks) verify(ctx context.Context, mode device.Mode) (Findings, error) {
 	return r.checks.check(ctx, r.devices, mode)
 }
 
@@ -71,7 +97,8 @@ func (r localRanks) newHeap(ctx context.Context, mode device.Mode) (*device.Heap
 type search struct {
 	ranks   candidates
 	skipped []Skip
-	failure error // of the latest mode that was skipped
+	failure error    // of the latest mode that was skipped
+	found   Findings // of the latest mode that worked
 }
 
 func (c *checkCache) open(ctx context.Context, devices []*device.Device, forced device.Transport) (*device.Heap, Choice, error) {
@@ -98,12 +125,18 @@ func choose(ctx context.Context, ranks candidates, gpu bool, forced device.Trans
 	if forced != device.Mapped {
 		heap = s.fabric(ctx)
 	}
+	if heap != nil && forced != device.Fabric && s.found.FabricIsSlower() {
+		var err error
+		if heap, err = s.preferMapped(ctx, heap); err != nil {
+			return nil, Choice{}, err
+		}
+	}
 	if heap == nil && forced != device.Fabric {
 		heap = s.first(ctx, device.Mode{Transport: device.Mapped, Multicast: true}, device.Mode{Transport: device.Mapped})
 	}
 	switch {
 	case heap != nil:
-		return heap, Choice{Mode: heap.Endpoints().Mode, Skipped: s.skipped}, nil
+		return heap, Choice{Mode: heap.Endpoints().Mode, Skipped: s.skipped, Findings: s.found}, nil
 	case agree.Interrupted(s.failure):
 		return nil, Choice{}, s.failure
 	case ctx.Err() != nil:
@@ -158,7 +191,7 @@ func (s *search) fabric(ctx context.Context) *device.Heap {
 	if heap := s.first(ctx, best); heap != nil || best == plain || agree.Interrupted(s.failure) {
 		return heap
 	}
-	if err := s.ranks.verify(ctx, plain); err != nil {
+	if _, err := s.ranks.verify(ctx, plain); err != nil {
 		s.skip(plain, err)
 		return nil
 	}
@@ -168,6 +201,24 @@ func (s *search) fabric(ctx context.Context) *device.Heap {
 	return s.first(ctx, plain)
 }
 
+// preferMapped gives up a heap of fabric for one of mapped, if that works on all ranks too.
+func (s *search) preferMapped(ctx context.Context, fabric *device.Heap) (*device.Heap, error) {
+	times := s.found.Times
+	mapped := s.first(ctx, device.Mode{Transport: device.Mapped, Multicast: true}, device.Mode{Transport: device.Mapped})
+	switch {
+	case agree.Interrupted(s.failure):
+		return nil, errors.Join(s.failure, fabric.Close())
+	case mapped == nil:
+		return fabric, nil
+	}
+	if err := fabric.Close(); err != nil {
+		return nil, errors.Join(err, mapped.Close())
+	}
+	s.found.Times = times
+	s.skip(device.Mode{Transport: device.Fabric}, fmt.Errorf("it is slower: %v", times))
+	return mapped, nil
+}
+
 // first returns a heap of the first of some modes that works, or nil.
 func (s *search) first(ctx context.Context, modes ...device.Mode) *device.Heap {
 	for _, mode := range modes {
@@ -175,11 +226,12 @@ func (s *search) first(ctx context.Context, modes ...device.Mode) *device.Heap {
 			continue
 		}
 		var heap *device.Heap
-		err := s.ranks.verify(ctx, mode)
+		found, err := s.ranks.verify(ctx, mode)
 		if err == nil {
 			heap, err = s.ranks.newHeap(ctx, mode)
 		}
 		if err == nil {
+			s.found = found
 			return heap
 		}
 		s.skip(mode, err)

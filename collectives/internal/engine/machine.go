@@ -67,6 +67,7 @@ func newMachine(endpoints device.Endpoints, members []Member, config *Config) (M
 	}
 	m.Atomic = endpoints.Mode.Transport != device.Mapped || endpoints.Mode.Multicast || len(sharing) == 1
 	m.Switches = endpoints.Mode.Multicast && m.Profile.SwitchRate > 0
+	m.WideSums = config.WideSums && endpoints.Mode.Multicast && endpoints.Mode.Transport == device.Mapped
 	seen := MachineOf(ids)
 	if m.GroupSize == 0 {
 		m.GroupSize = seen.GroupSize

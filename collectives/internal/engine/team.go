@@ -32,6 +32,8 @@ type Config struct {
 	TableGiven bool
 	// Profile, if it has a name, replaces the one that is nearest to the devices.
 	Profile costmodel.Profile
+	// WideSums says that every rank has seen the switch add 16-bit floats in float32.
+	WideSums bool
 	// HostThreads is the width of a CTA on cpu.
 	HostThreads int
 	// FirstCall is the first call's number, and FirstCount is where the byte counters start.

@@ -24,14 +24,11 @@ func NewNote(facts, target string, source Source) (Note, error) {
 	return Note{defaultStore(), keyOf("note "+strconv.Quote(facts)+library.Identity(), program)}, err
 }
 
-// Exists reports whether some process has saved the note.
-func (n Note) Exists() bool {
-	_, ok := n.cache.get(n.key)
-	return ok
-}
+// Read returns the note's text, if some process has saved it.
+func (n Note) Read() (text []byte, saved bool) { return n.cache.get(n.key) }
 
 // Save stores the note, if the cache can be written.
-func (n Note) Save() { _ = n.cache.put(n.key, []byte("note\n")) }
+func (n Note) Save(text []byte) { _ = n.cache.put(n.key, text) }
 
 // Remove withdraws the note, if the cache can be written.
 func (n Note) Remove() {

@@ -2,6 +2,7 @@ package backend
 
 import (
 	"context"
+	"errors"
 	"os"
 	"slices"
 )
@@ -51,11 +52,14 @@ type SharedView interface {
 	Share(offset, bytes int64, own Bindable, undo *Undo) []Stage
 }
 
+// ErrRefused matches the error of a Beacon whose fabric handle the driver would not make or import.
+var ErrRefused = errors.New("a fabric handle was refused")
+
 // Beacon is a little memory that shows which GPUs of other hosts can share memory with this one. It stays
 // usable after its device closes.
 type Beacon interface {
 	Handle() FabricHandle
-	// Reaches reports whether another beacon's memory can be mapped here.
-	Reaches(other FabricHandle) (bool, error)
+	// Reach maps another beacon's memory here, and unmaps it.
+	Reach(other FabricHandle) error
 	Close() error
 }

@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"errors"
+	"fmt"
 
 	"github.com/weft-gpu/weft/internal/device/backend"
 	"github.com/weft-gpu/weft/internal/sys/cuda"
@@ -18,13 +19,12 @@ type beacon struct {
 	address cuda.Address // where other beacons are mapped
 }
 
-// unlessRefused drops the errors that only mean that fabric handles do not work here. A lack of memory is
-// kept, as it says nothing of that.
-func unlessRefused(err error) error {
+// asRefusal marks the errors that only mean that fabric handles do not work here. A lack of memory says nothing of that.
+func asRefusal(err error) error {
 	if cuda.HasStatus(err, cuda.OutOfMemory) {
 		return classify(err)
 	}
-	return nil
+	return fmt.Errorf("%w: %w", backend.ErrRefused, err)
 }
 
 func (d *device) NewBeacon() (backend.Beacon, error) {
@@ -37,13 +37,17 @@ func (d *device) NewBeacon() (backend.Beacon, error) {
 	}
 	b := &beacon{Undo: backend.Undo{context.Release}, gpu: d.hardware.Device, context: context}
 	if err := b.light(); err != nil {
-		return nil, errors.Join(unlessRefused(err), b.Close())
+		return nil, errors.Join(asRefusal(err), b.Close())
 	}
 	return b, nil
 }
 
 func (b *beacon) light() error {
-	memory, err := b.context.CreateMemory(beaconBytes, cuda.FabricExport)
+	var memory cuda.Memory
+	err := patiently(func() (err error) {
+		memory, err = b.context.CreateMemory(beaconBytes, cuda.FabricExport)
+		return err
+	})
 	if err != nil {
 		return err
 	}
@@ -52,19 +56,25 @@ func (b *beacon) light() error {
 		return err
 	}
 	b.Add(func() error { return b.context.Unreserve(b.address, beaconBytes) })
-	b.handle, err = b.context.ExportFabric(memory)
-	return err
+	return patiently(func() (err error) {
+		b.handle, err = b.context.ExportFabric(memory)
+		return err
+	})
 }
 
 func (b *beacon) Handle() backend.FabricHandle { return backend.FabricHandle(b.handle) }
 
-func (b *beacon) Reaches(other backend.FabricHandle) (bool, error) {
-	memory, err := b.context.ImportFabric(cuda.FabricHandle(other))
+func (b *beacon) Reach(other backend.FabricHandle) error {
+	var memory cuda.Memory
+	err := patiently(func() (err error) {
+		memory, err = b.context.ImportFabric(cuda.FabricHandle(other))
+		return err
+	})
 	if err != nil {
-		return false, unlessRefused(err)
+		return asRefusal(err)
 	}
 	if err := b.context.Map(b.address, beaconBytes, memory, []*cuda.Device{b.gpu}); err != nil {
-		return false, errors.Join(unlessRefused(err), b.context.ReleaseMemory(memory))
+		return errors.Join(asRefusal(err), b.context.ReleaseMemory(memory))
 	}
-	return true, errors.Join(b.context.Unmap(b.address, beaconBytes), b.context.ReleaseMemory(memory))
+	return errors.Join(b.context.Unmap(b.address, beaconBytes), b.context.ReleaseMemory(memory))
 }

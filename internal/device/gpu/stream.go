@@ -60,7 +60,7 @@ func (s *stream) Copy(dst, src backend.Ptr, bytes int64) error {
 func (s *stream) Launch(l *backend.Launch) error {
 	k := l.Kernel.(*kernel)
 	if k.fabric {
-		return retry(launchRefused, func() error { return s.launch(k, l) })
+		return retry(briefPatience, launchRefused, func() error { return s.launch(k, l) })
 	}
 	return s.launch(k, l)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/weft-gpu/weft/internal/device/backend"
 	"github.com/weft-gpu/weft/internal/sys/cuda"
@@ -96,29 +95,6 @@ func (v *view) binder(bind func(rank int, handle cuda.Memory, undo *backend.Undo
 		}
 		return nil
 	}
-}
-
-// retry repeats a call, for about 0.6 s in all, while it fails in a way that may pass.
-func retry(passing func(error) bool, call func() error) error {
-	const firstPause, lastPause = 10 * time.Millisecond, 320 * time.Millisecond
-	err := call()
-	for pause := firstPause; err != nil && pause <= lastPause && passing(err); pause *= 2 {
-		time.Sleep(pause)
-		err = call()
-	}
-	return err
-}
-
-// patiently makes a call that needs the fabric manager, which may be starting or busy.
-func patiently(call func() error) error {
-	stalled := func(err error) bool {
-		return cuda.HasStatus(err, cuda.IllegalState) || cuda.HasStatus(err, cuda.SystemNotReady)
-	}
-	err := retry(stalled, call)
-	if stalled(err) {
-		return fmt.Errorf("%w, also when retried; check that nvidia-fabricmanager is running", err)
-	}
-	return err
 }
 
 // Rerouting reports whether work failed only because the routes of a recent bind are still being set up.

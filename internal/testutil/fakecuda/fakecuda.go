@@ -21,6 +21,7 @@
 //	FAKE_CUDA_DOMAIN         a bit mask of the GPUs in a second NVLink domain (none)
 //	FAKE_CUDA_BIND_MIB       the alignment of bindings (2)
 //	FAKE_CUDA_ENDPOINT_MIB   the largest endpoint (4 TiB)
+//	FAKE_CUDA_TRIP_transport the nanoseconds of a round trip on "fabric" or "mapped" (2000)
 //	FAKE_CUDA_INIT*          the status that cuInit returns, or "hangs"
 //	FAKE_CUDA_QUEUES         the CUDA_DEVICE_MAX_CONNECTIONS that the driver must see ("" for unset)
 //
@@ -28,6 +29,8 @@
 //
 //	FAKE_CUDA_NEVER_READY    "unicast" or "multicast" endpoints
 //	FAKE_CUDA_LOSE           "WHAT FROM TO": writes, reads, counts, multicast, or all of fabric or mapped
+//	FAKE_CUDA_SUMS           "float16" or "bfloat16", which the switch then adds at that width, or "zero" for wrong sums
+//	FAKE_CUDA_CONFINED       1 refuses to import another GPU's memory, as where a cgroup hides that GPU
 //	FAKE_CUDA_KERNEL         "fabric" or "mapped", and then what a link check does: "stalls" on the GPU,
 //	                         "hangs" the calling thread or "crashes" the process
 //	FAKE_CUDA_IDLE           1 makes every other kernel load and end at once, having done nothing

@@ -2,6 +2,7 @@ package links
 
 /*
 #cgo CXXFLAGS: -std=c++17 -O2 -g0 -Wall -I${SRCDIR}/../../../cftdev/include
+#include "source/link_args.h"
 void* weft_link_entry(void);
 */
 import "C"
@@ -19,7 +20,7 @@ import (
 
 const (
 	threads     = 32
-	sharedBytes = 128
+	sharedBytes = C.WEFT_LINK_SHARED_BYTES
 )
 
 //go:embed source

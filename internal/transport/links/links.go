@@ -75,11 +75,25 @@ type checker struct {
 // Its kernels wait for no others. One that does not end within device.SetupTimeout, perhaps because
 // other kernels leave it no room, is an error.
 func Check(ctx context.Context, devices []*device.Device, mode device.Mode) error {
-	return Trace(ctx, devices, mode, nil)
+	_, err := Trace(ctx, devices, mode, func(string) {})
+	return err
 }
 
 // Trace is Check, but calls begin before each transfer, so that the caller can tell which one crashed or hung.
-func Trace(ctx context.Context, devices []*device.Device, mode device.Mode, begin func(transfer string)) (err error) {
+// It also reports whether the switch was seen to add 16-bit floats in float32.
+func Trace(ctx context.Context, devices []*device.Device, mode device.Mode, begin func(transfer string)) (wideSums bool, err error) {
+	err = withChecker(ctx, devices, mode, func(c *checker) (err error) {
+		if err := c.tryAll(ctx, begin); err != nil {
+			return err
+		}
+		wideSums, err = c.addsWide(ctx, c.ranks, begin)
+		return err
+	})
+	return wideSums && err == nil, err
+}
+
+// withChecker sets up ranks that are all in this process, for the length of use.
+func withChecker(ctx context.Context, devices []*device.Device, mode device.Mode, use func(*checker) error) (err error) {
 	// A random first value ensures that data left by an earlier check cannot pass this one.
 	c := &checker{value: rand.Uint64()>>1 + 1}
 	if c.timeout, err = device.SetupTimeout(); err != nil {
@@ -92,12 +106,14 @@ func Trace(ctx context.Context, devices []*device.Device, mode device.Mode, begi
 	if err := c.prepare(ctx, devices); err != nil {
 		return err
 	}
-	for _, s := range steps(mode) {
+	return use(c)
+}
+
+func (c *checker) tryAll(ctx context.Context, begin func(transfer string)) error {
+	for _, s := range steps(c.heap.Endpoints().Mode) {
 		for _, from := range c.ranks {
 			for _, targets := range c.targets(s, from) {
-				if begin != nil {
-					begin(describe(s, from, targets))
-				}
+				begin(describe(s, from, targets))
 				if err := c.try(ctx, s, from, targets); err != nil {
 					return err
 				}
@@ -136,6 +152,9 @@ func (c *checker) setUp(ctx context.Context, r *rank) (err error) {
 	image := make([]byte, memoryBytes)
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_OUTBOX:], r.outbox)
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_OUTBOX+8:], ^r.outbox)
+	for _, p := range sumProbes {
+		p.writeTerms(image, r.index, len(c.ranks))
+	}
 	// The kernel gives up before the host does.
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_WATCH:], uint64(device.Ticks(c.timeout/2)))
 	return d.Write(r.memory, image)
@@ -189,27 +208,34 @@ func (c *checker) try(ctx context.Context, s step, from *rank, targets []*rank) 
 	return nil
 }
 
-// transfer makes one transfer, and checks that it completed and that a read returned the right data.
-func (c *checker) transfer(ctx context.Context, s step, from *rank, targets []*rank) error {
+// complete makes one transfer, checks that it completed, and returns the memory of the rank that made it.
+func (c *checker) complete(ctx context.Context, s step, from *rank, targets []*rank) (snapshot, error) {
 	what := describe(s, from, targets)
 	if err := c.run(ctx, s, from, targets[0]); err != nil {
-		return fmt.Errorf("%s: %w", what, err)
+		return nil, fmt.Errorf("%s: %w", what, err)
 	}
 	own, err := from.read()
 	if err != nil {
-		return fmt.Errorf("%s: %w", what, err)
+		return nil, fmt.Errorf("%s: %w", what, err)
 	}
 	if own.word(C.WEFT_LINK_DONE) != c.value {
-		return fmt.Errorf("%w: %s did not complete (error word %#x)", ErrBroken, what, own.word(C.WEFT_LINK_WATCH+8))
+		return nil, fmt.Errorf("%w: %s did not complete (error word %#x)", ErrBroken, what, own.word(C.WEFT_LINK_WATCH+8))
 	}
-	if s.reads {
-		var want [2]uint64
-		for _, to := range targets {
-			want = [2]uint64{want[0] + to.outbox, want[1] + ^to.outbox}
-		}
-		if own.unit(C.WEFT_LINK_FETCHED) != want {
-			return fmt.Errorf("%w: %s returned wrong data", ErrBroken, what)
-		}
+	return own, nil
+}
+
+// transfer is complete, and also checks that a read returned the right data.
+func (c *checker) transfer(ctx context.Context, s step, from *rank, targets []*rank) error {
+	own, err := c.complete(ctx, s, from, targets)
+	if err != nil || !s.reads {
+		return err
+	}
+	var want [2]uint64
+	for _, to := range targets {
+		want = [2]uint64{want[0] + to.outbox, want[1] + ^to.outbox}
+	}
+	if own.unit(C.WEFT_LINK_FETCHED) != want {
+		return fmt.Errorf("%w: %s returned wrong data", ErrBroken, describe(s, from, targets))
 	}
 	return nil
 }

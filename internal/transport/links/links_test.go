@@ -1,6 +1,7 @@
 package links_test
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -32,14 +33,34 @@ func TestEveryModeOfTheDevicePassesBesideAWaitingKernel(t *testing.T) {
 	}
 }
 
+// cpu rounds after each rank, as narrow as CFT allows.
+func TestANarrowSumIsNoticed(t *testing.T) {
+	d, err := device.Open("cpu")
+	require.NoError(t, err)
+	defer func() { require.NoError(t, d.Close()) }()
+	for _, ranks := range []int{2, 3, 4, 9} {
+		wide, err := links.Trace(t.Context(), slices.Repeat([]*device.Device{d}, ranks), device.Mode{Transport: device.CPU, Multicast: true}, func(string) {})
+		require.NoError(t, err)
+		require.Equal(t, ranks == 2, wide, "%d ranks", ranks)
+	}
+}
+
+func TestRoundTripsComplete(t *testing.T) {
+	d := (*device.Device)(testdev.Open(t))
+	elapsed, err := links.RoundTrip(t.Context(), []*device.Device{d, d}, device.Mode{Transport: d.Plain()})
+	require.NoError(t, err)
+	require.Positive(t, elapsed)
+}
+
 func TestBuilds(t *testing.T) {
 	build := func(library *nvrtc.Library, b buildtest.Build, instruction string) {
 		buildtest.Each(t, library, b, []device.KernelSource{links.Source()}, func(t *testing.T, built buildtest.Output) {
 			built.Require(t, instruction)
 		})
 	}
+	const wideSum = "add.acc::f32.v4.bf16x2"
 	for _, library := range buildtest.Compilers(t) {
-		for target, instruction := range map[string]string{"sm_80": "red.", "sm_90": "multimem.", "sm_100": "multimem.", "sm_120": "red."} {
+		for target, instruction := range map[string]string{"sm_80": "red.", "sm_90": wideSum, "sm_100": wideSum, "sm_120": "red."} {
 			build(library, buildtest.Mapped(target), instruction)
 		}
 		if v := library.Version(); v.Major*100+v.Minor >= 1304 {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/agree"
@@ -19,12 +20,12 @@ type sharedChecker struct {
 	own   *rank
 }
 
-// CheckShared is Check for one rank per process. It is collective, and every rank gets the same result.
+// CheckShared is Trace for one rank per process. It is collective, and every rank gets the same result.
 // All ranks transfer at once, each to another, so the number of exchanges is linear in the ranks.
-func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group peers.Group) (err error) {
+func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group peers.Group) (wideSums bool, err error) {
 	c := &sharedChecker{group: group}
 	if c.heap, err = device.NewSharedHeap(ctx, d, mode, group); err != nil {
-		return err
+		return false, err
 	}
 	err = c.prepare(ctx, d)
 	for _, s := range steps(mode) {
@@ -32,11 +33,16 @@ func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group 
 			err = c.round(ctx, s, round)
 		}
 	}
+	var wide []bool
+	if err == nil {
+		wideSums, err = c.addsWide(ctx, []*rank{c.own}, func(string) {})
+		wide, err = agree.Gather(ctx, group, topic+": sums", wideSums, err)
+	}
 	// The last exchange has shown that no peer is still making a transfer.
 	if closed := c.close(); err == nil {
 		err = agree.On(ctx, group, topic+": closing", closed)
 	}
-	return err
+	return err == nil && !slices.Contains(wide, false), err
 }
 
 func (c *sharedChecker) prepare(ctx context.Context, d *device.Device) (err error) {

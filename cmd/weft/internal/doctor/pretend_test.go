@@ -62,6 +62,7 @@ func TestOnPretendGPUs(t *testing.T) {
 		"multicast that does not bind": unboundMulticast, "fabric that crashes": crashingFabric, "fabric that hangs": hangingFabric,
 		"a cached pass": cachedPass, "kernels that do nothing": idleKernels, "kernels that crash": crashingKernels,
 		"a dead context": deadContext, "no time": noTime, "a bundle": bundleOnly,
+		"a switch that adds narrow": narrowSwitch, "fabric that is slower": slowFabric, "a helper": helper,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("WEFT_CACHE_DIR", t.TempDir())
@@ -263,13 +264,43 @@ func noPeerAccess(t *testing.T) {
 }
 
 func unboundMulticast(t *testing.T) {
-	v := on(t, hopper, lowerLayers(), "FAKE_CUDA_FAIL=cuMulticastBindMem 401 4 0 0")
+	v := on(t, hopper, lowerLayers(), "FAKE_CUDA_FAIL=cuMulticastBindMem 401 4 0 0", "WEFT_SETUP_TIMEOUT=1s")
 	v.has(Transport, "mapped with multicast", Warn, "set-up", "error 401", "fabricmanager")
 	v.has(Transport, "choice", Warn, "fell back to mapped, which is less")
 
-	v = on(t, blackwell, lowerLayers(), "FAKE_CUDA_FAIL=", "FAKE_CUDA_LOSE=counts 0 1")
+	v = on(t, blackwell, lowerLayers(), "FAKE_CUDA_FAIL=", "WEFT_SETUP_TIMEOUT=", "FAKE_CUDA_LOSE=counts 0 1")
 	v.has(Transport, "fabric with counted writes", Fail, "counted write from cuda:0")
 	v.has(Transport, "choice", Warn, "fell back to fabric with multicast,")
+}
+
+func narrowSwitch(t *testing.T) {
+	on(t, hopper, lowerLayers()).has(Transport, "switch sums", Pass)
+	v := on(t, hopper, lowerLayers(), "FAKE_CUDA_SUMS=float16")
+	v.has(Transport, "switch sums", Warn, "no default")
+	v.has(Transport, "choice", Pass, "^mapped with multicast", "not multimem for sums of 16-bit floats")
+}
+
+func slowFabric(t *testing.T) {
+	library := func() string {
+		return fakecuda.Rerun(t, "^TestAsAProgram$", slices.Concat(inherited(), []string{"DOCTOR_TEST_TASK=choose"})...)
+	}
+	v := on(t, blackwell, lowerLayers(), "FAKE_CUDA_TRIP_fabric=3000")
+	v.has(Transport, "fabric", Pass, "3µs on fabric and 2µs on mapped")
+	v.has(Transport, "choice", Pass, "^mapped with multicast, which is faster than fabric")
+	require.Contains(t, library(), "chose mapped")
+
+	on(t, nil, lowerLayers(), "FAKE_CUDA_TRIP_fabric=").has(Transport, "choice", Pass, "^fabric")
+	assert.Contains(t, library(), "chose fabric", "the cached times are withdrawn")
+}
+
+func helper(t *testing.T) {
+	binary, err := os.Executable()
+	require.NoError(t, err)
+	folder := t.TempDir()
+	on(t, blackwell, lowerLayers(), "PATH="+folder).has(Transport, "helper", Pass, "not on PATH")
+	require.NoError(t, os.Symlink(binary, filepath.Join(folder, "weft")))
+	on(t, nil, lowerLayers()).has(Transport, "helper", Pass, "/weft probes fabric")
+	on(t, nil, lowerLayers(), "WEFT_HELPER=/missing/weft").has(Transport, "helper", Warn, "/missing/weft")
 }
 
 func crashingFabric(t *testing.T) {

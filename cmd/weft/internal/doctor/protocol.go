@@ -8,6 +8,7 @@ import (
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/sys/cuda"
+	"github.com/weft-gpu/weft/internal/transport"
 )
 
 // probe names a method of worker.
@@ -21,6 +22,7 @@ const (
 	probeDevices      probe = "devices"
 	probeIMEX         probe = "imex"
 	probeMode         probe = "mode"
+	probeHelper       probe = "helper"
 	probeChoice       probe = "choice"
 	probeP2P          probe = "p2p"
 	probeBuild        probe = "build"
@@ -58,6 +60,7 @@ type rankState struct {
 type linkResult struct {
 	Mode    device.Mode
 	Problem string
+	Found   transport.Findings
 }
 
 // pace is how many times Config.Stall an operation may take.
@@ -88,14 +91,16 @@ type outcome struct {
 	Status     cuda.Status `json:",omitempty"` // of the driver call behind Error
 	NoCompiler bool        `json:",omitempty"` // Error is a kernel that no bundle has and nothing can compile
 
-	Driver   driverFacts       `json:",omitzero"`
-	Compiler compilerFacts     `json:",omitzero"`
-	NCCL     ncclFacts         `json:",omitzero"`
-	Topology json.RawMessage   `json:",omitempty"`
-	NoNVML   bool              `json:",omitempty"`
-	Ranks    int               `json:",omitempty"`
-	IMEX     imexFacts         `json:",omitzero"`
-	Refusal  string            `json:",omitempty"` // why a mode is not claimed
-	Choice   choiceFacts       `json:",omitzero"`
-	P2P      *bench.P2PResults `json:",omitempty"`
+	Driver   driverFacts        `json:",omitzero"`
+	Compiler compilerFacts      `json:",omitzero"`
+	NCCL     ncclFacts          `json:",omitzero"`
+	Topology json.RawMessage    `json:",omitempty"`
+	NoNVML   bool               `json:",omitempty"`
+	Ranks    int                `json:",omitempty"`
+	IMEX     imexFacts          `json:",omitzero"`
+	Refusal  string             `json:",omitempty"` // why a mode is not claimed
+	Found    transport.Findings `json:",omitzero"`
+	Helper   string             `json:",omitempty"` // its path
+	Choice   choiceFacts        `json:",omitzero"`
+	P2P      *bench.P2PResults  `json:",omitempty"`
 }

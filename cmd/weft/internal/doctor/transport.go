@@ -23,6 +23,7 @@ type choiceFacts struct {
 	Mode      device.Mode
 	Skipped   []string
 	OwnAccess bool
+	Times     transport.Times
 }
 
 // modesToTry lists the modes to try, each after those that it builds on. The safest come first.
@@ -66,6 +67,9 @@ func (e *exam) transport(ctx context.Context) {
 	}
 	e.choice, e.state.Mode, e.report.Transport = a.Choice, a.Choice.Mode, a.Choice.Mode.String()
 	e.add(e.judgeChoice(name))
+	if e.choice.Mode.Transport == device.Fabric {
+		e.checkHelper(ctx)
+	}
 }
 
 func (e *exam) judgeChoice(name string) Check {
@@ -77,6 +81,8 @@ func (e *exam) judgeChoice(name string) Check {
 	switch {
 	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && v.Mode == mode }):
 		c.Status, c.Summary = Fail, fmt.Sprintf("%v, which failed above: programs do not probe it on a lone device", mode)
+	case mode.Transport == device.Mapped && e.choice.Times.FabricIsSlower():
+		c.Summary += ", which is faster than fabric here"
 	case mode.Transport == device.Mapped && !e.forces(device.Mapped) && fabricHardware:
 		c.Status, c.Summary = Warn, fmt.Sprintf("fell back to %v, on GPUs that should have fabric", mode)
 	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && buildsOn(v.Mode, mode) }):
@@ -95,14 +101,15 @@ func (e *exam) tryMode(ctx context.Context, mode device.Mode) bool {
 	name := mode.String()
 	if i := slices.IndexFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && buildsOn(mode, v.Mode) }); i >= 0 {
 		// Skip a mode that builds on a failed one, since each failure restarts the worker and a hang wastes the stall limit.
-		e.state.LinkResults = append(e.state.LinkResults, linkResult{mode, fmt.Sprintf("not tried, since %v failed", e.state.LinkResults[i].Mode)})
+		problem := fmt.Sprintf("not tried, since %v failed", e.state.LinkResults[i].Mode)
+		e.state.LinkResults = append(e.state.LinkResults, linkResult{Mode: mode, Problem: problem})
 		return true
 	}
 	a := e.onDevices(ctx, request{Probe: probeMode, Mode: mode})
 	if a.Refusal != "" {
 		return true // The check of the choice gives the reason.
 	}
-	c, found := a.judgeCases(name, "transfer"), linkResult{Mode: mode}
+	c, found := a.judgeCases(name, "transfer"), linkResult{Mode: mode, Found: a.Found}
 	switch {
 	case c.Status != Fail || a.NoCompiler:
 	case a.crash == "" && a.cases == 0:
@@ -116,12 +123,27 @@ func (e *exam) tryMode(ctx context.Context, mode device.Mode) bool {
 	if c.Status != Pass {
 		found.Problem = c.Summary
 	}
+	if a.Found.Fabric != 0 {
+		c.Details = append(c.Details, a.Found.Times.String())
+	}
 	e.add(c)
+	if c.Status == Pass && mode.Transport == device.Mapped && mode.Multicast {
+		e.add(judgeSums(a.Found.WideSums))
+	}
 	if a.stopped != nil {
 		return false
 	}
 	e.state.LinkResults = append(e.state.LinkResults, found)
 	return true
+}
+
+func judgeSums(wide bool) Check {
+	c := Check{Name: "switch sums", Status: Pass, Summary: "float16 and bfloat16 are added in float32"}
+	if !wide {
+		c.Status, c.Summary = Warn, "float16 or bfloat16 is not added in float32, so multimem is no default for them"
+		c.Fix = fixFabric
+	}
+	return c
 }
 
 // prepare opens the devices, and makes the library use this run's link results in place of its own or cached ones.
@@ -134,12 +156,12 @@ func (w *worker) prepare(ctx context.Context, r request, o *outcome) error {
 		if v.Problem != "" {
 			problem = errors.New(v.Problem)
 		}
-		transport.Settle(w.devices(), v.Mode, problem)
+		transport.Settle(w.devices(), v.Mode, v.Found, problem)
 	}
 	return nil
 }
 
-func (w *worker) tryMode(ctx context.Context, r request, o *outcome) error {
+func (w *worker) tryMode(ctx context.Context, r request, o *outcome) (err error) {
 	if err := w.prepare(ctx, r, o); err != nil {
 		return err
 	}
@@ -147,7 +169,16 @@ func (w *worker) tryMode(ctx context.Context, r request, o *outcome) error {
 	if o.Refusal = errorText(device.CheckMode(w.devices(), r.Mode)); o.Refusal != "" {
 		return nil
 	}
-	return links.Trace(ctx, w.devices(), r.Mode, w.beginCase)
+	if o.Found.WideSums, err = links.Trace(ctx, w.devices(), r.Mode, w.beginCase); err != nil || r.Mode.Transport != device.Fabric {
+		return err
+	}
+	// If mapped has failed, it may crash this check too.
+	mappedToo := !slices.ContainsFunc(r.State.LinkResults, func(v linkResult) bool {
+		return v.Problem != "" && v.Mode == device.Mode{Transport: device.Mapped}
+	})
+	w.begin(slow, fmt.Sprintf("the timing of %v", r.Mode))
+	o.Found.Times, err = transport.Time(ctx, w.devices(), r.Mode, mappedToo)
+	return err
 }
 
 func (w *worker) choose(ctx context.Context, r request, o *outcome) error {
@@ -159,9 +190,9 @@ func (w *worker) choose(ctx context.Context, r request, o *outcome) error {
 	if err != nil {
 		return err
 	}
-	o.Choice = choiceFacts{Mode: choice.Mode, OwnAccess: heap.Endpoints().OwnAccess}
-	for _, skip := range choice.Skipped {
-		o.Choice.Skipped = append(o.Choice.Skipped, "not "+skip.String())
+	o.Choice = choiceFacts{Mode: choice.Mode, OwnAccess: heap.Endpoints().OwnAccess, Times: choice.Times}
+	for _, reason := range choice.Reasons() {
+		o.Choice.Skipped = append(o.Choice.Skipped, "not "+reason)
 	}
 	return heap.Close()
 }

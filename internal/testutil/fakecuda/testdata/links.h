@@ -3,6 +3,7 @@
 
 #include "endpoints.h"
 #include "link_args.h"
+#include "sums.h"
 
 // One launch on one GPU.
 struct Link {
@@ -58,6 +59,20 @@ struct Link {
       fputs("pretend fault\n", stderr), raise(SIGKILL);
     while (settingIs("FAKE_CUDA_KERNEL", transport + " hangs")) pause();
 
+    *own(WEFT_LINK_DONE) = args.value;
+    if (args.step == WEFT_LINK_ROUND_TRIPS) {
+      targets(WEFT_LINK_BYTES - sizeof(uint64_t));
+      *own(WEFT_LINK_ELAPSED) = WEFT_LINK_TRIPS * setting("FAKE_CUDA_TRIP_" + transport, 2000);
+      return true;
+    }
+    if (args.step == WEFT_LINK_PULL_HALVES || args.step == WEFT_LINK_PULL_BFLOATS) {
+      const bool halves = args.step == WEFT_LINK_PULL_HALVES;
+      // The compiler drops the width of a pullRed.
+      const Floats16 floats{halves, fabric || settingIs("FAKE_CUDA_SUMS", halves ? "float16" : "bfloat16")};
+      floats.add(own(WEFT_LINK_FETCHED), targets(halves ? WEFT_LINK_HALVES : WEFT_LINK_BFLOATS));
+      if (settingIs("FAKE_CUDA_SUMS", "zero")) memset(own(WEFT_LINK_FETCHED), 0, 16);
+      return true;
+    }
     uint64_t unit[2] = {reads() ? 0 : args.value, reads() ? 0 : ~args.value};
     for (auto [to, words] : targets(reads() ? WEFT_LINK_OUTBOX : WEFT_LINK_INBOX)) {
       if (loses(reads() ? "reads" : multicast() ? "multicast" : "writes", to) || loses(transport.c_str(), to))
@@ -68,7 +83,6 @@ struct Link {
       if (counted() && !(args.counts && loses("counts", to))) *counter += sizeof unit;
     }
     memcpy(own(WEFT_LINK_FETCHED), unit, sizeof unit);
-    *own(WEFT_LINK_DONE) = args.value;
     return true;
   }
 };

@@ -70,6 +70,7 @@ API cuMemImportFromShareableHandle(MemoryHandle** handle, void* from, int type) 
     memory = memoryByInode[status.st_ino].lock();
   }
   if (!memory) return kInvalidValue;
+  if (setting("FAKE_CUDA_CONFINED", 0) && memory->gpu != call.gpu) return kInvalidDevice;
   return *handle = track(new MemoryHandle(memory)), kOk;
 }
 

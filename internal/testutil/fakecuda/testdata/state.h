@@ -27,6 +27,7 @@ enum Status {
   kOutOfMemory = 2,
   kNotInitialised = 3,
   kDeviceUnavailable = 46,
+  kInvalidDevice = 101,
   kNotFound = 500,
   kNotReady = 600,
   kNotPermitted = 800,

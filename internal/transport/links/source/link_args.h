@@ -3,13 +3,23 @@
 
 // Offsets in each rank's endpoint.
 enum {
-  WEFT_LINK_INBOX = 0,      // a unit that puts write
-  WEFT_LINK_OUTBOX = 16,    // a unit that gets read
-  WEFT_LINK_FETCHED = 32,   // what this rank's last get or pullRed returned
-  WEFT_LINK_DONE = 48,      // the value of this rank's last step that completed
-  WEFT_LINK_WATCH = 64,     // a Watch's host control, error word and peer abort flag
+  WEFT_LINK_INBOX = 0,     // a unit that puts write
+  WEFT_LINK_OUTBOX = 16,   // a unit that gets read
+  WEFT_LINK_FETCHED = 32,  // what this rank's last get or pullRed returned
+  WEFT_LINK_DONE = 48,     // the value of this rank's last step that completed
+  WEFT_LINK_WATCH = 64,    // a Watch's host control, error word and peer abort flag
+  WEFT_LINK_ELAPSED = 96,  // the nanoseconds that this rank's last round trips took
+  WEFT_LINK_HALVES = 112,  // a unit of float16s, and one of bfloat16s, that pullReds add
+  WEFT_LINK_BFLOATS = 128,
   WEFT_LINK_COUNTER = 256,  // of counted puts
-  WEFT_LINK_BYTES = 272,
+  WEFT_LINK_BLOCK = 512,    // what round trips write and read
+  WEFT_LINK_BLOCK_BYTES = 2048,
+  WEFT_LINK_BYTES = WEFT_LINK_BLOCK + WEFT_LINK_BLOCK_BYTES,
+};
+
+enum {
+  WEFT_LINK_TRIPS = 64,  // in one launch
+  WEFT_LINK_SHARED_BYTES = WEFT_LINK_BLOCK_BYTES + 128,
 };
 
 enum weft_link_step {
@@ -18,9 +28,12 @@ enum weft_link_step {
   WEFT_LINK_RED,
   WEFT_LINK_GET,
   WEFT_LINK_PUT_COUNTED,
+  WEFT_LINK_ROUND_TRIPS,
   WEFT_LINK_MULTICAST_PUT,
   WEFT_LINK_MULTICAST_PUT_COUNTED,
   WEFT_LINK_PULL_SUM,
+  WEFT_LINK_PULL_HALVES,
+  WEFT_LINK_PULL_BFLOATS,
 };
 
 struct weft_link_args {
