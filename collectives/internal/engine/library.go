@@ -152,7 +152,8 @@ type encoded struct {
 	words []uint32
 }
 
-func newLibrary(m *Machine) (*library, error) {
+// newLibrary has the words of the given ranks only. Those of all ranks and roots grow as the cube of the ranks.
+func newLibrary(m *Machine, ranks []int) (*library, error) {
 	forms := m.forms()
 	all, costs := make([][]encoded, len(forms)), make([]*costed, len(forms))
 	var planners errgroup.Group
@@ -163,7 +164,7 @@ func newLibrary(m *Machine) (*library, error) {
 			if err != nil {
 				return err
 			}
-			if all[i] = encodeAll(f, p); f.root == 0 {
+			if all[i], err = encodeFor(f, p, ranks); err == nil && f.root == 0 {
 				costs[i], err = m.cost(p)
 			}
 			return err
@@ -189,30 +190,56 @@ func newLibrary(m *Machine) (*library, error) {
 	return l, nil
 }
 
-func encodeAll(f form, p *plan.Plan) (all []encoded) {
+// encodeFor encodes a plan for at least some ranks. All processes must agree on which plans a kernel cannot hold. Only a
+// hierarchy's levels can make one, so that is tried for every rank.
+func encodeFor(f form, p *plan.Plan, ranks []int) ([]encoded, error) {
+	if f.algorithm == plan.Hierarchical {
+		return encodeAll(f, p, everyRank(p.Ranks)), nil
+	}
+	all := encodeAll(f, p, ranks)
+	for _, v := range all {
+		if v.err != nil {
+			return nil, fmt.Errorf("%v %v: %w", f.algorithm, f.collective, v.err)
+		}
+	}
+	return all, nil
+}
+
+func everyRank(n int) []int {
+	ranks := make([]int, n)
+	for rank := range ranks {
+		ranks[rank] = rank
+	}
+	return ranks
+}
+
+func encodeAll(f form, p *plan.Plan, ranks []int) (all []encoded) {
 	s := shapeOf(p)
-	for _, protocol := range f.protocols() {
-		all = append(all, encode(variant{f, protocol, false}, p, s))
-		if s.partials {
-			all = append(all, encode(variant{f, protocol, true}, p, s))
+	for _, mean := range [...]bool{false, true} {
+		if mean && !s.partials {
+			break
+		}
+		e := newEncoder(p, mean)
+		for _, protocol := range f.protocols() {
+			all = append(all, encode(variant{f, protocol, mean}, *e, s, ranks))
 		}
 	}
 	return all
 }
 
-func encode(v variant, p *plan.Plan, s shape) encoded {
-	out := encoded{variant: v, program: program{shape: s}}
+func encode(v variant, e encoder, s shape, ranks []int) encoded {
+	out := encoded{variant: v, program: program{shape: s, spans: make([]span, e.plan.Ranks)}}
 	if v.mean {
 		out.slots *= 2
 	}
-	e := newEncoder(p, v.protocol, v.mean)
-	for rank := range p.Ranks {
+	e.protocol = v.protocol
+	for _, rank := range ranks {
 		first := len(out.words)
 		if out.words, out.err = e.encode(out.words, rank); out.err != nil {
 			out.spans = nil
 			break
 		}
-		out.spans = append(out.spans, span{int32(first), int32(len(out.words) - first)})
+		out.spans[rank] = span{int32(first), int32(len(out.words) - first)}
 	}
 	return out
 }
@@ -232,17 +259,18 @@ var plannings = struct {
 	byShape map[string]func() (planning, error)
 }{byShape: map[string]func() (planning, error){}}
 
-func planFor(m Machine, l layout, channels int) (planning, error) {
-	work := func() (planning, error) {
+// planFor has the programs of at least the local ranks.
+func planFor(m Machine, l layout, channels int, local []int) (planning, error) {
+	work := func(ranks []int) (planning, error) {
 		t := &Team{machine: m, layout: l}
-		library, err := newLibrary(&t.machine)
+		library, err := newLibrary(&t.machine, ranks)
 		if err != nil {
 			return planning{}, err
 		}
 		return planning{library, newSelector(newEstimator(t, library.costs, library.programs), channels, nil)}, nil
 	}
 	if m.Ranks > mostKeptRanks {
-		return work()
+		return work(local)
 	}
 	shape := fmt.Sprintf("%#v %v %d", m, l, channels)
 	plannings.Lock()
@@ -251,7 +279,7 @@ func planFor(m Machine, l layout, channels int) (planning, error) {
 		if len(plannings.byShape) == keptPlannings {
 			clear(plannings.byShape)
 		}
-		kept = sync.OnceValues(work)
+		kept = sync.OnceValues(func() (planning, error) { return work(everyRank(m.Ranks)) })
 		plannings.byShape[shape] = kept
 	}
 	plannings.Unlock()

@@ -26,7 +26,7 @@ func TestRanksThatShareAGPUAreGroupedAndNeighbours(t *testing.T) {
 	require.Equal(t, 2, crossings)
 }
 
-// A plan that a kernel cannot hold is refused at its call, and none should be.
+// A plan that a kernel cannot hold fails the set-up, or if it is hierarchical its call.
 func TestEveryPlanFitsAKernel(t *testing.T) {
 	machines := []Machine{{Ranks: MaxRanks, Machine: plan.Machine{GroupSize: 8}}}
 	for _, size := range []int{2, 8, 36} {
@@ -43,7 +43,7 @@ func TestEveryPlanFitsAKernel(t *testing.T) {
 			}
 			p, err := plan.New(m.request(f))
 			require.NoError(t, err)
-			for _, v := range encodeAll(f, p) {
+			for _, v := range encodeAll(f, p, everyRank(m.Ranks)) {
 				require.NoError(t, v.err, "%+v on %+v", v.variant, m)
 			}
 		}

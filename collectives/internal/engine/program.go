@@ -28,8 +28,9 @@ type encoder struct {
 	err     error
 }
 
-func newEncoder(p *plan.Plan, protocol Protocol, mean bool) *encoder {
-	e := &encoder{plan: p, protocol: protocol, mean: mean, firstPart: make([][]int, p.Ranks), senders: make([]int, p.Ranks*p.Slots)}
+// newEncoder reads all of the plan, and serves any protocol that is then set.
+func newEncoder(p *plan.Plan, mean bool) *encoder {
+	e := &encoder{plan: p, mean: mean, firstPart: make([][]int, p.Ranks), senders: make([]int, p.Ranks*p.Slots)}
 	for e.rank = range p.Ranks {
 		steps := p.Schedules[e.rank].Steps
 		parts := make([]int, 1, len(steps)+1)

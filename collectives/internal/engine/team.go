@@ -119,7 +119,8 @@ func NewTeam(heap *device.Heap, members []Member, bootstrap Bootstrap, config Co
 	if t.Found, err = bootstrap.Table(func() (tuning.Found, error) { return findTable(&config, t.Fingerprint) }); err != nil {
 		return nil, err
 	}
-	planned, err := planFor(t.machine, t.layout, config.Channels)
+	local := slices.DeleteFunc(everyRank(len(members)), func(rank int) bool { return members[rank].Device == nil })
+	planned, err := planFor(t.machine, t.layout, config.Channels, local)
 	if err != nil {
 		return nil, err
 	}
