@@ -120,12 +120,13 @@ func (c *Comm) call(s *cftdev.Stream, a arguments, options []CallOption) error {
 	return nil
 }
 
-// beginCall locks c.health.Turn, unless it returns an error.
-func (c *Comm) beginCall(s *device.Stream) error {
+// beginCall locks c.health.Turn, unless it returns an error. The call involves the given peers, or else all.
+func (c *Comm) beginCall(s *device.Stream, peers ...int) error {
 	if !c.valid() {
 		return errNoComm
 	}
 	c.health.Turn.Lock()
+	c.health.Needs(peers...)
 	err := c.health.Refusal(s)
 	if err == nil {
 		err = s.Check(c.device)

@@ -166,3 +166,6 @@ func MeasureDamaged(ctx context.Context, comms []*Comm, t tuning.Trial, element 
 	_, err = runner.Measure(ctx, t)
 	return errors.Join(err, runner.Close())
 }
+
+// HasSeenGo reports whether a rank of another process is known to have closed or been lost.
+func (c *Comm) HasSeenGo(rank int) bool { return c.shared.health.Monitor.HasGone(rank) }

@@ -65,7 +65,7 @@ func (c *Comm) transfer(name string, s *cftdev.Stream, out, in side, options []C
 }
 
 func (c *Comm) enqueueTransfer(s *device.Stream, out, in side) error {
-	if err := c.beginCall(s); err != nil {
+	if err := c.beginCall(s, out.peerOrNone(), in.peerOrNone()); err != nil {
 		return err
 	}
 	defer c.health.Turn.Unlock()
@@ -89,6 +89,13 @@ func (c *Comm) enqueueTransfer(s *device.Stream, out, in side) error {
 	}
 	c.record(&entry{send: out.transfer(), receive: in.transfer()})
 	return nil
+}
+
+func (sd *side) peerOrNone() int {
+	if !sd.exists() {
+		return -1
+	}
+	return sd.Peer
 }
 
 func (sd *side) transfer() transfer {

@@ -245,7 +245,7 @@ func TestSplitKeepsTheModeOnPretendGPUs(t *testing.T) {
 		got := lone.TransportInfo()
 		require.Len(t, got.Skipped, 1)
 		require.Contains(t, got.Skipped[0], "multicast needs at least 2 ranks")
-		want.HardwareMulticast, want.Skipped = false, got.Skipped
+		want.HardwareMulticast, want.WideSums, want.Skipped = false, false, got.Skipped
 		require.Equal(t, want, got)
 		require.NoError(t, errors.Join(pair.Close(), lone.Close()))
 		closeAll(t, parent)

@@ -68,6 +68,11 @@ struct Watch {
     return raised.words[3] == 0 || fail(Fault::kPeerFailed, raised.words[0]);
   }
 
+  // Whether the host knows that a rank has closed or exited. It reads host memory, which is slow.
+  WEFT_FN bool hasClosed(u32 rank) const {
+    return rank < kClosedBits && Local(hostControl + (1 + rank / 64) * sizeof(u64)).poll() >> rank % 64 & 1;
+  }
+
   // Records the fault unless the rank has one, which ends all of the rank's waits. Returns false.
   WEFT_FN bool fail(Fault fault, u32 detail) const {
     const u64 word = static_cast<u32>(fault) | Cta::index() << 8 | u64{detail} << 32;
@@ -127,10 +132,6 @@ struct Watch {
       if (fault != Fault::kNone) return fail(fault, rank);
     }
     return true;
-  }
-
-  WEFT_FN bool hasClosed(u32 rank) const {
-    return rank < kClosedBits && Local(hostControl + (1 + rank / 64) * sizeof(u64)).poll() >> rank % 64 & 1;
   }
 
   WEFT_FN static void pause([[maybe_unused]] bool fruitless) {

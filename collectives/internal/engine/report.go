@@ -72,9 +72,14 @@ func (r *Rank) Interrupt() {
 
 // NoteClosed makes the rank's kernels give up whenever they wait for a member of the team whose own have all ended.
 func (r *Rank) NoteClosed(member int) {
-	(*atomic.Uint64)(unsafe.Pointer(&r.report.closed[member/64])).Or(1 << (member % 64))
+	r.NoteExited(member)
 	_, flags := r.control()
 	flags.Or(device.ClosedBit >> 32)
+}
+
+// NoteExited keeps the rank's kernels from telling a member of the team of their failure, since its endpoint may be gone.
+func (r *Rank) NoteExited(member int) {
+	(*atomic.Uint64)(unsafe.Pointer(&r.report.closed[member/64])).Or(1 << (member % 64))
 }
 
 func (r *Rank) errorWord() device.ErrorWord {

@@ -38,6 +38,8 @@ type Failure struct {
 
 	// notes has the final status of the ranks at fault. It is not sent to other processes.
 	notes string
+	// exited says that the processes of Ranks are known to have ended.
+	exited bool
 	// follows marks the failure of a local rank whose work follows a failed call of another communicator.
 	follows bool
 }
@@ -91,12 +93,14 @@ type wireFailure struct {
 	Call            uint64
 	FabricReport    uint8
 	Detail          string
+	Exited          bool
 }
 
 // Post sends the failure to the other processes of a group.
 func (f *Failure) Post(to *rendezvous.Group) {
 	kind, detail := max(0, slices.Index(wireKinds, f.Kind)), fmt.Sprintf("%.*s", maxDetailRunes, f.Detail)
-	text, _ := json.Marshal(wireFailure{kind, 1 + slices.Index(wireKinds, f.FirstKind), f.Ranks, f.Call, f.FabricReport, detail}) // It cannot fail.
+	firstKind := 1 + slices.Index(wireKinds, f.FirstKind)
+	text, _ := json.Marshal(wireFailure{kind, firstKind, f.Ranks, f.Call, f.FabricReport, detail, f.exited}) // It cannot fail.
 	to.Post(failureTopic, text)
 }
 
@@ -107,7 +111,7 @@ func decodeFailure(sender, ranks int, data []byte) *Failure {
 		slices.ContainsFunc(w.Ranks, outside) {
 		return AbortedBy(sender, "reported a failure that cannot be read", nil)
 	}
-	f := &Failure{Ranks: w.Ranks, Call: w.Call, FabricReport: w.FabricReport, Kind: wireKinds[w.Kind], Detail: w.Detail}
+	f := &Failure{Ranks: w.Ranks, Call: w.Call, FabricReport: w.FabricReport, Kind: wireKinds[w.Kind], Detail: w.Detail, exited: w.Exited}
 	if w.FirstKind > 0 {
 		f.FirstKind = wireKinds[w.FirstKind-1]
 	}

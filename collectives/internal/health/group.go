@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/rendezvous"
 )
@@ -140,7 +141,17 @@ func (g *Group) stop() {
 }
 
 // noteClosed fails the calls that wait for a rank which has closed, now and later.
-func (g *Group) noteClosed(rank int) {
+func (g *Group) noteClosed(rank int) { g.tellKernels(rank, (*engine.Rank).NoteClosed) }
+
+// noteExited keeps failing kernels away from the endpoints of ranks whose processes have ended. A rank that is only out of
+// reach may still be reading this one's buffers, so it must get the abort flag.
+func (g *Group) noteExited(ranks ...int) {
+	for _, rank := range ranks {
+		g.tellKernels(rank, (*engine.Rank).NoteExited)
+	}
+}
+
+func (g *Group) tellKernels(rank int, note func(r *engine.Rank, member int)) {
 	if g.Monitor != nil {
 		rank = slices.Index(g.Monitor.Domain.Ranks, rank)
 	}
@@ -148,7 +159,7 @@ func (g *Group) noteClosed(rank int) {
 		return
 	}
 	for _, r := range g.Ranks {
-		r.IfAttached(func() { r.Engine.NoteClosed(rank) })
+		r.IfAttached(func() { note(r.Engine, rank) })
 	}
 }
 

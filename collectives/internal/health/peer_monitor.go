@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/weft-gpu/weft/internal/device"
@@ -41,6 +42,7 @@ type PeerMonitor struct {
 	// deferredFree is nil unless the rank's memory must outlast its peers' kernels.
 	deferredFree *deferredFree
 
+	anyClosed    atomic.Bool
 	draining     sync.WaitGroup
 	announceOnce sync.Once
 
@@ -56,7 +58,7 @@ type PeerMonitor struct {
 
 type peerState struct {
 	// gone says that the rank has closed or been lost, and stopped that its final status has arrived.
-	gone, stopped bool
+	gone, closed, stopped bool
 	finalStatus
 }
 
@@ -154,19 +156,25 @@ func (m *PeerMonitor) onFailure(failure *Failure) {
 		m.cancel(failure)
 		return
 	}
+	if failure.exited {
+		g.noteExited(failure.Ranks...) // This goes before the interrupt, which makes kernels fail.
+	}
 	_ = g.Check() // A report of this rank's own kernel has more detail, so it goes first.
 	m.fail(g, failure)
 }
 
 func (m *PeerMonitor) onGone(rank int, lost error) {
 	m.mu.Lock()
-	m.peers[rank].gone = true
+	m.peers[rank].gone, m.peers[rank].closed = true, lost == nil
+	if lost == nil {
+		m.anyClosed.Store(true)
+	}
 	g := m.group
 	m.mu.Unlock()
 	if failure := AbsenceFromJoin(rendezvous.Told(lost), false); failure != nil {
 		m.onFailure(failure) // The rank left because others were absent, so they are at fault.
 	} else if lost != nil {
-		m.onFailure(&Failure{Ranks: []int{rank}, Kind: ErrLost, Detail: fmt.Sprintf("rank %d is gone: %v", rank, lost)})
+		m.onFailure(&Failure{Ranks: []int{rank}, Kind: ErrLost, Detail: fmt.Sprintf("rank %d is gone: %v", rank, lost), exited: m.Exited(rank)})
 	} else if g != nil {
 		g.noteClosed(rank)
 	}

@@ -96,3 +96,18 @@ func TestAFailedStepOfADomainHasTheCommunicatorsRankAndKeepsItsCause(t *testing.
 	<-monitors[2].Healthy.Done() // Its own failure has come back as the peer's.
 	assert.ErrorIs(t, monitors[2].Abandon(ctx, err, asIs), device.ErrClosed)
 }
+
+func TestALossSaysWhetherTheProcessHasEnded(t *testing.T) {
+	monitors := monitorsInDomains(t)
+	monitors[2].Sever()
+	<-monitors[0].Healthy.Done()
+	lost := monitors[0].knownFailure()
+	require.ErrorIs(t, lost, ErrLost)
+	require.True(t, lost.exited)
+
+	// A rank that has not seen the loss for itself learns that too.
+	others := monitorsInDomains(t)
+	lost.Post(others[0].Group)
+	<-others[1].Healthy.Done()
+	require.True(t, others[1].knownFailure().exited)
+}

@@ -115,9 +115,15 @@ WEFT_FN void announceFailure(const Watch& watch, const Endpoints& team, Shared m
   Warp::sync();
   releaseToPeers();
   Port fresh(memory, team, watch);
-  fresh.sendToEach<1>(
-      team.ranks - 1, [&](u32 i) { return team.at(nthPeer(team, i), WEFT_PEER_ABORT_AT); },
-      [&](u32) { return Unit{team.rank, 0, 0, 1}; });
+  WEFT_NO_UNROLL
+  for (u32 i = 0; i + 1 < team.ranks; ++i) {
+    // A rank's endpoint goes with its process, and a put to it may then kill this rank's context.
+    const u32 peer = nthPeer(team, i);
+    if (!Warp::all(!watch.hasClosed(peer))) continue;
+    fresh.sendToEach<1>(
+        1, [&](u32) { return team.at(peer, WEFT_PEER_ABORT_AT); },
+        [&](u32) { return Unit{team.rank, 0, 0, 1}; });
+  }
   if (fresh.close()) releaseTransfers();
 }
 
