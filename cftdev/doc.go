@@ -26,7 +26,9 @@
 //   - WEFT_KERNEL_BUNDLE is the path of a kernel bundle, which stands in for NVRTC: see [UseBundle].
 //   - CXX is the C++ compiler, with any arguments, that builds your own kernels for cpu.
 //   - WEFT_CACHE_DIR is where compiled kernels are kept, instead of "weft" in the user's cache folder.
-//   - WEFT_SETUP_TIMEOUT bounds each wait while a communicator's transport is set up: 10s by default, 1h at most.
+//   - WEFT_SETUP_TIMEOUT bounds each wait while a communicator's transport is set up: 15s by default, 1h at most.
+//   - WEFT_HELPER is the weft command that tries the fabric transport in place of this program. A C library or plugin
+//     needs one, and looks on PATH if this is unset.
 //   - WEFT_MAPPED_PATH chooses how kernels on a GPU move data: "direct" (the default), "staged" through shared
 //     memory, or "sm80" and "sm80-staged", which do the same with only sm_80's instructions.
 //   - CUDA_DEVICE_MAX_CONNECTIONS is the number of hardware queues that a GPU's streams share. Ranks on one

@@ -25,7 +25,8 @@ import (
 //
 // Between separate GPUs it first tries each link. On GPUs that may have the [Fabric] transport it also
 // starts this program again as a child process, to try that safely: package initialisers may run there,
-// but main does not. A C library or plugin starts the weft command instead. That can take a minute once per boot, and WithTransport([Mapped]) avoids it.
+// but main does not. A C library or plugin starts the weft command instead. That can take a minute once per boot,
+// and WithTransport([Mapped]) avoids it.
 func NewLocal(ctx context.Context, devices []*cftdev.Device, options ...Option) ([]*Comm, error) {
 	comms, err := newLocal(ctx, devices, options)
 	return comms, failed("NewLocal", err)

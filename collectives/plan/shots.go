@@ -122,7 +122,7 @@ func (b *builder) onEachFrom(member int, team []int, place Place) []Place {
 // deliver sends one part from every rank that has an input to every rank that has an output, in one exchange.
 func (b *builder) deliver() {
 	s, c, root := b.whole(), b.plan.Collective, b.plan.Root
-	sends := func(sender, receiver int) bool { return c.Input().On(sender, root) && c.Output().On(receiver, root) }
+	input, output := c.Input(), c.Output()
 	slice := func(sender, receiver int) int {
 		_, slice := b.plan.promised(receiver, sender)
 		return slice
@@ -131,11 +131,12 @@ func (b *builder) deliver() {
 	held := b.newHoldings(b.n)
 	for sender := range b.n {
 		moves = moves[:0]
-		for distance := range b.n {
+		for distance := 0; distance < b.n && input.On(sender, root); distance++ {
 			receiver := s.after(sender, distance)
-			from, to := b.input(sender, receiver), held.at(sender, receiver)
-			switch {
-			case !sends(sender, receiver):
+			if !output.On(receiver, root) {
+				continue
+			}
+			switch from, to := b.input(sender, receiver), held.at(sender, receiver); {
 			case b.plan.Direct:
 				moves = append(moves, b.copy(slice(sender, receiver), from, b.output(receiver, sender)))
 			case distance == 0:
@@ -149,8 +150,8 @@ func (b *builder) deliver() {
 	}
 	for receiver := 0; receiver < b.n && !b.plan.Direct; receiver++ {
 		moves = moves[:0]
-		for distance := range b.n {
-			if sender := s.after(receiver, -distance); sends(sender, receiver) {
+		for distance := 0; distance < b.n && output.On(receiver, root); distance++ {
+			if sender := s.after(receiver, -distance); input.On(sender, root) {
 				moves = append(moves, b.copy(slice(sender, receiver), *held.at(sender, receiver), b.output(receiver, sender)))
 			}
 		}

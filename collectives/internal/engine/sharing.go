@@ -37,20 +37,20 @@ func sharesCounters(p *plan.Plan) bool {
 		return false
 	}
 	for rank, schedule := range p.Schedules {
-		awaitedIn := map[bool]int{}
+		var awaitedIn [2]int // for each exchange, one more than the step that awaits it
 		for i, step := range schedule.Steps {
 			for _, wait := range step.Waits {
 				if wait.Kind != plan.Delivered || wait.Peer == rank {
 					continue
 				}
-				late := isLate(p.Schedules[wait.Peer].Steps, wait.Step)
-				if other, both := awaitedIn[!late]; both && other == i {
+				exchange := 0
+				if isLate(p.Schedules[wait.Peer].Steps, wait.Step) {
+					exchange = 1
+				}
+				if earlier := awaitedIn[exchange]; awaitedIn[1-exchange] == i+1 || earlier != 0 && earlier != i+1 {
 					return false
 				}
-				if earlier, seen := awaitedIn[late]; seen && earlier != i {
-					return false
-				}
-				awaitedIn[late] = i
+				awaitedIn[exchange] = i + 1
 			}
 		}
 		if deliveriesIn(schedule.Steps) > 2 {
