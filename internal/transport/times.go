@@ -17,7 +17,8 @@ func (t Times) FabricIsSlower() bool {
 	return t.Mapped > 0 && t.Fabric-t.Mapped >= max(t.Mapped/20, 200*time.Nanosecond)
 }
 
-func (t Times) String() string {
+// Describe returns the times as a clause.
+func (t Times) Describe() string {
 	if t.Mapped == 0 {
 		return fmt.Sprintf("a round trip of 2 KiB took %v on fabric", t.Fabric)
 	}

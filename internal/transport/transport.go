@@ -215,7 +215,7 @@ func (s *search) preferMapped(ctx context.Context, fabric *device.Heap) (*device
 		return nil, errors.Join(err, mapped.Close())
 	}
 	s.found.Times = times
-	s.skip(device.Mode{Transport: device.Fabric}, fmt.Errorf("it is slower: %v", times))
+	s.skip(device.Mode{Transport: device.Fabric}, fmt.Errorf("it is slower: %s", times.Describe()))
 	return mapped, nil
 }
 

@@ -52,6 +52,7 @@ func TestOnPretendGPUs(t *testing.T) {
 		}
 	}
 	setenv(t, append(fakecuda.Environment(t), nvmlVariable+"=nvswitch", "GORACE=atexit_sleep_ms=0")...)
+	t.Setenv("PATH", t.TempDir()) // An installed weft would be tried as the helper.
 	for name, test := range map[string]func(*testing.T){
 		"a healthy Blackwell": healthyBlackwell, "one Hopper in a container": singleHopper, "no GPU": noGPU,
 		"every reason against fabric": everyReason, "one reason against fabric": oneReason, "no IMEX": noIMEX,

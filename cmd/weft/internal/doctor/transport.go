@@ -124,7 +124,7 @@ func (e *exam) tryMode(ctx context.Context, mode device.Mode) bool {
 		found.Problem = c.Summary
 	}
 	if a.Found.Fabric != 0 {
-		c.Details = append(c.Details, a.Found.Times.String())
+		c.Details = append(c.Details, a.Found.Describe())
 	}
 	e.add(c)
 	if c.Status == Pass && mode.Transport == device.Mapped && mode.Multicast {
