@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weft-gpu/weft/cftdev"
+	"github.com/weft-gpu/weft/collectives/internal/count"
 	"github.com/weft-gpu/weft/collectives/internal/engine"
 	"github.com/weft-gpu/weft/collectives/internal/measure"
 	"github.com/weft-gpu/weft/collectives/internal/multinode"
@@ -23,6 +24,16 @@ func setting(set func(*settings)) Option {
 		set(s)
 		return nil
 	})
+}
+
+// CountWithin is Count with all that it knows, and a limit on the bytes that it runs.
+func CountWithin(ctx context.Context, machine string, s Scenario, bytes int64, options ...Option) (count.Result, error) {
+	request, err := s.countRequest(machine, options)
+	if err != nil {
+		return count.Result{}, err
+	}
+	request.WholeBytes = bytes
+	return count.Run(ctx, request)
 }
 
 // WithHostThreads sets the width of a CTA on cpu.

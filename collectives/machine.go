@@ -2,6 +2,7 @@ package collectives
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 
 	"github.com/weft-gpu/weft/cftdev"
@@ -57,6 +58,8 @@ type Scenario struct {
 	Count int
 	// Symmetric says that both buffers are symmetric and aligned.
 	Symmetric, InPlace bool
+	// Hidden, if not 0, makes an AllReduce's sum a [Comm.AllReduceRMSNorm] with rows of so many elements.
+	Hidden int
 }
 
 // Route is how a call would be carried out.
@@ -107,5 +110,22 @@ func (s Scenario) describe(choice engine.Choice) (d engine.Descriptor, err error
 	if s.Collective.Reduces() {
 		d.Op, _, err = s.Op.resolve(d.DType)
 	}
+	if s.Hidden != 0 && err == nil {
+		err = s.describeNorm(&d)
+	}
 	return d, err
+}
+
+func (s Scenario) describeNorm(d *engine.Descriptor) error {
+	switch t := d.DType; {
+	case d.Collective != plan.AllReduce || d.Op != engine.Sum || t != device.Float32 && t != device.Float16 && t != device.BFloat16:
+		return errors.New("hidden is set: want an AllReduce that sums float32, float16 or bfloat16")
+	case s.Hidden < 1 || s.Hidden > engine.MaxHidden || s.Count%s.Hidden != 0:
+		return fmt.Errorf("hidden is %d: want 1 to %d, and a count of whole rows", s.Hidden, engine.MaxHidden)
+	}
+	d.Fusion, d.Hidden, d.Converted, d.OffWords = engine.Norm, s.Hidden, d.DType, s.Hidden*d.DType.Size()%4 != 0
+	if s.Symmetric { // Dst is the residual, which is never the input.
+		d.Dst.Allocation = d.Src.Allocation + 1
+	}
+	return nil
 }

@@ -249,7 +249,7 @@ func TestLargeCallsArePredictedAtThePublishedRates(t *testing.T) {
 	for machine, rates := range map[string]map[plan.Algorithm]float64{
 		"a100":  {plan.Ring: 244},
 		"h100":  {plan.Ring: 365.6, plan.Multimem: 473.1},
-		"b200":  {plan.Ring: 682.2, plan.Multimem: 838},
+		"b200":  {plan.Multimem: 838},
 		"nvl72": {plan.Multimem: 834.6},
 	} {
 		profile := made(costmodel.ProfileNamed(machine))(t)
@@ -262,8 +262,11 @@ func TestLargeCallsArePredictedAtThePublishedRates(t *testing.T) {
 		for algorithm, want := range rates {
 			assert.InEpsilon(t, want, got[algorithm], 0.03, "%s, %v", machine, algorithm)
 		}
-		if machine == "a100" {
+		switch machine {
+		case "a100":
 			assert.Less(t, got[plan.Multimem], 245.0, "emulated multicast saves nothing")
+		case "b200":
+			assert.InDelta(t, 0.9, got[plan.Ring]/682.2, 0.1, "a ring waits for its submits")
 		}
 	}
 }

@@ -35,6 +35,7 @@ const benchExamples = `  weft bench COLLECTIVE
   weft bench COLLECTIVE --host-time --percentiles
   weft bench COLLECTIVE --device cpu -g 3 --algo ring
   weft bench COLLECTIVE --check-model --seed 7
+  weft bench COLLECTIVE --count --machine nvl72 -b 16K -e 16K
   weft run -n 8 -- weft bench COLLECTIVE -b 1K -e 256M -f 2 -G 1
   mpirun -n 8 weft bench COLLECTIVE -J job.json`
 
@@ -57,6 +58,7 @@ type benchFlags struct {
 	config                bench.Config
 	sizes                 sizeFlags
 	plot                  plotFlags
+	count                 countFlags
 	timestamps            boundedInt
 	root, versus, library string
 	register, average     int
@@ -120,6 +122,9 @@ func (f *benchFlags) prepare(cmd *cobra.Command, args []string, job launch.Job) 
 	if err := cmp.Or(err, f.finish(given), refuseVariables(job.Size)); err != nil {
 		return err
 	}
+	if f.count != (countFlags{}) {
+		return f.count.check(cmd, job)
+	}
 	if err := c.Validate(); err != nil || job.Rank != 0 {
 		f.plot.wanted = false
 		return err
@@ -131,6 +136,10 @@ func (f *benchFlags) prepare(cmd *cobra.Command, args []string, job launch.Job) 
 }
 
 func (f *benchFlags) run(ctx context.Context, cmd *cobra.Command, _ *procgroup.Group) error {
+	if f.count.wanted {
+		_, err := bench.Count(ctx, f.count.machine, f.config, cmd.OutOrStdout())
+		return err
+	}
 	results, err := bench.Run(ctx, f.config, cmd.OutOrStdout())
 	if err != nil || !f.plot.wanted {
 		return err
@@ -197,6 +206,7 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.IntVar(&c.MaxCTAs, "max-ctas", 0, "CTA budget of each rank (default the communicator's)")
 	flags.BoolVar(&c.CheckModel, "check-model", false, "run on cpu under the checking model, which stops at a broken rule of CFT")
 	flags.Uint64Var(&c.Seed, "seed", 0, "the checking model's seed")
+	f.count.declare(flags)
 	flags.BoolVar(&c.Floor, "floor", false, "also time the floor and a memory copy of the same traffic, as --vs does")
 	flags.BoolVar(&c.HostTime, "host-time", false, "also time the host's part of one call with no graph, beside a bare kernel launch")
 	flags.BoolVar(&c.Percentiles, "percentiles", false, "also time single calls, and show their p50 and p99")

@@ -23,6 +23,36 @@ void weft_cpu_release(uint32_t first, uint32_t count);
 void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes, uint64_t home);
 void weft_cpu_unbind(uint32_t endpoint, uint64_t offset);
 
+struct weft_cpu_grid {
+  struct weft_cpu_launch launch;
+  // Where its arguments lie among all the grids'.
+  size_t argsAt, argBytes;
+};
+
+struct weft_cpu_range {
+  uint64_t offset, bytes;
+};
+
+struct weft_cpu_links {
+  uint32_t ranks, firstEndpoint;
+  bool posted;
+  size_t controlRanges;
+};
+
+// Each array holds what is sent, and then what is received.
+struct weft_cpu_rank_counts {
+  uint64_t data[2], control[2], messages[2], submits, fences;
+};
+
+struct weft_cpu_chain {
+  uint32_t crossings, fences;
+};
+
+// Runs a grid for each rank. Returns as weft_cpu_run does.
+size_t weft_cpu_count(struct weft_cpu_links, const struct weft_cpu_range* control,
+                      const struct weft_cpu_grid*, const uint8_t* args, struct weft_cpu_rank_counts*,
+                      struct weft_cpu_chain*, uint8_t* fault, size_t faultBytes);
+
 struct weft_cpu_model;
 
 struct weft_cpu_model_options {

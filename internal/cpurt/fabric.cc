@@ -23,9 +23,9 @@ struct Transfer {
   }
 };
 
-class Fabric final : public Instructions {
+class Fabric final : public Unchecked {
  public:
-  explicit Fabric(const Launch& launch) : Instructions(launch), unsubmitted_(launch.ctas * launch.threads) {}
+  explicit Fabric(const Launch& launch) : Unchecked(launch), unsubmitted_(launch.ctas * launch.threads) {}
 
   void issue(const Operation& operation, Site site) override {
     const auto [first, last] = validate(operation, site);
@@ -52,23 +52,6 @@ class Fabric final : public Instructions {
 
   void fence(Proxy, Proxy, Order, Site) override { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
-  // Submitted operations have already run.
-  void waitReads(Site) override {}
-
-  void barrierInit(u8* at, u32 arrivals, Site site) override { barrierAt(at, site) = fresh(arrivals, site); }
-
-  void barrierArrive(u8* at, u32 expectedTx, Site site) override {
-    Barrier& barrier = barrierAt(at, site);
-    arrive(barrier, expectedTx, site);
-    barrier.advanceIfDone();
-  }
-
-  Phase barrierTest(u8* at, u32 parity, Site site) override {
-    return {barrierAt(at, site).phase != parity, false, 0};
-  }
-
-  void barrierRetire(u8* at, Site site) override { barrierAt(at, site) = {}; }
-
  private:
   void threadEnded() override {
     const auto& transfers = unsubmitted_[fiberIndex()];
@@ -79,6 +62,8 @@ class Fabric final : public Instructions {
   std::vector<std::vector<Transfer>> unsubmitted_;
 };
 
+}  // namespace
+
 std::string describe(const Violation& fault) {
   const Actor& at = fault.actor;
   if (!at.site.file) return fault.detail;
@@ -86,7 +71,6 @@ std::string describe(const Violation& fault) {
          baseName(at.site.file) + ":" + std::to_string(at.site.line) + ": " + fault.detail;
 }
 
-}  // namespace
 }  // namespace weft::cpu
 
 size_t weft_cpu_run(struct weft_cpu_launch launch, const uint8_t* args, size_t argBytes, uint8_t* fault,

@@ -80,8 +80,8 @@ Spares& spares() {
   return *spares;
 }
 
-char* takeStack() {
-  {
+char* takeStack(bool guarded) {
+  if (guarded) {
     const std::lock_guard<std::mutex> held(spares().lock);
     if (!spares().stacks.empty()) {
       char* const stack = spares().stacks.back();
@@ -92,7 +92,9 @@ char* takeStack() {
   constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
   void* const stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, kFlags, -1, 0);
   if (stack == MAP_FAILED) return nullptr;
-  if (mprotect(stack, kGuardBytes, PROT_NONE) != 0) {
+  if (!guarded) {  // Neighbours merge into one mapping, of which little is used.
+    madvise(stack, kStackBytes, MADV_NOHUGEPAGE);
+  } else if (mprotect(stack, kGuardBytes, PROT_NONE) != 0) {
     munmap(stack, kStackBytes);
     return nullptr;
   }
@@ -101,12 +103,15 @@ char* takeStack() {
 
 }  // namespace
 
-Stack::Stack() : base_(takeStack()) {}
+bool Stack::allocate(bool guarded) {
+  guarded_ = guarded;
+  return (base_ = takeStack(guarded)) != nullptr;
+}
 
 Stack::~Stack() {
-  if (!allocated()) return;
+  if (!base_) return;
   const std::lock_guard<std::mutex> held(spares().lock);
-  if (spares().stacks.size() < kMaxSpareStacks) {
+  if (guarded_ && spares().stacks.size() < kMaxSpareStacks) {
     spares().stacks.push_back(base_);
   } else {
     munmap(base_, kStackBytes);

@@ -144,4 +144,31 @@ class Instructions : public Scheduler {
   std::shared_ptr<const EndpointTable> endpoints_;
 };
 
+// Without the model, a barrier's whole state is in its shared memory.
+class Unchecked : public Instructions {
+ public:
+  // A submit has read its sources when it returns.
+  void waitReads(Site) override {}
+
+  void barrierInit(u8* at, u32 arrivals, Site site) override { barrierAt(at, site) = fresh(arrivals, site); }
+
+  void barrierArrive(u8* at, u32 expectedTx, Site site) override {
+    Barrier& barrier = barrierAt(at, site);
+    arrive(barrier, expectedTx, site);
+    barrier.advanceIfDone();
+  }
+
+  Phase barrierTest(u8* at, u32 parity, Site site) override {
+    return {barrierAt(at, site).phase != parity, false, 0};
+  }
+
+  void barrierRetire(u8* at, Site site) override { barrierAt(at, site) = {}; }
+
+ protected:
+  using Instructions::Instructions;
+  ~Unchecked() = default;
+};
+
+std::string describe(const Violation&);
+
 }  // namespace weft::cpu

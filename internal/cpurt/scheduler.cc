@@ -52,9 +52,9 @@ Scheduler::Scheduler(const Launch& launch)
   grid = ++gridsLaunched;
 }
 
-void Scheduler::prepare() {
+void Scheduler::prepare(bool guardsStacks) {
   for (u32 index = 0; index < fibers_.size(); ++index) {
-    if (!fibers_[index].stack.allocated()) {
+    if (!fibers_[index].stack.allocate(guardsStacks)) {
       fault_ = {rule::kTooLarge, "out of memory for the threads' stacks", {{nullptr, 0}, rank_}};
       return;
     }

@@ -56,7 +56,7 @@ class Scheduler : public Machine {
   virtual void converge(Site site) { Scheduler::sync(Scope::kWarp, true, site); }
 
   // Makes every fiber runnable.
-  void prepare();
+  void prepare(bool guardsStacks = true);
   void suspend();
   void resume(u32 fiber);
 

@@ -15,6 +15,12 @@ type Launch struct {
 	Elements tuning.Elements
 	// Specialised is set for a kernel that does not read its plan.
 	Specialised bool
+	// Submits is set if a warp that sends waits for a round trip, and Counts if the hardware counts bytes.
+	Submits, Counts bool
+	// SignalsOnce is set if the last CTA to finish signals for all.
+	SignalsOnce bool
+	// Warps is the most that a CTA has.
+	Warps int64
 	// Sharing is the most ranks on one device.
 	Sharing int
 	// In each of its rounds, each CTA takes one piece of every slice.
@@ -52,6 +58,9 @@ type Profile struct {
 	Specialised, Direct, Packet, Counted, Bulk Costs
 	// PerRank is the latency that each rank adds to every call.
 	PerRank float64
+	// RoundTrip is two link crossings, Issue what a warp spends on a transfer or header to one peer, and MessageBytes what a
+	// control message takes of the link. A fitted profile has them in its other costs.
+	RoundTrip, Issue, MessageBytes float64
 	// A general kernel's steps each take GeneralStep longer, and its CTAs are General times as slow.
 	GeneralStep, General float64
 	// A device's cache holds CacheBytes of buffers, or MailCacheBytes of mailboxes.
@@ -84,7 +93,15 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	}
 	rounds, steps, sharing := float64(l.Rounds), float64(w.Steps), float64(l.Sharing)
 	passes := rounds + w.Fill
-	latency := c.Launch + float64(w.Ranks)*p.PerRank + float64(w.Exchanges)*c.Exchange +
+	exchange, round := c.Exchange, c.Round
+	if l.Protocol == tuning.Counted && l.Counts { // No signal has to wait for the submit, and then cross the link.
+		exchange, round = exchange-p.RoundTrip, max(0, round-p.RoundTrip)
+	}
+	var counts Counts
+	if p.RoundTrip > 0 {
+		counts = w.Count(l)
+	}
+	latency := c.Launch + float64(w.Ranks)*p.PerRank + float64(w.Ranks-1)*p.Issue + float64(w.Exchanges)*exchange +
 		rounds*(steps*(c.Step+c.Crowding*float64(l.CTAs)*sharing)+float64(w.Signals)*c.Signal)
 
 	flagged := float64(l.SlotBytes) / float64(l.PieceBytes)
@@ -92,7 +109,11 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	piece := min(slice, float64(l.PieceBytes))
 	path := piece * passes
 	polled := flagged * (1 + c.Polling*float64(w.Ranks))
-	ctas := over(path*(float64(w.Busiest.Buffers)+polled*float64(w.Busiest.Mailboxes)), c.CTARate) + (rounds-1)*steps*c.Round
+	ctas := over(path*(float64(w.Busiest.Buffers)+polled*float64(w.Busiest.Mailboxes)), c.CTARate)
+	// Each exchange has paid for one round trip. While a warp waits for the others, the rest of its CTA moves bytes.
+	stalls := float64(max(0, counts.RoundTrips-int64(w.Exchanges)))*p.RoundTrip + float64(counts.Transfers)*p.Issue
+	ctas += (rounds - 1) * steps * round
+	stalls += (rounds-1)*steps*round + float64(counts.CTAMessages)*p.Issue
 
 	share := slice * sharing / float64(w.Ranks)
 	buffers, mail := share*float64(w.All.Buffers), share*polled*float64(w.All.Mailboxes)
@@ -113,9 +134,9 @@ func (p *Profile) Predict(w *Work, l *Launch) float64 {
 	if w.Switched {
 		rate = p.SwitchRate
 	}
-	link := over(slice*flagged*float64(w.Link)*sharing, rate) * passes / rounds
+	link := over((slice*flagged*float64(w.Link)+float64(counts.Messages)*p.MessageBytes)*sharing, rate) * passes / rounds
 	// The limits overlap, but never perfectly.
-	return latency + math.Sqrt(math.Sqrt(fourth(ctas)+fourth(cache)+fourth(memory)+fourth(link)))
+	return latency + math.Sqrt(math.Sqrt(fourth(max(ctas, stalls))+fourth(cache)+fourth(memory)+fourth(link)))
 }
 
 // misses returns the share of accesses that miss the cache, when they go round so many bytes.

@@ -22,7 +22,13 @@ type published struct {
 // packetHop is NCCL 2.30's tuning constant for a step over NVLink with flags in the data, in microseconds.
 const packetHop = 0.6
 
-// profile gives counted transfers the costs of fenced ones, since no timing of CFT has been published.
+// issue is near what each peer adds to a packet call in the shared profile, in microseconds.
+const issue = 0.01
+
+// messageBytes assumes a unit of NVLink's framing on each side of a control message's one.
+const messageBytes = 48
+
+// No timing of CFT has been published, so its costs follow from the crossings that it takes.
 func (m published) profile() Profile {
 	const gibi = 1.073741824
 	ctaRate := 2 * m.ctaRate * gibi // A CTA reads each byte that it sends.
@@ -33,6 +39,7 @@ func (m published) profile() Profile {
 	p := Profile{
 		Name: m.name, Basis: "derived from figures published for other libraries, and never measured with Weft", Ranks: m.ranks,
 		Specialised: packet, Direct: bulk, Packet: packet, Counted: bulk, Bulk: bulk,
+		RoundTrip: 2 * packetHop, Issue: issue, MessageBytes: messageBytes,
 		LinkRate: m.linkRate, SwitchRate: m.switchRate, Counts: m.counts,
 	}
 	for c := range p.Margin {

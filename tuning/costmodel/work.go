@@ -25,6 +25,8 @@ type Work struct {
 	Busiest, All Accesses
 	// Slots is the mailboxes that all ranks together fill in a round.
 	Slots int
+	// Stages are the steps of the rank that has the most to issue.
+	Stages []Stage
 }
 
 // WorkOf sums up a plan. Without a switch that multicasts, a rank reaches each of the others in turn.
@@ -34,8 +36,11 @@ func WorkOf(p *plan.Plan, multicasts bool) (Work, error) {
 		return Work{}, err
 	}
 	w := Work{Ranks: p.Ranks, Exchanges: traffic.Exchanges, Switched: multicasts && (traffic.Multicasts || traffic.PullReds)}
-	chain, longestPart := 1, 1
+	chain, longestPart, mostLoad := 1, 1, 0
 	for rank, schedule := range p.Schedules {
+		if stages, load := stagesOf(p, rank, multicasts); load > mostLoad {
+			w.Stages, mostLoad = stages, load
+		}
 		var own Accesses
 		var part, signals, fetched, sent, filled int
 		count := func(places []plan.Place) (remote int) {

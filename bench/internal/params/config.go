@@ -129,13 +129,17 @@ func (c Config) Validate() error {
 
 // Resolve checks a Config for one of so many processes, and fills in its defaults.
 func Resolve(c Config, processes int) (Settings, error) {
-	mostRanks := MaxRanks
-	if processes > 1 {
-		if err := c.checkJob(processes); err != nil {
-			return Settings{}, err
-		}
-		mostRanks = MaxJobRanks
+	if processes <= 1 {
+		return ResolveAmong(c, MaxRanks)
 	}
+	if err := c.checkJob(processes); err != nil {
+		return Settings{}, err
+	}
+	return ResolveAmong(c, MaxJobRanks)
+}
+
+// ResolveAmong is Resolve for a sweep of up to so many ranks, wherever they run.
+func ResolveAmong(c Config, mostRanks int) (Settings, error) {
 	FillDefaults(&c)
 	s := Settings{Config: c, Names: c.collectives()}
 	var pairingErr, algorithmErr, innerErr, outerErr, protocolErr error

@@ -3,6 +3,8 @@
 // A GPU build names its transport, WEFT_MAPPED or WEFT_FABRIC; the host build is the cpu transport.
 // On mapped, WEFT_STAGED sends a Port's data through shared memory, WEFT_NO_BULK_COPIES makes a Queue
 // use loads and stores, and WEFT_FORCE_SM80 keeps to the instructions of sm_80.
+// On cpu, WEFT_COUNTING gives blocks a GPU's length and each warp one thread: see docs/counts.md.
+// WEFT_COUNTING_MAPPED also leaves out what only a staged Port or CFT needs.
 #pragma once
 
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
@@ -23,6 +25,13 @@
 #ifndef WEFT_FABRIC
 #define WEFT_FABRIC 0
 #endif
+#ifndef WEFT_COUNTING
+#define WEFT_COUNTING 0
+#endif
+#ifndef WEFT_COUNTING_MAPPED
+#define WEFT_COUNTING_MAPPED 0
+#endif
+#define WEFT_AS_MAPPED (WEFT_MAPPED || WEFT_COUNTING_MAPPED)
 #ifndef WEFT_STAGED
 #define WEFT_STAGED (!WEFT_MAPPED)
 #endif

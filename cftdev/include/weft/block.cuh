@@ -8,7 +8,7 @@
 namespace weft {
 
 // The host pays per transfer and has no registers to save, so its blocks are longer.
-constexpr u32 kBlockScale = WEFT_CPU ? 4 : 1;
+constexpr u32 kBlockScale = WEFT_CPU && !WEFT_COUNTING ? 4 : 1;
 
 // On a GPU each lane holds kDepth of the block's units.
 template <u32 kDepth>

@@ -60,10 +60,12 @@ struct Cta {
 };
 
 struct Warp {
-  static u32 rank() { return Cta::rank() % kWarpThreads; }
-  static u32 size() { return lesser(Cta::size(), kWarpThreads); }
-  static u32 index() { return Cta::rank() / kWarpThreads; }
-  static u32 count() { return (Cta::size() + kWarpThreads - 1) / kWarpThreads; }
+  static constexpr u32 kLanes = WEFT_COUNTING ? 1 : kWarpThreads;
+
+  static u32 rank() { return Cta::rank() % kLanes; }
+  static u32 size() { return lesser(Cta::size(), kLanes); }
+  static u32 index() { return Cta::rank() / kLanes; }
+  static u32 count() { return (Cta::size() + kLanes - 1) / kLanes; }
   static void sync(Site site = {}) { all(true, site); }
   static bool all(bool vote, Site site = {}) { return cpu::machine->sync(cpu::Scope::kWarp, vote, site); }
   template <class T>

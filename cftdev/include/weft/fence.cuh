@@ -61,12 +61,12 @@ WEFT_FN void releaseToPeers(Site site = {}) { fence<Proxy::kGeneric, Proxy::kFab
 // The same, where the end of a kernel lies between the use and the peer's transfer. Over mapped memory
 // that end is release enough; CFT does not promise that.
 WEFT_FN void releaseEarlierKernels(Site site = {}) {
-  if constexpr (!WEFT_MAPPED) releaseToPeers(site);
+  if constexpr (!WEFT_AS_MAPPED) releaseToPeers(site);
 }
 
 // The same, where this thread may just have released its transfers. Over mapped memory one fence does both.
 WEFT_FN void releaseToPeersToo(bool transfersReleased, Site site = {}) {
-  if (!WEFT_MAPPED || !transfersReleased) releaseToPeers(site);
+  if (!WEFT_AS_MAPPED || !transfersReleased) releaseToPeers(site);
 }
 
 // After such a flag was seen, before the put or get.

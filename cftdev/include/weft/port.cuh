@@ -114,13 +114,13 @@ class BasicPort {
 
   WEFT_FN void fenceOwnReads() {
     Warp::sync();
-    if (Warp::rank() != 0) return;
+    if (WEFT_COUNTING_MAPPED || Warp::rank() != 0) return;
     releaseToPeers();
     acquireFromPeers();
   }
 
   WEFT_FN void fenceOwnPull() {
-    if (Warp::rank() == 0) {
+    if (!WEFT_COUNTING_MAPPED && Warp::rank() == 0) {
       releaseTransfers();
       acquireTransfers();
     }

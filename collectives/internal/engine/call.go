@@ -107,6 +107,7 @@ type Call struct {
 
 	form    form
 	program *program
+	sample  *sample // nil unless the call stands for a longer one
 }
 
 func (d *Descriptor) countBytes() int64 { return d.Count * int64(d.DType.Size()) }

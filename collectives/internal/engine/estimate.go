@@ -1,5 +1,10 @@
 package engine
 
+/*
+#include "src/frame/args.h"
+*/
+import "C"
+
 import (
 	"fmt"
 	"math"
@@ -12,6 +17,8 @@ import (
 
 // roundingHandicap is how much faster a plan must be predicted to be, to be worth rounding more than once.
 const roundingHandicap = 1.1
+
+const mostWarps, mostStagedWarps = C.WEFT_MAX_THREADS / warpThreads, C.WEFT_MAX_STAGED_THREADS / warpThreads
 
 // route is a plan and a protocol.
 type route struct {
@@ -111,6 +118,10 @@ func (e *Estimator) launch(call *Call, g *geometry) costmodel.Launch {
 		Protocol: tuning.Protocol(call.Protocol), Elements: call.elements(), Sharing: max(1, m.Sharing),
 		CTAs: g.channels, Rounds: g.rounds, SliceBytes: g.sliceBytes, PieceBytes: g.pieceBytes, SlotBytes: g.slotBytes,
 		Sets: call.program.sets, BufferBytes: 2 * g.messageBytes,
+		Submits: m.Submits, Counts: m.Counts, SignalsOnce: e.team.signalsOnce(call, g), Warps: mostWarps,
+	}
+	if m.Submits {
+		l.Warps = mostStagedWarps
 	}
 	if call.Collective.Input().PerRank != call.Collective.Output().PerRank {
 		l.BufferBytes = g.messageBytes + call.countBytes()

@@ -34,6 +34,18 @@ type Operands struct {
 
 // EnqueueFused launches one kernel for a fused call that has been checked and routed.
 func (r *Rank) EnqueueFused(s *device.Stream, call *Call, o *Operands) error {
+	r.prepareFused(call, o)
+	before := r.Captures()
+	err := r.submit(s, &r.fusedArgs.common, o.Output, o.Input)
+	r.Expose(call.Dst, o.Output)
+	if r.Captures() != before {
+		s.Uses(o.Normed, o.Weight, o.Scale)
+	}
+	return err
+}
+
+// prepareFused fills in r.fusedArgs and r.launch.
+func (r *Rank) prepareFused(call *Call, o *Operands) {
 	mail := r.team.layout.mailOf(call)
 	g := r.team.geometry(call, mail)
 	a := &r.fusedArgs
@@ -63,13 +75,6 @@ func (r *Rank) EnqueueFused(s *device.Stream, call *Call, o *Operands) error {
 	a.common = r.args
 	r.setLaunch(kernel, ctas, cmp.Or(warps, r.interpreterWarps(call, &g)))
 	r.launch.Args = bytesOf(a)
-	before := r.Captures()
-	err := r.submit(s, &a.common, o.Output, o.Input)
-	r.Expose(call.Dst, o.Output)
-	if r.Captures() != before {
-		s.Uses(o.Normed, o.Weight, o.Scale)
-	}
-	return err
 }
 
 // cutRows replaces a call's geometry with one whose rows are whole blocks, if a specialised kernel can serve it.

@@ -101,6 +101,9 @@ func (g *geometry) setSlots(p packing) {
 }
 
 func (t *Team) geometry(call *Call, mail area) geometry {
+	if call.sample != nil {
+		return t.sampleGeometry(call, mail)
+	}
 	messageBytes, sliceBytes := call.cut(call.Count)
 	return newGeometry(messageBytes, sliceBytes, call.program.shape, t.packing(call, mail), t.channels(call))
 }
@@ -149,7 +152,7 @@ func (t *Team) channels(call *Call) int64 {
 	case call.Protocol == Packet && call.elements() < tuning.General32 && call.Op != Avg:
 		ctas = max(1, ctas/call.mostParts(m.Ranks))
 	}
-	if call.Algorithm == plan.Multimem && call.form.direct && m.Switches {
+	if call.Algorithm == plan.Multimem && m.Switches {
 		return min(ctas, multimemCTAs)
 	}
 	return ctas

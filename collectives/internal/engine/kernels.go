@@ -40,16 +40,22 @@ type Kernels struct {
 
 // Load compiles and loads the kernels, unless the device has them already.
 func Load(ctx context.Context, d *device.Device, transport device.Transport) (*Kernels, error) {
+	return load(d.Info().GPU, d.Staged(transport), transport, func(sources func() []device.KernelSource) ([]*device.Kernel, error) {
+		return d.Load(ctx, transport, "collectives", sources)
+	})
+}
+
+func load(gpu, staged bool, transport device.Transport, onDevice func(func() []device.KernelSource) ([]*device.Kernel, error)) (*Kernels, error) {
 	k := &Kernels{ResidentCTAs: math.MaxInt, threads: C.WEFT_MAX_THREADS}
 	switch {
-	case !d.Info().GPU:
+	case !gpu:
 		k.threads, k.portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_CPU_PORT_BYTES
-	case d.Staged(transport):
+	case staged:
 		k.threads, k.portBytes = C.WEFT_MAX_STAGED_THREADS, C.WEFT_GPU_PORT_BYTES
 	}
 	k.sharedBytes = C.WEFT_PORTS_AT + k.threads/warpThreads*k.portBytes
 	list := kernels.Domain(transport)
-	loaded, err := d.Load(ctx, transport, "collectives", func() []device.KernelSource { return list.Sources(k.threads, k.sharedBytes) })
+	loaded, err := onDevice(func() []device.KernelSource { return list.Sources(k.threads, k.sharedBytes) })
 	if err != nil {
 		return nil, err
 	}

@@ -17,9 +17,16 @@ import (
 // headerWarps visit the sequencer and exchange the call headers, beside those that move data.
 const headerWarps = 1
 
+// countersPerRun is what a run of CTAs that share counters takes: one for each exchange of even and odd rounds.
+const countersPerRun = 4
+
 // mostSignals is how many signals a direct call may end with before its last CTA gives them for all. That takes an
 // atomic and a fence longer, which up to eight ranks of 64 CTAs are spared.
 func (c *Config) mostSignals() int64 { return cmp.Or(c.MostSignals, 7*64) }
+
+func (t *Team) signalsOnce(call *Call, g *geometry) bool {
+	return call.Protocol == Bulk && call.program.signalsOnce && g.rounds == 1 && int64(t.machine.Ranks-1)*g.channels > t.config.mostSignals()
+}
 
 // Route settles how a call is carried out, or says why what it forces cannot serve it.
 func (r *Rank) Route(call *Call) (err error) {
@@ -134,12 +141,12 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 		}
 	}
 	a.signal_mask, a.sharers = math.MaxUint32, 0
-	switch ranks := int64(len(r.team.Ranks)); {
-	case call.Protocol == Bulk && p.signalsOnce && g.rounds == 1 && (ranks-1)*g.channels > r.team.config.mostSignals():
+	switch {
+	case r.team.signalsOnce(call, g):
 		a.signal_mask = 0
 	case call.Protocol == Counted && r.team.machine.Counts && p.sharesCounters && p.senders*g.channels > LiveCounters &&
 		(g.rounds == 1 || !call.form.direct): // With no credits, a sender could get many rounds ahead.
-		a.sharers = C.uint(ceilDiv(g.channels, LiveCounters/4))
+		a.sharers = C.uint(ceilDiv(g.channels, LiveCounters/countersPerRun))
 	}
 	a.flags = flagIf(p.multicasts, C.WEFT_MULTICASTS) |
 		flagIf(call.Protocol == Counted, C.WEFT_COUNTED) |

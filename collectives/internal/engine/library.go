@@ -107,7 +107,7 @@ func (m *Machine) forms() (forms []form) {
 	for _, c := range plan.Collectives() {
 		for _, a := range plan.Algorithms() {
 			for root := range m.Ranks {
-				if (root == 0 || c.Rooted()) && plan.Serves(a, c) && canonical(c, a) == a {
+				if (root == 0 || c.Rooted()) && plan.Serves(a, c) && canonical(c, a) == a && (m.only == 0 || c == m.only) {
 					add(form{collective: c, algorithm: a, root: uint8(root)})
 				}
 			}

@@ -29,6 +29,8 @@ type Machine struct {
 	Switches bool
 	// selector is nil where only the size rule chooses.
 	selector *selector
+	// only, unless it is 0, is the one collective that needs plans.
+	only plan.Collective
 }
 
 // Assume makes the machine a profile's.
@@ -43,10 +45,14 @@ func (m *Machine) Assume(p costmodel.Profile) {
 
 // newMachine adds what the devices show to what the caller has said.
 func newMachine(endpoints device.Endpoints, members []Member, config *Config) (Machine, error) {
+	var only plan.Collective
+	if c := config.counting; c != nil {
+		endpoints.Mode.Transport, only = c.transport, c.collective
+	}
 	m := Machine{
 		Machine: config.Machine, Ranks: len(members), Inner: config.Inner, Outer: config.Outer,
 		Counts: endpoints.Mode.Counted, Multicasts: endpoints.Mode.Multicast || endpoints.OwnAccess,
-		Submits: endpoints.Mode.Transport != device.Mapped,
+		Submits: endpoints.Mode.Transport != device.Mapped, only: only,
 	}
 	if m.GroupMulticast {
 		return m, errors.New("the machine has a multicast per group, and a communicator has one for all of its ranks")

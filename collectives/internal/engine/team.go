@@ -48,6 +48,9 @@ type Config struct {
 	MostSignals int64
 	// MailBytes, if positive, replaces the size of each area of mailboxes.
 	MailBytes int64
+
+	// counting is nil unless the team is from NewCountingTeam.
+	counting *counting
 }
 
 // Member is one rank of a team.
@@ -203,9 +206,13 @@ func (r *Rank) setUp(words []uint32) (err error) {
 
 	scratch := t.scratch[r.index]
 	counters := slices.Repeat(append(count, make([]byte, C.WEFT_COUNTER_BYTES-len(count))...), totals)
+	zeroed := t.layout.zeroedBytes()
+	if t.config.counting != nil { // Its memory is new, and takes no room until it is touched.
+		zeroed = 0
+	}
 	if err := errors.Join(
 		r.device.Write(r.state, image),
-		r.device.Zero(scratch.Slice(0, int(t.layout.zeroedBytes()))),
+		r.device.Zero(scratch.Slice(0, int(zeroed))),
 		r.device.Write(scratch.Slice(int(t.layout.counters), int(t.layout.counters)+len(counters)), counters),
 	); err != nil {
 		return err

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"reflect"
 	"slices"
 
 	"github.com/weft-gpu/weft/collectives/internal/engine"
@@ -40,6 +41,10 @@ type launch struct {
 	costmodel.Launch
 }
 
+func (l launch) equal(other launch) bool {
+	return l.algorithm == other.algorithm && l.Launch == other.Launch && reflect.DeepEqual(l.work, other.work)
+}
+
 func (c call) descriptor() engine.Descriptor {
 	return engine.Typical(c.Case, c.bytes, c.ranks, c.maxCTAs)
 }
@@ -70,7 +75,7 @@ type point struct {
 }
 
 func (p *point) find(l launch) int {
-	return slices.IndexFunc(p.timings, func(t timing) bool { return t.launch == l })
+	return slices.IndexFunc(p.timings, func(t timing) bool { return t.equal(l) })
 }
 
 func (p *point) add(l launch, s tuning.Sample, host bool) {

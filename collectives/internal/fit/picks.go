@@ -60,7 +60,7 @@ func judge(profile costmodel.Profile, data dataset) (result picks, err error) {
 			return result, err
 		}
 		model, rule := p.find(modelled), p.find(ruled)
-		if modelled != ruled {
+		if !modelled.equal(ruled) {
 			if result.changed++; model < 0 {
 				result.untimed++
 			}

@@ -46,6 +46,23 @@ func (d *device) LoadProgram(ctx context.Context, spec backend.ProgramSpec) ([]b
 	return kernels, nil
 }
 
+// BuildEntry compiles source that exports a pointer to a kernel's entry, under the given name.
+func BuildEntry(ctx context.Context, source kernelcache.Source, pointer string) (cpurt.Entry, error) {
+	object, err := kernelcache.BuildHost(ctx, source)
+	if err != nil {
+		return cpurt.Entry{}, err
+	}
+	library, err := openObject(object)
+	if err != nil {
+		return cpurt.Entry{}, fmt.Errorf("loading %s: %w", source.Name, err)
+	}
+	entry, err := library.Lookup(pointer)
+	if err != nil {
+		return cpurt.Entry{}, err
+	}
+	return cpurt.NewEntry(*(*unsafe.Pointer)(entry)), nil
+}
+
 // loadedObject lasts as long as the process: a model's reports point into it. Its file stays open, or the
 // loader would take a later file with the same number for this one.
 type loadedObject struct {

@@ -13,7 +13,7 @@ namespace weft::kernels {
 
 // A staged block waits a whole round trip, so twice as much is kept in flight. The host's blocks are long as
 // it is.
-constexpr u32 kDirectScale = WEFT_STAGED && !WEFT_CPU ? 2 : 1;
+constexpr u32 kDirectScale = WEFT_STAGED && kBlockScale == 1 && !WEFT_COUNTING_MAPPED ? 2 : 1;
 static_assert(kStagedWarps * (portBytes(kDirectScale * kPortDepth) - kPortBytes) + 128 <= WEFT_PORTS_AT);
 
 struct DeepChannel : Channel {

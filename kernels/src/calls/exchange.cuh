@@ -114,7 +114,7 @@ class ExchangeAmong {
   WEFT_FN u32 firstBlock(u32 role) const {
     const u32 blocks = (args_.piece_bytes + kBlockPayload - 1) / kBlockPayload;
     const bool loadsOnce = !kScatters || args_.part_ranks <= WEFT_BATCH_RANKS;
-    if (WEFT_MAPPED || !loadsOnce || Warp::count() <= kRoles * blocks) return Warp::index();
+    if (WEFT_AS_MAPPED || !loadsOnce || Warp::count() <= kRoles * blocks) return Warp::index();
     return lesser(Warp::index() - role * blocks, blocks);
   }
 

@@ -38,7 +38,7 @@ class NormAfter : public Fused<AllReduce> {
     if (Cta::count() == 1) return true;
     const Local arrivals(channel.args.state + kArrivalsAt);
     // Over mapped memory the acquire of what peers have put in the output carries over to the other CTAs.
-    const bool hasPuts = !WEFT_MAPPED && channel.isDirect();
+    const bool hasPuts = !WEFT_AS_MAPPED && channel.isDirect();
     if (hasPuts) releaseTransfers();
     fenceOwnThreads<Order::kRelease>();
     const u64 meeting = (arriveAt(arrivals) - 1) / kMeeting;

@@ -11,7 +11,7 @@
 
 namespace weft::kernels {
 
-static_assert(kPortBytes == (!WEFT_STAGED ? 0 : WEFT_CPU ? WEFT_CPU_PORT_BYTES : WEFT_GPU_PORT_BYTES));
+static_assert(kPortBytes == (!WEFT_STAGED ? 0 : kBlockScale > 1 ? WEFT_CPU_PORT_BYTES : WEFT_GPU_PORT_BYTES));
 
 // What a body has unless it says otherwise.
 struct DefaultBody {

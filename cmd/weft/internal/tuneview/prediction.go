@@ -134,6 +134,6 @@ func (p *Prediction) WriteText(w io.Writer) error {
 		}
 	}
 	list("Predicted crossovers", p.Crossovers)
-	list("What a communicator picks without a table, which is never multimem", p.Untuned)
+	list("What a communicator picks without a table", p.Untuned)
 	return page.writeTo(w)
 }
