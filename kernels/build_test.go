@@ -59,7 +59,8 @@ func TestMappedBuilds(t *testing.T) {
 				requireSystemScope(t, built)
 				built.Require(t, "st.relaxed.sys.global.b128", "ld.relaxed.sys.global.b128")
 				if built.Name == "weft_tiles_offloading" && target != "sm_80" {
-					built.Require(t, "multimem.ld_reduce", "multimem.red", "multimem.st", "fence.proxy.alias")
+					built.Require(t, "multimem.ld_reduce", "multimem.red", "multimem.st", "fence.proxy.alias", ".acc::f32.v4.bf16x2")
+					assert.Equal(t, 2, strings.Count(built.PTX, "fence.proxy.alias"), "one before a step's loop, and one after it")
 				}
 				assert.NotContains(t, built.PTX, "cp.async.bulk", "a bulk copy needs a proxy fence that this build leaves out")
 				assert.NotContains(t, built.PTX, "trap;")
@@ -70,7 +71,8 @@ func TestMappedBuilds(t *testing.T) {
 
 // The staged paths differ only in the header, so one kernel of each protocol covers them.
 func TestStagedBuilds(t *testing.T) {
-	sources := buildtest.Named(t, kernels.Domain(device.Mapped).Sources(0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32", "weft_sendrecv")
+	sources := buildtest.Named(t, kernels.Domain(device.Mapped).Sources(0, 0), "weft_tiles_sum_float32", "weft_packets_sum_float32", "weft_sendrecv",
+		"weft_direct_sum_bfloat16")
 	for _, target := range []string{"sm_80", "sm_90"} {
 		build := buildtest.Mapped(target, "WEFT_STAGED=1")
 		buildtest.Each(t, buildtest.Compilers(t)[0], build, sources, func(t *testing.T, built buildtest.Output) {

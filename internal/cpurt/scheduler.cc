@@ -15,8 +15,8 @@ namespace {
 // A grid whose threads all wait first offers its core to the other ranks, then sleeps.
 constexpr u32 kYieldsBeforeSleep = 2000;
 constexpr long kSleep = 20'000;
-// A long wait takes several short sleeps as one, since each wake-up costs a switch of threads. The kernel adds
-// some slack to every sleep. Waits count their rounds, so the rounds between are kept.
+// A long wait takes several short sleeps as one, since each wake-up costs a switch of threads. The kernel
+// adds some slack to every sleep. Waits count their rounds, so the rounds between are kept.
 constexpr long kSleepSlack = 50'000;
 constexpr u32 kSleepsPerDoubling = 16, kMostDoublings = 4;
 

@@ -11,14 +11,11 @@
 
 namespace weft::kernels {
 
-// A staged block waits a whole round trip, so twice as much is kept in flight. The host's blocks are long as
-// it is.
-constexpr u32 kDirectScale = WEFT_STAGED && kBlockScale == 1 && !WEFT_COUNTING_MAPPED ? 2 : 1;
-static_assert(kStagedWarps * (portBytes(kDirectScale * kPortDepth) - kPortBytes) + 128 <= WEFT_PORTS_AT);
+static_assert(kStagedWarps * (portBytes(kStagedScale * kPortDepth) - kPortBytes) + 128 <= WEFT_PORTS_AT);
 
 struct DeepChannel : Channel {
   WEFT_FN DeepChannel(const weft_args& args, u32 call, bool direct)
-      : Channel(args, call, direct, kDirectScale * kPortDepth) {}
+      : Channel(args, call, direct, kStagedScale * kPortDepth) {}
 };
 
 // Peers read the input and write the output, so a Fusion cannot convert either. A large team is taken in
@@ -79,7 +76,7 @@ class Direct : public DefaultBody {
 
   // A short piece is dealt out evenly, since a staged warp's block takes as long however short it is.
   WEFT_FN static u32 strideOf(const Piece& piece, u32 most) {
-    if (kDirectScale == 1) return most;
+    if (kStagedScale == 1) return most;
     const u32 round = Warp::count() * Block<1>::kBytes;
     const u32 turns = piece.bytes <= Warp::count() * most ? 1 : 2;
     return lesser((piece.bytes + turns * round - 1) / (turns * round) * Block<1>::kBytes, most);
@@ -162,7 +159,7 @@ class Direct : public DefaultBody {
     if constexpr (kLarge) {
       return Cta::all(agreed) && moveInBatches(port);
     } else {
-      constexpr u32 kPairDepth = Fusion::kHeavy ? 2 : kDirectScale > 1 ? 3 : 4;
+      constexpr u32 kPairDepth = Fusion::kHeavy ? 2 : kStagedScale > 1 ? 3 : 4;
       if (args_.ranks <= 2) return move<kPairDepth, 2, 2>(port, agreed);
       return args_.ranks <= 4 ? move<Fusion::kHeavy ? 1 : 2, 4, 4>(port, agreed)
                               : move<1, 8, 8>(port, agreed);
@@ -173,7 +170,7 @@ class Direct : public DefaultBody {
   // headers are being checked.
   template <u32 kShallowDepth, u32 kSources, u32 kRanks>
   WEFT_FN bool move(Port& port, bool agreed) const {
-    constexpr u32 kDepth = kShallowDepth * kDirectScale;
+    constexpr u32 kDepth = kShallowDepth * kStagedScale;
     const Piece piece = ownPiece(kSources == 1);
     const u32 stride = strideOf(piece, Block<kDepth>::kBytes);
     Span span = spanAt(piece, Warp::index() * stride, stride);
@@ -210,7 +207,7 @@ class Direct : public DefaultBody {
   }
 
   WEFT_FN bool moveInBatches(Port& port) const {
-    using Lanes = Block<kDirectScale>;
+    using Lanes = Block<kStagedScale>;
     const Piece piece = ownPiece(false);
     const u32 stride = strideOf(piece, Lanes::kBytes);
     WEFT_NO_UNROLL
@@ -218,7 +215,7 @@ class Direct : public DefaultBody {
          span = spanAt(piece, span.at + Warp::count() * stride, stride)) {
       typename Reducer::State states[Lanes::kSlots];
       Lanes::eachSlot(span.units, [&](u32 slot) { states[slot] = Reducer(args_).start(); });
-      Inputs<WEFT_BATCH_RANKS, kDirectScale> in(args_);
+      Inputs<WEFT_BATCH_RANKS, kStagedScale> in(args_);
       WEFT_NO_UNROLL
       for (; in.first < args_.ranks; in.first += WEFT_BATCH_RANKS) {
         if (!in.read(port, piece.inInput + span.at, span.units)) return false;

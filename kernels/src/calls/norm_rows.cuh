@@ -26,7 +26,7 @@ class Norm {
     for (u64 first = Cta::index() * together; first < args_.rows; first += Cta::count() * together) {
       const bool present = seat < together && first + seat < args_.rows;
       const Share share{first + seat, present ? rowBytes() : 0, seat, Warp::index() % warps, warps};
-      whole ? normalise<true, kInFlight>(share) : normalise<false, 1>(share);
+      whole ? normalise<true, 4 * kStagedScale>(share) : normalise<false, 1>(share);
       Cta::sync();
     }
   }
@@ -58,9 +58,6 @@ class Norm {
 
  private:
   using Lanes = Block<1>;
-
-  // A staged kernel has half the threads, and twice the registers for each.
-  static constexpr u32 kInFlight = WEFT_STAGED && !WEFT_CPU ? 8 : 4;
 
   // After the frame, shared memory holds the sums of the blocks of each row in hand.
   static constexpr u32 kSumsBytes = WEFT_MAX_HIDDEN * sizeof(float) / Lanes::kBytes * sizeof(float);

@@ -28,7 +28,10 @@ WEFT_FN u32 firstLate(const Unit (&packets)[kCount], u32 flag) {
   return late;
 }
 
+// A staged kernel has half the threads, so each keeps twice as much in flight. The host's blocks are long as
+// it is.
 constexpr u32 kStagedWarps = WEFT_MAX_STAGED_THREADS / kWarpThreads;
+constexpr u32 kStagedScale = WEFT_STAGED && kBlockScale == 1 && !WEFT_COUNTING_MAPPED ? 2 : 1;
 
 class Channel {
  public:
