@@ -50,6 +50,12 @@ func (c *Config) checkLimits(mostRanks int) error {
 	for _, name := range c.collectives() {
 		problems = append(problems, OneOf("collective", name, Benchmarks()...))
 	}
+	if c.Between != "" {
+		problems = append(problems, OneOf("--between", c.Between, BetweenEmpty, BetweenData))
+	}
+	if c.HostTime && c.Between != "" {
+		problems = append(problems, errors.New("--host-time: times one call's launch, so it cannot have --between"))
+	}
 	if c.HostTime && c.Replays > 0 {
 		problems = append(problems, errors.New("--host-time: times calls that use no graph, so it needs --cudagraph 0"))
 	}

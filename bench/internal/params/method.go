@@ -14,6 +14,12 @@ const (
 // Slowest is the default of [Config.Average].
 const Slowest = "max"
 
+// The values of [Config.Between].
+const (
+	BetweenEmpty = "empty"
+	BetweenData  = "data"
+)
+
 // The values of [Config.Blocking] say what the ranks do once they have waited for a call.
 const (
 	MeetTimed = iota + 1

@@ -21,6 +21,12 @@ struct RepeatsArguments {
   uint64_t bytes, period;
 };
 
+struct TouchArguments {
+  volatile Unit* input;
+  const volatile Unit* output;
+  uint64_t inputUnits, outputUnits;
+};
+
 template <int kUnits>
 void prefetchAfter(const Unit* run) {
   constexpr int kAhead = 128, kUnitsPerLine = 4;
@@ -112,6 +118,14 @@ extern "C" void weft_probe_norm(void*, const void* bytes) {
 }
 
 extern "C" void weft_probe_empty(void*, const void*) {}
+
+extern "C" void weft_probe_touch(void*, const void* bytes) {
+  TouchArguments args;
+  std::memcpy(&args, bytes, sizeof args);
+  for (uint64_t unit = 0; unit < args.outputUnits; ++unit) [[maybe_unused]]
+    const Unit read = args.output[unit];
+  for (uint64_t unit = 0; unit < args.inputUnits; ++unit) args.input[unit] = args.input[unit];
+}
 
 extern "C" void weft_probe_floor(void*, const void* bytes) {
   FloorArguments args;

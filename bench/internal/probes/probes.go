@@ -7,6 +7,7 @@ void weft_probe_empty(void* machine, const void* args);
 void weft_probe_floor(void* machine, const void* args);
 void weft_probe_norm(void* machine, const void* args);
 void weft_probe_repeats(void* machine, const void* args);
+void weft_probe_touch(void* machine, const void* args);
 */
 import "C"
 
@@ -29,6 +30,8 @@ var (
 	computeText string
 	//go:embed norm.cu
 	normText string
+	//go:embed touch.cu
+	touchText string
 )
 
 const (
@@ -43,6 +46,7 @@ const (
 	FloorThreads   = 512
 	RepeatsThreads = 256
 	ComputeThreads = 1024
+	TouchThreads   = 256
 )
 
 // FloorArgs is floor.cu's Arguments.
@@ -73,6 +77,12 @@ type NormArgs struct {
 	Rows, Hidden, Format uint32
 }
 
+// TouchArgs is touch.cu's Arguments.
+type TouchArgs struct {
+	Input, Output           device.Ptr
+	InputUnits, OutputUnits uint64
+}
+
 // What a CTA of the compute kernel writes to its state.
 const (
 	ComputeRunning = 1 + iota
@@ -81,7 +91,7 @@ const (
 )
 
 // Bytes returns arguments as a kernel takes them.
-func Bytes[T FloorArgs | RepeatsArgs | ComputeArgs | NormArgs](args *T) []byte {
+func Bytes[T FloorArgs | RepeatsArgs | ComputeArgs | NormArgs | TouchArgs](args *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(args)), unsafe.Sizeof(*args))
 }
 
@@ -118,6 +128,11 @@ func Norm(t device.DType, hidden int, ragged bool) device.KernelSource {
 func Empty() device.KernelSource {
 	const text = `extern "C" __global__ void empty(unsigned long long) {}`
 	return device.KernelSource{Name: "empty", Text: text, Threads: 1, Host: cpurt.NewEntry(C.weft_probe_empty)}
+}
+
+// Touch is the kernel that reads one buffer and rewrites another.
+func Touch() device.KernelSource {
+	return device.KernelSource{Name: "touch", Text: touchText, Threads: TouchThreads, Host: cpurt.NewEntry(C.weft_probe_touch)}
 }
 
 // Compute is the kernel that keeps multiprocessors busy. It has no stand-in on cpu.

@@ -76,6 +76,9 @@ func (r *Printer) Header(results *Results, reason string) {
 		timer = "stream events on the host's clock"
 	}
 	r.Field("Timer", fmt.Sprintf("%s; %s; median of %d repeats", timer, describeAverage(results), params.Repeats))
+	if c.Between != "" {
+		r.Field("Between", describeBetween(c)+", of every subject; times include it")
+	}
 	r.Field("CTA budget", fmt.Sprintf("%d per rank", c.MaxCTAs))
 	for _, dev := range results.Devices {
 		if dev.ComputeSMs > 0 {
@@ -309,5 +312,16 @@ func describePlace(p rig.Place) string {
 		return text + ", sharing the GPU under MPS"
 	default:
 		return text + ", sharing the GPU without MPS"
+	}
+}
+
+func describeBetween(c *params.Config) string {
+	switch c.Between {
+	case "":
+		return "back to back"
+	case params.BetweenEmpty:
+		return "an empty kernel before each call"
+	default:
+		return "a kernel that writes the input and reads the output before each call"
 	}
 }

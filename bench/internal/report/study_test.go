@@ -57,6 +57,7 @@ func TestOnlyLikeSweepsArePooled(t *testing.T) {
 		"plain buffers":           func(r *Results) { r.Config.PlainBuffers = true },
 		"algorithm ring":          func(r *Results) { r.Config.Algorithm = "ring" },
 		"beside a compute kernel": func(r *Results) { r.Config.BesideCompute = true },
+		"an empty kernel before":  func(r *Results) { r.Config.Between = params.BetweenEmpty },
 		"; tuned;":                func(r *Results) { r.Tuning.Table = "1f" },
 		"INCOMPLETE":              func(r *Results) { r.Failures = map[string]string{SubjectNCCLWide: "died"} },
 		"results not checked":     func(r *Results) { r.Rows[0].Series[0].Wrong = nil },

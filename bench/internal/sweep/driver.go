@@ -39,6 +39,7 @@ type driver struct {
 	w              *workload
 	loops, leadIns map[report.Mode]*loop
 	rounds         uint64           // seeds the data of the next check
+	between        []*device.Kernel // by slot
 	normKernels    []*device.Kernel // by slot
 	normThreads    int
 	normTerms      reference.Cache // separate from the team's, since the residual is one more term
@@ -105,7 +106,7 @@ func (d *driver) prepare(ctx context.Context, w workload) (map[report.Mode]int, 
 		return nil, err
 	}
 	d.w, d.loops, d.leadIns = &w, map[report.Mode]*loop{}, map[report.Mode]*loop{}
-	if err := d.loadNorm(ctx); err != nil {
+	if err := errors.Join(d.loadNorm(ctx), d.loadBetween(ctx)); err != nil {
 		return nil, err
 	}
 	if err := d.warmUp(ctx); err != nil {
@@ -202,10 +203,12 @@ func (d *driver) enqueue(ctx context.Context, r *rig.Rank, l *loop) error {
 			slot = 1 + (l.first+call)%d.w.rotatingSlots()
 			dst, src = buffers.place(d.w, r.Index, l.mode, slot)
 		}
-		var err error
-		if d.w.Norm == "" {
+		err := d.enqueueBetween(r, dst, src)
+		switch {
+		case err != nil:
+		case d.w.Norm == "":
 			err = d.library.enqueue(r, d.w, dst, src)
-		} else {
+		default:
 			err = d.enqueueNorm(r, dst, src, buffers.normOperands(d.w, slot))
 		}
 		if err != nil {

@@ -52,6 +52,8 @@ func TestProbesCompile(t *testing.T) {
 					}
 				}
 				compile(t, library, target, probes.Empty())
+				ptx, _ := compile(t, library, target, probes.Touch())
+				assert.Regexp(t, `(?s)ld\.relaxed.*ld\.relaxed.*st\.global`, ptx)
 				compile(t, library, target, probes.Repeats())
 				_, log := compile(t, library, target, probes.Compute())
 				assert.Regexp(t, `Used (5[7-9]|6[0-4]) registers`, log, "a CTA must take all of an SM's registers")

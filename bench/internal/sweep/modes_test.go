@@ -48,6 +48,31 @@ func TestHostTimeIsTheTimeInsideACall(t *testing.T) {
 	assert.Contains(t, output, "Weft - bare")
 }
 
+func TestAKernelBetweenCallsLeavesEveryResultRight(t *testing.T) {
+	for _, between := range []string{params.BetweenEmpty, params.BetweenData} {
+		config := comparisonConfig("works")
+		config.Collective, config.Sizes, config.Unalign, config.Between = "allreduce,allgather", []int{8, 4100}, 1, between
+		results, output, err := runSweep(t, config)
+		require.NoError(t, err)
+		for _, row := range results.Rows {
+			assert.Equal(t, new(0), best(row, report.SubjectWeft, report.InPlace).Wrong)
+		}
+		assert.Equal(t, new(0), best(results.Rows[1], report.SubjectNCCL, report.OutOfPlace).Wrong)
+		assert.Contains(t, output, "before each call")
+	}
+}
+
+func TestTheKernelBetweenCallsKeepsWithinTheBuffers(t *testing.T) {
+	memory, err := testdev.Shared(t).Alloc(cftdev.Uint8, 256)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, memory.Free()) })
+	for _, c := range []struct{ from, to, first, units int }{{0, 64, 0, 4}, {1, 64, 16, 3}, {16, 47, 16, 1}, {17, 20, 32, 0}} {
+		first, units := wholeUnits(memory.Slice(c.from, c.to))
+		assert.EqualValues(t, memory.Ptr()+cftdev.Ptr(c.first), first, c)
+		assert.EqualValues(t, c.units, units, c)
+	}
+}
+
 func TestSingleCallsAreEachTimed(t *testing.T) {
 	config := comparisonConfig("works")
 	config.Sizes, config.Calls, config.Percentiles = []int{1024}, 3, true

@@ -366,6 +366,8 @@ func TestBadConfigsAreRefusedBeforeAnyOutput(t *testing.T) {
 		"--output_file: cannot write in":       func(c *testConfig) { c.JSONPath = filepath.Join(dir, "absent", "r.json") },
 		"is not a regular file":                func(c *testConfig) { c.JSONPath = dir },
 		"--host-time: times calls that use no": func(c *testConfig) { c.HostTime, c.Replays = true, 1 },
+		"--between: unknown value":             func(c *testConfig) { c.Between = "matmul" },
+		"cannot have --between":                func(c *testConfig) { c.Between, c.HostTime = params.BetweenEmpty, true },
 		"--beside-compute: needs a GPU":        func(c *testConfig) { c.BesideCompute = true },
 		`collective: unknown value ""`:         func(c *testConfig) { c.Collective = "allreduce," },
 		"NCCL.Worker":                          func(c *testConfig) { c.NCCL = &params.NCCLConfig{} },

@@ -35,7 +35,7 @@ type workload struct {
 	Warmup, Checks              int
 	Blocking                    int
 	Threads                     int // nccl-tests' threads in all processes, of which Average makes one time
-	Average                     string
+	Average, Between            string
 	Seed                        uint64
 	RotationBytes               int // how much memory a rotation must cover
 	Modes                       []report.Mode
@@ -149,7 +149,7 @@ func (s *sweep) workloads(one *params.Settings) ([]workload, error) {
 					Unalign: s.Unalign, Calls: params.Calls(&s.Config, s.machine.GPU(), size.Bytes), Replays: s.Replays,
 					Warmup: s.Warmup, Checks: s.Checks, Seed: uint64(len(rows)), Timeout: s.Timeout,
 					FirstCallUntimed: s.HostTime || s.BesideCompute, Hidden: size.Hidden,
-					Blocking: s.Blocking, Threads: s.threads(), Average: s.Average,
+					Blocking: s.Blocking, Threads: s.threads(), Average: s.Average, Between: s.Between,
 				}
 				if err := w.resolve(); err != nil {
 					return nil, err
