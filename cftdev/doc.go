@@ -30,7 +30,8 @@
 //   - WEFT_HELPER is the weft command that tries the fabric transport in place of this program. A C library or plugin
 //     needs one, and looks on PATH if this is unset.
 //   - WEFT_MAPPED_PATH chooses how kernels on a GPU move data: "direct" (the default), "staged" through shared
-//     memory, or "sm80" and "sm80-staged", which do the same with only sm_80's instructions.
+//     memory, or "sm80" and "sm80-staged", which do the same with only sm_80's instructions. "pcie" acts as if
+//     the links had no atomics, and "host" makes ranks meet in host memory.
 //   - CUDA_DEVICE_MAX_CONNECTIONS is the number of hardware queues that a GPU's streams share. Ranks on one
 //     GPU need one each. If it is unset, MPS is not in use and Weft is the first to start the driver, Weft
 //     asks for 32.

@@ -14,7 +14,7 @@ import (
 
 // Alloc returns n elements of symmetric memory, with unspecified contents. Every rank must make the
 // same Alloc, Register and Reserve calls in the same order; one that differs gets [ErrMismatch] and may
-// try again.
+// try again. With [TransportInfo.HostMemory] it is plain device memory instead.
 //
 // The memory comes from a pool and lasts until Free or the device's Close, even if the communicator
 // closes first. To any other communicator it is plain memory. Alloc may block while the pool grows,
@@ -33,22 +33,28 @@ func (c *Comm) own(buffer device.Buffer, err error) (cftdev.Buffer, error) {
 	if err != nil {
 		return cftdev.Buffer{}, err
 	}
-	c.engine.Order().Own(buffer)
+	if buffer.Symmetric() {
+		c.engine.Order().Own(buffer)
+	}
 	return cftdev.Buffer(buffer), nil
 }
 
-func (c *Comm) alloc(ctx context.Context, call, request string, t device.DType, n int, zeroed bool) (buffer device.Buffer, err error) {
+func (c *Comm) alloc(ctx context.Context, call, request string, t device.DType, n int, reserved bool) (buffer device.Buffer, err error) {
 	if err := c.ready(ctx); err != nil {
 		return buffer, err
 	}
 	if c.shared.health.Monitor != nil {
-		return c.allocJoined(ctx, call+"("+request+")", t, n, zeroed)
+		return c.allocJoined(ctx, call+"("+request+")", t, n, reserved)
+	}
+	allocate := c.shared.team.Heap.Alloc
+	if c.staysOnDevice(reserved) {
+		allocate = c.shared.team.Heap.AllocPlain
 	}
 	create := func() (shares []share, err error) {
-		buffers, err := c.shared.team.Heap.Alloc(t, n)
+		buffers, err := allocate(t, n)
 		for _, b := range buffers {
 			shares = append(shares, share{buffer: b})
-			if zeroed {
+			if reserved {
 				err = errors.Join(err, b.Device().Zero(b))
 			}
 		}
@@ -66,10 +72,13 @@ func (c *Comm) alloc(ctx context.Context, call, request string, t device.DType, 
 	return buffer, c.publicIfFailure(err)
 }
 
-func (c *Comm) allocJoined(ctx context.Context, request string, t device.DType, n int, zeroed bool) (buffer device.Buffer, err error) {
+func (c *Comm) allocJoined(ctx context.Context, request string, t device.DType, n int, reserved bool) (buffer device.Buffer, err error) {
 	err = c.health.CollectiveStep(c.warnOfWaits(ctx), request, func(ctx context.Context) (err error) {
+		if c.staysOnDevice(reserved) {
+			return c.allocPlain(ctx, &buffer, t, n)
+		}
 		buffer, err = c.shared.team.Heap.AllocShared(ctx, t, n)
-		if err = c.inEveryDomain(ctx, &buffer, err); err != nil || !zeroed {
+		if err = c.inEveryDomain(ctx, &buffer, err); err != nil || !reserved {
 			return err
 		}
 		// No peer may write to it before it is zero.
@@ -81,10 +90,26 @@ func (c *Comm) allocJoined(ctx context.Context, request string, t device.DType, 
 	return buffer, err
 }
 
+// staysOnDevice reports whether an allocation is plain memory. Host memory would slow the caller's own kernels.
+func (c *Comm) staysOnDevice(reserved bool) bool {
+	return !reserved && c.shared.team.Heap.Endpoints().Mode.Host
+}
+
+// allocPlain makes the exchanges of an Alloc, since other domains may have symmetric memory.
+func (c *Comm) allocPlain(ctx context.Context, buffer *device.Buffer, t device.DType, n int) (err error) {
+	*buffer, err = c.device.Alloc(t, n)
+	agreed := agree.On(ctx, c.shared.health.Monitor.Domain, "plain memory", err)
+	if agreed != nil && err == nil {
+		agreed, *buffer = errors.Join(agreed, engine.FreeIfOpen(*buffer)), device.Buffer{}
+	}
+	return c.inEveryDomain(ctx, buffer, agreed)
+}
+
 // Register makes the caller's own memory symmetric, and returns it as such. foreign comes from
 // [cftdev.Device.WrapBuffer], and has the same size on every rank. On a GPU it starts a cuMemCreate
 // allocation that is as large as foreign rounded up to the allocation granularity; on cpu it is any
 // 16-byte aligned memory that is not Go's. Between processes the allocation must be exportable, and cpu refuses.
+// With [TransportInfo.HostMemory] it fails with [cftdev.ErrUnavailable]; collectives take foreign as it is.
 //
 // Freeing the result leaves the memory to its owner, who must keep it until every rank has freed its
 // own. Register is ordered and blocks as [Comm.Alloc] does, so a peer may not have registered yet when

@@ -49,9 +49,10 @@ func newCTARig(tm *team, threads int, needs collectives.Needs) *ctaRig {
 		r.contexts = append(r.contexts, reservation.Context())
 	}
 	first := tm.comms[0]
-	kernels := made((*device.Device)(first.Device()).Load(tm.t.Context(), device.Transport(first.TransportInfo().Transport), "cta",
+	mode := device.Mode{Transport: device.Transport(first.TransportInfo().Transport), PCIe: first.TransportInfo().PCIe}
+	kernels := made((*device.Device)(first.Device()).Load(tm.t.Context(), mode.Transport, "cta "+mode.String(),
 		func() []device.KernelSource {
-			return cta.Sources(r.contexts[0].CollectiveBytes(cta.MaxThreads) + chainBytes)
+			return device.InMode(mode, cta.Sources(r.contexts[0].CollectiveBytes(cta.MaxThreads)+chainBytes))
 		}))(tm.t)
 	r.script, r.chain = kernels[0], kernels[1]
 	return r

@@ -68,6 +68,16 @@ func (c *Comm) LastArgument(name string) uint64 {
 	return reflect.ValueOf(c.engine).Elem().FieldByName("args").FieldByName(name).Uint()
 }
 
+// WithPCIe makes cpu stand for GPUs on PCIe, which may meet in host memory.
+func WithPCIe(host bool) Option {
+	return setting(func(s *settings) { s.mode = &device.Mode{Transport: device.CPU, PCIe: true, Host: host} })
+}
+
+// WithTearing makes the model land the halves of a unit apart, and list its transfers. It must follow WithModel.
+func WithTearing() Option {
+	return setting(func(s *settings) { s.Model.Tears, s.Model.Traces = true, true })
+}
+
 // WithGeneralKernels leaves out every specialised kernel.
 func WithGeneralKernels() Option {
 	return setting(func(s *settings) { s.General = true })

@@ -14,7 +14,8 @@ import (
 )
 
 // NewLocal makes a communicator whose ranks, up to 72, are all in this process: rank i runs on
-// devices[i]. A device may repeat. The devices are all GPUs with peer access to each other, or all cpu.
+// devices[i]. A device may repeat. The devices are all GPUs, or all cpu. GPUs without peer access to
+// each other meet in host memory: see [TransportInfo].
 //
 // It blocks while the kernels are compiled, unless they are cached, and the first communicator on a
 // device also waits for the device's running kernels to end. Each rank takes under 64 MiB of device
@@ -67,7 +68,7 @@ func (s *settings) newComms(ctx context.Context, devices []*device.Device, heap 
 	}
 	members, resident := make([]engine.Member, len(devices)), make([]int, len(devices))
 	for rank, d := range devices {
-		kernels, err := engine.Load(ctx, d, choice.Mode.Transport)
+		kernels, err := engine.Load(ctx, d, heap.Endpoints().Mode)
 		if err != nil {
 			return nil, errors.Join(agree.WithCause(ctx, err), heap.Close())
 		}

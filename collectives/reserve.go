@@ -118,6 +118,8 @@ func (c *Comm) checkNeeds(needs Needs) error {
 		return lacks("emulates multicast")
 	case needs.HardwareCounting && !endpoints.Mode.Counted:
 		return lacks("emulates counted transfers")
+	case needs.Counters > 0 && endpoints.Mode.PCIe:
+		return lacks("runs over PCIe, without the atomics that counters take,")
 	case needs.OwnAccess && !endpoints.OwnAccess:
 		return lacks("gives a rank no access to its own endpoint")
 	case needs.Multicast && !endpoints.Mode.Multicast && !endpoints.OwnAccess:
@@ -147,7 +149,7 @@ func (r *Reservation) Free() error {
 }
 
 // Window returns a symmetric buffer of this rank as a kernel names it. The buffer must start on a
-// 16-byte boundary. It never blocks.
+// 16-byte boundary. With [TransportInfo.HostMemory] it fails with [cftdev.ErrUnavailable]. It never blocks.
 func (c *Comm) Window(b cftdev.Buffer) (cftdev.Window, error) {
 	var window device.Window
 	err := c.Err()

@@ -21,7 +21,7 @@ const (
 	AutoTransport Transport = 0
 	// CPU carries out CFT's instructions in software. It is the only transport of the cpu device.
 	CPU = Transport(device.CPU)
-	// Mapped uses peer-mapped memory, on sm_80 and later.
+	// Mapped uses peer-mapped memory, or else pinned host memory, on sm_80 and later.
 	Mapped = Transport(device.Mapped)
 	// Fabric uses CFT's logical endpoints and instructions, on Blackwell and later. A link fault there
 	// may kill the CUDA context.
@@ -61,6 +61,12 @@ type TransportInfo struct {
 	// FabricTime and MappedTime are what the probe measured of each transport: the time for a warp to write 2 KiB to a peer,
 	// fence, and read it back. They are zero unless it passed Fabric between GPUs of one host, and could time them.
 	FabricTime, MappedTime time.Duration
+	// HostMemory is true where Mapped's ranks meet in pinned host memory, as GPUs without peer access must. No buffer is
+	// then symmetric: Alloc gives plain device memory, and Register and Window fail.
+	HostMemory bool
+	// PCIe is true where the driver reports no native atomics on a link. Packets then have a flag in every 8 bytes,
+	// Counted calls run as Bulk, and a kernel of your own has no reds or counters.
+	PCIe bool
 	// Skipped has a line for each better transport or capability that is not in use, with the reason.
 	Skipped []string
 	// Warnings has a line for each thing that will make calls slow, such as processes that take turns on a GPU.
@@ -75,9 +81,13 @@ func (c *Comm) TransportInfo() TransportInfo {
 	if !c.valid() {
 		return TransportInfo{}
 	}
-	mode := c.shared.choice.Mode
+	mode := c.shared.team.Heap.Endpoints().Mode
 	info := TransportInfo{Transport: Transport(mode.Transport), HardwareMulticast: mode.Multicast, HardwareCounting: mode.Counted}
+	info.HostMemory, info.PCIe = mode.Host, mode.PCIe
 	info.Warnings = slices.Clone(c.shared.warnings)
+	if mode.Host {
+		info.Warnings = append(info.Warnings, "the ranks meet in host memory, so each byte crosses the host's links twice")
+	}
 	for _, ranks := range c.shared.domains() {
 		info.Domains = append(info.Domains, slices.Clone(ranks))
 	}

@@ -33,7 +33,7 @@ func WithoutTuningTable() Option {
 }
 
 // WithProfile names the cost model's machine, in place of the one that is nearest to the devices: "a100", "h100",
-// "b200", "nvl72", "shared" for ranks that share a GPU, or "cpu".
+// "b200", "nvl72", "pcie", "shared" for ranks that share a GPU, or "cpu".
 func WithProfile(name string) Option {
 	return optionFunc(func(s *settings) (err error) {
 		if s.Profile, err = costmodel.ProfileNamed(name); err != nil {

@@ -85,6 +85,15 @@ func TestStagedBuilds(t *testing.T) {
 	}
 }
 
+func TestSplitPacketBuilds(t *testing.T) {
+	sources := share(kernels.Domain(device.Mapped).Sources(0, 0), 0, 3)
+	build := buildtest.Mapped("sm_90", device.Mode{PCIe: true}.Defines()...)
+	buildtest.Each(t, buildtest.Compilers(t)[0], build, sources, func(t *testing.T, built buildtest.Output) {
+		requireSystemScope(t, built)
+		built.Require(t, "st.relaxed.sys.global.b128", "ld.relaxed.sys.global.b128")
+	})
+}
+
 func TestFabricBuilds(t *testing.T) {
 	for i, target := range buildtest.FabricTargets {
 		sources := share(kernels.Domain(device.Fabric).Sources(0, 0), i, len(buildtest.FabricTargets))

@@ -93,7 +93,7 @@ func newPlanCommand() *cobra.Command {
 	flags.StringVar(&f.multicast, "multicast", "team", "what a multicast reaches: team or group")
 	flags.BoolVar(&f.deterministic, "deterministic", false, "allow only plans whose bits depend on neither position nor size")
 	flags.IntVar(&f.maxCTAs, "max-ctas", 0, "CTA budget of each rank, on which auto depends (default 64)")
-	flags.StringVar(&f.machine, "machine", "", "predict times on a100, h100, b200 (8 GPUs each), nvl72, shared (one H100) or cpu")
+	flags.StringVar(&f.machine, "machine", "", "predict times on a100, h100, b200, pcie (8 GPUs each), nvl72, shared (one H100) or cpu")
 	flags.StringVar(&f.topo, "topo", "", "plan for the machine in this `file`, from weft topo or nvidia-smi topo -m; - is standard input")
 	f.policy.addTo(flags)
 	flags.StringVar(&f.steps, "steps", "", "list the steps of this `rank`, or all, or none (default the root)")

@@ -23,7 +23,7 @@ const oldestArch, newestArch = 80, 999
 type precompileFlags struct {
 	archs, defines             []string
 	transport, output, headers string
-	onlyFiles                  bool
+	onlyFiles, pcie            bool
 }
 
 func newPrecompileCommand() *cobra.Command {
@@ -49,6 +49,7 @@ Weft that the program uses, and with the headers and defines of its cftdev.Sourc
 	flags.StringVar(&f.headers, "headers", "", "the folder that is the files' Source.Headers")
 	flags.StringArrayVarP(&f.defines, "define", "D", nil, "NAME=VALUE, one of the files' Source.Defines")
 	flags.BoolVar(&f.onlyFiles, "only-files", false, "leave out Weft's own kernels")
+	flags.BoolVar(&f.pcie, "pcie", false, "add the kernels for GPUs without NVLink, which sm_86, sm_89 and sm_12x always get")
 	return cmd
 }
 
@@ -101,7 +102,7 @@ func (f *precompileFlags) request(files []string) (r precompile.Request, err err
 	if len(files) == 0 && (f.onlyFiles || f.headers != "" || len(f.defines) > 0) {
 		return r, errors.New("--only-files, --headers and --define need a .cu file")
 	}
-	r.Transport, r.OnlyPrograms = device.Transport(transport), f.onlyFiles
+	r.Transport, r.OnlyPrograms, r.PCIe = device.Transport(transport), f.onlyFiles, f.pcie
 	r.Programs, err = f.sources(files)
 	return r, err
 }

@@ -11,6 +11,7 @@ CheckedGrid::CheckedGrid(World& world, const Launch& launch, u32 rank)
       waits_(ctas * threads, Site(nullptr, 0)),
       livingInCta_(ctas, threads) {
   checking = true;
+  splitsPackets = world.model.options.splitsPackets;
   rank_ = rank;
   for (u32 index = 0; index < views_.size(); ++index) {
     View& view = views_[index];

@@ -59,7 +59,7 @@ struct weft_cpu_model_options {
   uint64_t seed;
   double faultRate;
   uint32_t ranks, firstEndpoint;
-  bool traces;
+  bool traces, tears, splitsPackets;
 };
 
 struct weft_cpu_transfer {

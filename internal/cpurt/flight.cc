@@ -1,5 +1,6 @@
 #include "flight.h"
 
+#include <cstring>
 #include <numeric>
 
 namespace weft::cpu {
@@ -44,7 +45,7 @@ void Flight::land(size_t pieces) {
     pieces_.pop_back();
     if (lossRate_ != 0 && world_.random.chance(lossRate_)) continue;
     if (!fetches(operation)) {
-      landUnit(replicas[piece / units], at);
+      tear(replicas[piece / units], at) ? pieces_.push_back(piece) : landUnit(replicas[piece / units], at);
       continue;
     }
     for (const Replica& replica : replicas)
@@ -54,6 +55,19 @@ void Flight::land(size_t pieces) {
     if (replica.uncountedBytes != 0 && (pieces_.empty() || world_.random.chance(0.5))) count(replica);
   }
   ++world_.changes;
+}
+
+// Lands either half of a put's unit, if the model tears units and the put changes both halves.
+bool Flight::tear(const Replica& replica, u32 at) {
+  if (!world_.model.options.tears || operation.kind != Operation::Kind::kPut ||
+      operation.mask != Operation::kWholeUnit)
+    return false;
+  const u8* const from = (source_.empty() ? operation.shared : source_.data()) + at;
+  u8* const to = replica.data.memory + at;
+  if (wordAt(to) == wordAt(from) || wordAt(to + sizeof(u64)) == wordAt(from + sizeof(u64))) return false;
+  const u32 half = world_.random.below(2) * sizeof(u64);
+  std::memcpy(to + half, from + half, sizeof(u64));
+  return true;
 }
 
 void Flight::landUnit(Replica& replica, u32 at) {

@@ -34,12 +34,13 @@ class Flight {
   // Until this is called, each unit is read from shared memory as it lands.
   void readSource();
   void landSome() { land(1 + world_.random.below(pieces_.size() + 1)); }
-  void landAll() { land(pieces_.size()); }
+  void landAll() { land(~size_t{0}); }
   // A thread has seen the transfer's phase end.
   void complete(Stamp);
 
  private:
   void land(size_t pieces);
+  bool tear(const Replica&, u32 at);
   void landUnit(Replica&, u32 at);
   void count(Replica&);
 

@@ -25,6 +25,8 @@ type ModelOptions struct {
 	Skip Step
 	// Traces keeps a list of the transfers.
 	Traces bool
+	// Tears lands the halves of a put's units apart, as PCIe may. SplitsPackets builds packets to survive that.
+	Tears, SplitsPackets bool
 }
 
 // Step is a sync, fence, submit, flush or retire in a kernel's source.
@@ -62,6 +64,7 @@ func NewModel(ranks int, firstEndpoint uint32, options ModelOptions) *Model {
 	m := &Model{C.weft_cpu_model_new(C.struct_weft_cpu_model_options{
 		seed: C.uint64_t(options.Seed), faultRate: C.double(options.FaultRate),
 		ranks: C.uint32_t(ranks), firstEndpoint: C.uint32_t(firstEndpoint), traces: C.bool(options.Traces),
+		tears: C.bool(options.Tears), splitsPackets: C.bool(options.SplitsPackets),
 	}, skipped)}
 	// A graph may hold checked launches for longer than their communicator lasts.
 	runtime.AddCleanup(m, func(handle *C.struct_weft_cpu_model) { C.weft_cpu_model_free(handle) }, m.handle)

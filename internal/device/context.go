@@ -20,6 +20,8 @@ type Window struct {
 func (h *Heap) Window(b Buffer, rank int) (Window, error) {
 	_, offset, ok := h.Locate(b, rank)
 	switch {
+	case !ok && h.endpoints.Mode.Host:
+		return Window{}, ErrNoWindows
 	case !ok:
 		return Window{}, errors.New("buffer is not this rank's symmetric memory")
 	case offset%unitBytes != 0:

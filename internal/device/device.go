@@ -110,6 +110,9 @@ func newDevice(b backend.Device, reason string) (*Device, error) {
 	if d.private, err = d.NewStream(); err != nil {
 		return nil, errors.Join(err, b.Close())
 	}
+	if d.info.GPU {
+		openGPUs.Store(d, nil)
+	}
 	return d, nil
 }
 
@@ -253,6 +256,7 @@ func (d *Device) Close() (err error) {
 		d.closed.Store(true)
 		waitUntil(func() bool { return d.users.Load() == 0 })
 		err = errors.Join(d.drain(), d.free())
+		openGPUs.Delete(d)
 	})
 	return err
 }

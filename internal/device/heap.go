@@ -69,6 +69,9 @@ func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
 	if err := CheckMode(devices, mode); err != nil {
 		return nil, err
 	}
+	if mode.Host {
+		devices[0].report(unpinIfIdle())
+	}
 	p := newPool(slices.Clone(devices))
 	if p.timeout, err = SetupTimeout(); err != nil {
 		return nil, err

@@ -82,6 +82,14 @@ func (d *Device) Load(ctx context.Context, t Transport, setName string, build fu
 	return kernels, nil
 }
 
+// InMode returns sources, changed to send packets as a mode needs.
+func InMode(mode Mode, sources []KernelSource) []KernelSource {
+	for i := range sources {
+		sources[i].Defines = mode.Defines()
+	}
+	return sources
+}
+
 // ResidentCTAs returns how many of the kernel's largest CTAs the device can run at once.
 func (k *Kernel) ResidentCTAs() int { return k.kernel.ResidentCTAs() }
 

@@ -73,7 +73,11 @@ func mappedPath() (gpu.Path, error) {
 		return gpu.Path{SM80: true}, nil
 	case "sm80-staged":
 		return gpu.Path{Staged: true, SM80: true}, nil
+	case "pcie":
+		return gpu.Path{PCIe: true}, nil
+	case "host":
+		return gpu.Path{Host: true}, nil
 	default:
-		return gpu.Path{}, fmt.Errorf("WEFT_MAPPED_PATH is %.80q: want direct, staged, sm80 or sm80-staged", value)
+		return gpu.Path{}, fmt.Errorf("WEFT_MAPPED_PATH is %.80q: want direct, staged, sm80, sm80-staged, pcie or host", value)
 	}
 }

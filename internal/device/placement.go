@@ -63,8 +63,8 @@ func (t *team) allocate(ctx context.Context, topic string, r request, refusal er
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if a := p.claim.arena; a.shared && t.kept == nil {
-		t.kept = a
+	if a := p.claim.arena; a.shared && (!t.keepsOne || t.inHost()) {
+		a.kept, t.keepsOne = true, true
 	}
 	return p.allocation, nil
 }
@@ -119,7 +119,7 @@ func (p *placement) start([]backend.Handles) (own backend.Handles, err error) {
 	if p.foreign != 0 {
 		size = p.bytes
 	}
-	small := size <= maxSharedBytes && p.foreign == 0 && !p.alone
+	small := (size <= maxSharedBytes || p.inHost()) && p.foreign == 0 && !p.alone
 	for _, a := range p.arenas {
 		if small && a.shared && p.stake(a, size) {
 			return own, p.enrol(a.segments[0].ptr + Ptr(p.claim.offset))

@@ -56,6 +56,7 @@ type arena struct {
 	// These serve a team: how many blocks any rank still holds, and whether the memory is freed while the range stays taken.
 	claimed int
 	dropped bool
+	kept    bool // it stays when empty
 }
 
 // block is a range of an arena, on every rank.
@@ -158,7 +159,7 @@ func (p *pool) take(bytes int64) (*block, error) {
 	if p.closed.Load() {
 		return nil, errHeapClosed
 	}
-	shared := bytes <= maxSharedBytes
+	shared := bytes <= maxSharedBytes || p.inHost()
 	for _, a := range p.arenas {
 		if shared && a.shared {
 			if b := p.carve(a, bytes); b != nil {
@@ -225,7 +226,7 @@ func (p *pool) newArena(bytes int64, shared bool) (*arena, error) {
 
 func (p *pool) addSegment(a *arena, rank int) (err error) {
 	d := p.ranks[rank]
-	memory, err := d.backend.NewMemory(a.bytes)
+	memory, err := p.newMemory(d, a.bytes)
 	if err != nil {
 		return err
 	}
@@ -299,7 +300,7 @@ func (p *pool) trim() (err error) {
 			return false
 		}
 		if a.shared && keepOne {
-			keepOne = false
+			keepOne = p.inHost()
 			return false
 		}
 		err = errors.Join(err, p.destroy(a))

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -73,6 +74,7 @@ func (d *Device) Compile(ctx context.Context, source program.Source, comm *Commu
 	spec := backend.ProgramSpec{Unit: unit, Transport: d.Plain()}
 	if comm != nil {
 		spec.Transport, spec.CollectiveSharedBytes = comm.Heap.Endpoints().Mode.Transport, comm.SharedBytes
+		spec.Unit.Defines = slices.Concat(comm.Heap.Endpoints().Mode.Defines(), unit.Defines)
 	}
 	loaded, err := d.loadProgram(ctx, spec)
 	if err != nil {

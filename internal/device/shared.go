@@ -106,7 +106,7 @@ func commonLimits(limits []backend.Limits, shift uint32, label func(rank int) in
 				label(rank), unit, alignment, maxGranularity)
 		}
 		common.Granularity, common.Shift = max(common.Granularity, l.Granularity), min(common.Shift, l.Shift)
-		common.OwnAccess = common.OwnAccess && l.OwnAccess
+		common.OwnAccess, common.PCIe = common.OwnAccess && l.OwnAccess, common.PCIe || l.PCIe
 		for kind := range l.Cliques {
 			kinds = append(kinds, kind)
 		}
@@ -142,6 +142,9 @@ func NewSharedHeap(ctx context.Context, d *Device, mode Mode, group peers.Group)
 	if err != nil {
 		return nil, err
 	}
+	if mode.Host {
+		d.report(unpinIfIdle())
+	}
 	var view backend.SharedView
 	opened := d.within(func() (err error) {
 		view, err = d.backend.NewSharedView(agreed.team, agreed.spec, agreed.limits)
@@ -160,7 +163,7 @@ func NewSharedHeap(ctx context.Context, d *Device, mode Mode, group peers.Group)
 	h := &Heap{pool: p, endpoints: view.Endpoints()}
 	p.view, p.timeout, p.granularity, p.offsets = view, agreed.spec.Timeout, agreed.limits.Granularity, spans.New(1<<h.endpoints.Shift)
 	p.team = newTeam(p, view, group, agreed.name)
-	if d.info.GPU {
+	if d.info.GPU && !mode.Host {
 		if err := p.team.rehearse(ctx, topic+": rehearsal"); err != nil {
 			d.report(p.close())
 			return nil, err

@@ -30,7 +30,7 @@ type team struct {
 	// The pool's lock guards these.
 	claims    map[uint32]*claim // the blocks of the layout, by number
 	left      []bool            // by rank: it has closed the heap, or has gone
-	kept      *arena            // stays when empty, to make the next small allocation cheap
+	keepsOne  bool              // an arena is kept, to make the next small allocation cheap
 	busy      bool              // a collective call is under way
 	listening bool
 }
@@ -110,7 +110,7 @@ func (t *team) unhold(c *claim, rank int) {
 // sweep drops the memory of arenas that no rank uses. A collective call may be about to use a shared one.
 func (t *team) sweep(arenas ...*arena) {
 	for _, a := range arenas {
-		if a.claimed == 0 && (t.closed.Load() || a != t.kept && (!a.shared || !t.busy)) {
+		if a.claimed == 0 && (t.closed.Load() || !a.kept && (!a.shared || !t.busy)) {
 			t.device.report(t.dropMemory(a))
 		}
 	}
@@ -196,7 +196,7 @@ func (t *team) remove(c *claim) (emptied bool) {
 	}
 	delete(t.claims, c.number)
 	a := c.arena
-	if a.spans.Give(c.offset, c.bytes); a.spans.Used() > 0 || a == t.kept {
+	if a.spans.Give(c.offset, c.bytes); a.spans.Used() > 0 || a.kept {
 		return false
 	}
 	t.arenas = slices.DeleteFunc(t.arenas, func(other *arena) bool { return other == a })

@@ -35,6 +35,8 @@ const (
 	FaultSameDirection
 	FaultFollowsFailure
 	FaultPeerClosed
+	FaultNoAtomics
+	FaultWrongPackets
 )
 
 // ErrorWord is a rank's first failure, or 0.

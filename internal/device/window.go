@@ -42,6 +42,9 @@ func (h *Heap) ReserveWindow(bytes int64) (*WindowRange, error) {
 }
 
 func (h *Heap) checkWindowSize(bytes int64) error {
+	if h.endpoints.Mode.Host {
+		return ErrNoWindows
+	}
 	if limit := int64(1) << h.endpoints.Shift; bytes < 1 || bytes > limit {
 		return fmt.Errorf("a window has 1 to %d bytes, not %d", limit, bytes)
 	}

@@ -75,8 +75,17 @@ func TestPretendChoiceFollowsTheHardware(t *testing.T) {
 		"small endpoints":       {settings: set("FAKE_CUDA_ENDPOINT_MIB=100"), want: fabricWithBoth, why: none},
 		"useless endpoints":     {settings: set("FAKE_CUDA_ENDPOINT_MIB=1"), want: mappedMulticast, why: "less than one binding"},
 		"only endpoints":        {settings: set("FAKE_CUDA_ISOLATED=2"), want: fabricWithBoth, why: none},
+		"no peer access":        {settings: set("FAKE_CUDA_ISOLATED=2"), forced: device.Mapped, want: inHost, why: "mapped: .*no peer access"},
+		"a host with atomics": {
+			settings: set("FAKE_CUDA_ISOLATED=2", "FAKE_CUDA_ATTRIBUTE_86=0xff"), forced: device.Mapped, want: device.Mode{Transport: device.Mapped, Host: true},
+		},
+		"one GPU on PCIe": {settings: set("FAKE_CUDA_PCIE=8", "FAKE_CUDA_ATTRIBUTE_132=0"), forced: device.Mapped, want: mappedPCIe},
+		"PCIe out of use": {settings: set("FAKE_CUDA_PCIE=16", "FAKE_CUDA_ATTRIBUTE_132=0"), forced: device.Mapped, want: mapped},
+		"forced PCIe":     {settings: set("WEFT_MAPPED_PATH=pcie"), ranks: []int{0, 0}, want: mappedPCIe},
+		"forced host":     {settings: set("WEFT_MAPPED_PATH=host"), ranks: []int{0, 0}, want: inHost, why: "WEFT_MAPPED_PATH"},
 		"no way at all": {
-			settings: set("FAKE_CUDA_ISOLATED=2", "FAKE_CUDA_MAJOR=9"), why: "fabric transport: .*sm_90.*mapped transport: .*no peer access",
+			settings: set("FAKE_CUDA_ISOLATED=2", "FAKE_CUDA_MAJOR=9", "FAKE_CUDA_NO_PINNING=2"),
+			why:      "fabric transport: .*sm_90.*mapped transport: .*no peer access.*host memory transport: cuda:1 .*attribute 91",
 		},
 	} {
 		t.Run(name, m.check)
@@ -86,9 +95,9 @@ func TestPretendChoiceFollowsTheHardware(t *testing.T) {
 func TestPretendChoiceNamesABrokenLink(t *testing.T) {
 	const oneToTwo = `from cuda:1 \(GPU-a1[^ ]* to cuda:2 \(GPU-a2`
 	for name, m := range map[string]machine{
-		"lost writes":          {settings: set("FAKE_CUDA_LOSE=writes 1 2"), why: "mapped transport: .*data was lost: a write " + oneToTwo},
-		"the other direction":  {settings: set("FAKE_CUDA_LOSE=writes 2 1"), forced: device.Mapped, why: "a write from cuda:2 .* to cuda:1 "},
-		"lost reads":           {settings: set("FAKE_CUDA_LOSE=reads 3 0"), forced: device.Mapped, why: "a read by cuda:3 .* from cuda:0 .*wrong data"},
+		"lost writes":          {settings: set("FAKE_CUDA_LOSE=writes 1 2"), want: inHost, why: "mapped: .*data was lost: a write " + oneToTwo},
+		"the other direction":  {settings: set("FAKE_CUDA_LOSE=writes 2 1"), forced: device.Mapped, want: inHost, why: "a write from cuda:2 .* to cuda:1 "},
+		"lost reads":           {settings: set("FAKE_CUDA_LOSE=reads 3 0"), forced: device.Mapped, want: inHost, why: "a read by cuda:3 .* from cuda:0 .*wrong data"},
 		"a link out of use":    {settings: set("FAKE_CUDA_LOSE=writes 1 4"), want: fabricWithBoth},
 		"only on fabric":       {settings: set("FAKE_CUDA_LOSE=fabric 1 2"), want: mappedMulticast, why: " fabric: .*" + oneToTwo},
 		"only on forced":       {settings: set("FAKE_CUDA_LOSE=fabric 1 2"), forced: device.Fabric, why: "fabric transport: .*" + oneToTwo},

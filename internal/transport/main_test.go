@@ -18,6 +18,8 @@ import (
 var (
 	mapped          = device.Mode{Transport: device.Mapped}
 	mappedMulticast = device.Mode{Transport: device.Mapped, Multicast: true}
+	mappedPCIe      = device.Mode{Transport: device.Mapped, PCIe: true}
+	inHost          = device.Mode{Transport: device.Mapped, Host: true, PCIe: true}
 	fabric          = device.Mode{Transport: device.Fabric}
 	fabricCounted   = device.Mode{Transport: device.Fabric, Counted: true}
 	fabricMulticast = device.Mode{Transport: device.Fabric, Multicast: true}

@@ -133,13 +133,14 @@ func TestPretendSharedChoice(t *testing.T) {
 			settings: []string{"FAKE_CUDA_CLIQUE_3=4"}, gpus: three, want: fabricCounted,
 			why: "rank 0 is in multicast endpoint clique 76 and that of rank 2 in clique 77",
 		},
-		"no peer access": {settings: []string{"FAKE_CUDA_ISOLATED=2"}, gpus: three, forced: device.Mapped, why: "no peer access to cuda:2"},
+		"no peer access":  {settings: []string{"FAKE_CUDA_ISOLATED=2"}, gpus: three, forced: device.Mapped, want: inHost, why: "no peer access to cuda:2"},
+		"one GPU on PCIe": {settings: append([]string{"FAKE_CUDA_PCIE=4"}, hopper...), gpus: three, want: mappedPCIe},
 		"lost writes": {
-			settings: []string{"FAKE_CUDA_LOSE=writes 2 1"}, gpus: three, forced: device.Mapped,
+			settings: []string{"FAKE_CUDA_LOSE=writes 2 1"}, gpus: three, forced: device.Mapped, want: inHost,
 			why: `mapped: rank 1: broken link: data was lost: a write from rank 2 \(.*\) to rank 1 `,
 		},
 		"lost reads": {
-			settings: []string{"FAKE_CUDA_LOSE=reads 0 2"}, gpus: three, forced: device.Mapped, why: `a read by rank 0 .* from rank 2 `,
+			settings: []string{"FAKE_CUDA_LOSE=reads 0 2"}, gpus: three, forced: device.Mapped, want: inHost, why: `a read by rank 0 .* from rank 2 `,
 		},
 		"lost multicast": {
 			settings: []string{"FAKE_CUDA_LOSE=multicast 1 0"}, gpus: three, forced: device.Mapped, want: mapped,

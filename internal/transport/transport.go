@@ -58,8 +58,8 @@ func (c Choice) Reasons() (lines []string) {
 func (s Skip) String() string { return s.Mode.String() + ": " + s.Reason }
 
 // Open returns a fresh heap, with a rank per device, of the best mode that works on all of them: fabric with
-// the capabilities that pass, unless it is slower than mapped; mapped with multicast; or mapped. If forced is not zero, only that transport's
-// modes are tried. The error matches device.ErrUnavailable if none works.
+// the capabilities that pass, unless it is slower than mapped; mapped with multicast; mapped; or mapped through host memory. If
+// forced is not zero, only that transport's modes are tried. The error matches device.ErrUnavailable if none works.
 //
 // On a machine with several GPUs, the first Open with a device waits for the GPU's running kernels to end.
 func Open(ctx context.Context, devices []*device.Device, forced device.Transport) (*device.Heap, Choice, error) {
@@ -132,7 +132,8 @@ func choose(ctx context.Context, ranks candidates, gpu bool, forced device.Trans
 		}
 	}
 	if heap == nil && forced != device.Fabric {
-		heap = s.first(ctx, device.Mode{Transport: device.Mapped, Multicast: true}, device.Mode{Transport: device.Mapped})
+		heap = s.first(ctx, device.Mode{Transport: device.Mapped, Multicast: true}, device.Mode{Transport: device.Mapped},
+			device.Mode{Transport: device.Mapped, Host: true})
 	}
 	switch {
 	case heap != nil:

@@ -71,6 +71,8 @@ type Profile struct {
 	// Counts is set if the hardware counts bytes, and Host for the cpu device. With no LinkRate, all ranks share a device.
 	Counts, Host bool
 	Margin       Margins
+	// PCIe is set if the links have no atomics, and reads are so slow that plans only write.
+	PCIe bool
 }
 
 // Margins hold, by collective, the share of its time by which a choice must be predicted to beat the size rule.

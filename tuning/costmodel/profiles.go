@@ -55,6 +55,7 @@ func Profiles() []Profile {
 		published{name: "h100", ranks: 8, packetCall: 4.5, bulkCall: 7.8, ctaRate: 65, linkRate: 366, switchRate: 307}.profile(),
 		published{name: "b200", ranks: 8, packetCall: 8.5, bulkCall: 13, ctaRate: 55, linkRate: 682, switchRate: 542, counts: true}.profile(),
 		published{name: "nvl72", ranks: 72, packetCall: 8.5, bulkCall: 13, ctaRate: 55, linkRate: 682, switchRate: 430, counts: true}.profile(),
+		OverPCIe(),
 		sharedProfile,
 		cpuProfile,
 	}
@@ -80,7 +81,7 @@ func ProfileFor(arch, gpus int) Profile {
 		return cpuProfile
 	case gpus == 1:
 		return sharedProfile
-	case arch < 90 || arch >= 120: // The latter have no NVLink, so the slowest is the nearest.
+	case arch < 90 || arch >= 120:
 		name = "a100"
 	case arch < 100:
 		name = "h100"

@@ -71,6 +71,9 @@ func (n *network) connectAll(ctx context.Context, results *Results) error {
 	if err != nil {
 		return err
 	}
+	if choice.Mode.Host { // That is no link between a pair.
+		return errors.Join(fmt.Errorf("%w: %v", device.ErrUnavailable, choice.Skipped[len(choice.Skipped)-1]), heap.Close())
+	}
 	everyone := &island{heap: heap}
 	for rank := range n.devices {
 		everyone.ranks = append(everyone.ranks, rank)

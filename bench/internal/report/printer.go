@@ -54,7 +54,7 @@ func (r *Printer) Header(results *Results, reason string) {
 		how[true] = "modelled"
 	}
 	r.Field("Transport", fmt.Sprintf("%s; %s multicast, %s counted transfers",
-		results.Transport.Name, how[results.Transport.Multicast], how[results.Transport.Counted]))
+		results.Transport.label(), how[results.Transport.Multicast], how[results.Transport.Counted]))
 	for _, skipped := range results.Transport.Skipped {
 		r.Field("Not using", skipped)
 	}

@@ -80,6 +80,21 @@ type Transport struct {
 	Counted   bool     `json:"counted"`
 	Skipped   []string `json:"skipped,omitempty"`
 	Warnings  []string `json:"warnings,omitempty"`
+
+	HostMemory bool `json:"host_memory,omitempty"`
+	PCIe       bool `json:"pcie,omitempty"`
+}
+
+// label is the name, with the way that the data takes.
+func (t Transport) label() string {
+	label := t.Name
+	if t.HostMemory {
+		label += " through host memory"
+	}
+	if t.PCIe {
+		label += " over PCIe"
+	}
+	return label
 }
 
 // Tuning is what made Weft's automatic choices: see collectives.TuningInfo.

@@ -178,6 +178,7 @@ func (r *Results) conditionParts() []string {
 	add(r.Versions["nccl"] != "", "NCCL "+r.Versions["nccl"])
 	add(slices.ContainsFunc(r.Rows, func(row Row) bool { return row.lacksWindows() }), "only NCCL's plain set-up ran AllReduce's float means")
 	add(len(r.Failures) > 0, "INCOMPLETE: an NCCL set-up failed")
+	add(r.Transport.HostMemory, "through host memory")
 	add(r.Transport.Name == "cpu", "the CPU emulates the kernels, so these times say nothing about a GPU")
 	add(r.Transport.Name != "cpu" && c.Ranks > len(r.Devices), "ranks that share a GPU say nothing about NVLink")
 	for i, part := range parts {

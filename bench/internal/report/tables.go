@@ -43,7 +43,11 @@ func (r *Row) cells(more ...string) []string {
 
 func (r *Printer) bounds(results *Results, rows []Row) {
 	r.Comment("\nWeft against its bounds, out of place, in microseconds. " + describeRanks(results) + ".")
-	r.Comment("The floor moves the same bytes with no synchronisation. From 32 MiB on one device, a memory copy has the same traffic.\n")
+	if results.Transport.HostMemory {
+		r.Comment("The copy is the driver's: each rank copies the bytes that it sends to pinned host memory, and then as many back.\n")
+	} else {
+		r.Comment("The floor moves the same bytes with no synchronisation. From 32 MiB on one device, a memory copy has the same traffic.\n")
+	}
 	table := r.table(9, 9, 11, 9, 11)
 	table("size", "type", "redop", "root", "Weft", "floor", "Weft/floor ", "copy", "Weft/copy ")
 	for _, row := range rows {

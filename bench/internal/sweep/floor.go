@@ -37,6 +37,9 @@ func (s *sweep) openFloor(ctx context.Context, arenaBytes int) (err error) {
 		s.openNormBounds()
 		return nil
 	}
+	if s.results.Transport.HostMemory {
+		return s.openHostCopies(arenaBytes)
+	}
 	f := floor{threads: probes.FloorThreads}
 	for _, benchmark := range s.Names {
 		c, name := params.CollectiveOf(benchmark), fmt.Sprintf("floor of %s on %d ranks", benchmark, s.Ranks)

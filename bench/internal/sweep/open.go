@@ -140,6 +140,7 @@ func (s *sweep) openWeft(ctx context.Context, arenaBytes int) (err error) {
 	used := s.weft.comms[0].TransportInfo()
 	s.results.Transport = report.Transport{
 		Name: used.Transport.String(), Multicast: used.HardwareMulticast, Counted: used.HardwareCounting, Skipped: used.Skipped, Warnings: used.Warnings,
+		HostMemory: used.HostMemory, PCIe: used.PCIe,
 	}
 	tuning := s.weft.comms[0].TuningInfo()
 	s.results.Tuning = report.Tuning{Table: tuning.Table, Profile: tuning.Profile, Skipped: tuning.Skipped}

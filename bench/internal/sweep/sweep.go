@@ -106,6 +106,8 @@ func (s *sweep) tailor(name string, w workload) workload {
 	copyFrom := params.LargeBytes
 	if w.Benchmark == params.RMSNorm {
 		w.Norm, copyFrom = normRoleOf(name), params.NormCopyBytes
+	} else if s.results.Transport.HostMemory && s.Ranks > 1 {
+		copyFrom = 0
 	}
 	switch isNCCL := strings.HasPrefix(name, report.SubjectNCCL); {
 	case isNCCL && s.ncclLacks(&w) != "":

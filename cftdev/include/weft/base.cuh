@@ -3,6 +3,7 @@
 // A GPU build names its transport, WEFT_MAPPED or WEFT_FABRIC; the host build is the cpu transport.
 // On mapped, WEFT_STAGED sends a Port's data through shared memory, WEFT_NO_BULK_COPIES makes a Queue
 // use loads and stores, and WEFT_FORCE_SM80 keeps to the instructions of sm_80.
+// WEFT_SPLIT_PACKETS=1 is for communicators whose links are PCIe.
 // On cpu, WEFT_COUNTING gives blocks a GPU's length and each warp one thread: see docs/counts.md.
 // WEFT_COUNTING_MAPPED also leaves out what only a staged Port or CFT needs.
 #pragma once
@@ -32,6 +33,9 @@
 #define WEFT_COUNTING_MAPPED 0
 #endif
 #define WEFT_AS_MAPPED (WEFT_MAPPED || WEFT_COUNTING_MAPPED)
+#ifndef WEFT_SPLIT_PACKETS
+#define WEFT_SPLIT_PACKETS 0
+#endif
 #ifndef WEFT_STAGED
 #define WEFT_STAGED (!WEFT_MAPPED)
 #endif

@@ -10,6 +10,7 @@ enum Capability : u32 {
   kHardwareMulticast = 1,
   kHardwareCounting = 2,
   kOwnAccess = 4,  // a rank may address its own endpoint
+  kPcie = 8,       // the links have no atomics, and only 8 bytes arrive whole
 };
 
 // One offset in every rank's endpoint, the caller's included.

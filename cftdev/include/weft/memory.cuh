@@ -4,6 +4,7 @@
 
 #include "weft/base.cuh"
 #include "weft/coop.cuh"
+#include "weft/impl/packet.cuh"
 
 namespace weft {
 
@@ -99,11 +100,12 @@ class Local {
 
   // Relaxed system-scope accesses: whole, and in time visible to every other rank and the host.
   WEFT_FN u64 poll(Site = {}) const;
+  WEFT_FN void post(u64 value, Site = {}) const;
+  // The same for a packet, whose last word is its flag. See impl/packet.cuh.
   WEFT_FN Unit pollUnit(Site = {}) const;
   // For a unit that holds data beside its flag, and so must not be overwritten until it has been read.
   // It takes no branch, so that several polls can be in flight together.
   WEFT_FN void pollPacketIf(bool wanted, Unit& unit, Site = {}) const;
-  WEFT_FN void post(u64 value, Site = {}) const;
   WEFT_FN void postUnit(const Unit& unit, Site = {}) const;
 
   // Relaxed atomics among this device's threads. Both return the earlier value.
@@ -151,13 +153,13 @@ inline u64 Local::poll(Site site) const {
 
 inline Unit Local::pollUnit(Site site) const {
   cpu::observe(cpu::Access::kPoll, pointer<u8>(), kUnitBytes, site);
-  return cpu::loadUnit(pointer<u8>());
+  return impl::decodePacket(cpu::loadUnit(pointer<u8>()));
 }
 
 inline void Local::pollPacketIf(bool wanted, Unit& unit, Site site) const {
   if (!wanted) return;
   cpu::observe(cpu::Access::kPollPacket, pointer<u8>(), kUnitBytes, site);
-  unit = cpu::loadUnit(pointer<u8>());
+  unit = impl::decodePacket(cpu::loadUnit(pointer<u8>()));
 }
 
 inline void Local::post(u64 value, Site site) const {
@@ -167,7 +169,7 @@ inline void Local::post(u64 value, Site site) const {
 
 inline void Local::postUnit(const Unit& unit, Site site) const {
   cpu::observe(cpu::Access::kPost, pointer<u8>(), kUnitBytes, site);
-  cpu::storeUnit(pointer<u8>(), unit);
+  cpu::storeUnit(pointer<u8>(), impl::encodePacket(unit));
 }
 
 inline u64 Local::fetchAdd(u64 amount, Site site) const {
@@ -213,6 +215,7 @@ WEFT_FN void Local::pollPacketIf(bool wanted, Unit& unit, Site) const {
       : "+r"(unit.words[0]), "+r"(unit.words[1]), "+r"(unit.words[2]), "+r"(unit.words[3])
       : "l"(address_), "r"(u32{wanted})
       : "memory");
+  if (WEFT_SPLIT_PACKETS && wanted) unit = impl::decodePacket(unit);
 }
 
 WEFT_FN Unit Local::pollUnit(Site) const {
@@ -225,7 +228,8 @@ WEFT_FN void Local::post(u64 value, Site) const {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address_), "l"(value) : "memory");
 }
 
-WEFT_FN void Local::postUnit(const Unit& unit, Site) const {
+WEFT_FN void Local::postUnit(const Unit& packet, Site) const {
+  const Unit unit = impl::encodePacket(packet);
   asm volatile(
       "{ .reg .b128 whole; .reg .b64 low, high; mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4};\n"
       "mov.b128 whole, {low, high}; st.relaxed.sys.global.b128 [%0], whole; }" ::"l"(address_),

@@ -406,11 +406,11 @@ class Port : public PullingPort {
 
   template <class Calls>
   WEFT_FN void sendingPackets(const Block<1>& block, u32 units, Calls calls) {
-    sending(block, units, calls);
+    sending(encoded(block, units), units, calls);
   }
 
   WEFT_FN void stagePackets(const Block<1>& block, u32 bay, u32 units) {
-    if (healthy()) block.store(staging_ + bay * Block<1>::kBytes, units);
+    if (healthy()) encoded(block, units).store(staging_ + bay * Block<1>::kBytes, units);
   }
 
   template <class Calls>
@@ -428,7 +428,7 @@ class Port : public PullingPort {
     if (count == 0) return;
     Block<1> block;
     block.eachUnit(kPackets, [&](u32 slot, u32 unit) { block.slots[slot] = packet(unit); });
-    sending(block, kPackets, [&] {
+    sendingPackets(block, kPackets, [&] {
       WEFT_NO_UNROLL
       for (u32 i = 0; i < count; ++i) send(to(i), block, kPackets);
     });
@@ -436,11 +436,19 @@ class Port : public PullingPort {
 
   template <class To, class Packet>
   WEFT_FN void scatterPackets(u32 count, To to, Packet packet) {
-    scatter(count, packet, [&](u32 i, Shared unit) { queue_.put(to(i), unit, kUnitBytes); });
+    const auto make = [&](u32 i) { return impl::encodePacket(packet(i)); };
+    scatter(count, make, [&](u32 i, Shared unit) { queue_.put(to(i), unit, kUnitBytes); });
   }
 
  private:
   WEFT_FN bool counts() const { return endpoints().has(kHardwareCounting); }
+
+  WEFT_FN static Block<1> encoded(const Block<1>& packets, u32 units) {
+    Block<1> block = packets;
+    if (impl::splitsPackets())
+      block.eachSlot(units, [&](u32 slot) { block.slots[slot] = impl::encodePacket(block.slots[slot]); });
+    return block;
+  }
 
   // Stages make(i), and calls issue(i, where it is staged), for each i below count.
   template <class Make, class Issue>

@@ -64,9 +64,10 @@ class Queue {
     });
   }
 
-  // Reduces into the endpoint, atomically per element.
+  // Reduces into the endpoint, atomically per element. Over PCIe it fails the communicator instead.
   template <Op kOp, class T, class To>
   WEFT_FN void red(To to, Shared from, u32 bytes, Site site = {}) {
+    if (WEFT_FABRIC == 0 && endpoints_.has(kPcie)) return void(watch_.fail(Fault::kNoAtomics, kNoRank));
     if constexpr (checkRed<kOp, T>()) write<Reduction<kOp, T>>(to, from, bytes, site);
   }
 

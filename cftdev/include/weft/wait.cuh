@@ -24,6 +24,8 @@ enum class Fault : u32 {
   kSameDirection,   // both ends of a transfer began to send, or to receive
   kFollowsFailure,  // the launch follows a failed call of another communicator
   kPeerClosed,      // the awaited rank has closed
+  kNoAtomics,       // a red over PCIe
+  kWrongPackets,    // the kernel and the communicator differ in WEFT_SPLIT_PACKETS
 };
 
 // A Watch bounds waits. The host fills it in.
@@ -65,7 +67,8 @@ struct Watch {
   // Fails if a peer has set the abort flag.
   WEFT_FN bool peersAlive() const {
     const Unit raised = Local(peerAbort).pollUnit();
-    return raised.words[3] == 0 || fail(Fault::kPeerFailed, raised.words[0]);
+    const bool torn = impl::splitsPackets() && raised.words[3] == impl::kTornFlag;
+    return raised.words[3] == 0 || torn || fail(Fault::kPeerFailed, raised.words[0]);
   }
 
   // Whether the host knows that a rank has closed or exited. It reads host memory, which is slow.

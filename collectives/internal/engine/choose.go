@@ -75,11 +75,17 @@ func (d *Descriptor) fillIn(m *Machine, table bool) {
 }
 
 func (d *Descriptor) applyRule(m *Machine) {
+	if m.Host && d.Collective.MovesData() {
+		d.applyHostRule(m)
+	}
 	if d.Algorithm == 0 {
 		d.Algorithm = d.defaultAlgorithm(m)
 	}
 	if d.Protocol == 0 {
 		d.Protocol = d.defaultProtocol(m)
+	}
+	if m.PCIe && d.Protocol == Counted { // Counting takes a red.
+		d.Protocol = Bulk
 	}
 }
 
@@ -90,7 +96,7 @@ func (d *Descriptor) form(m *Machine) form {
 	switch {
 	case d.redsAtOnce(m, d.Algorithm):
 		f.reduction = plan.ByRed
-	case d.Algorithm == plan.Ring && f.direct && d.Collective == plan.AllReduce && d.Src == d.Dst && d.inUnits() && d.offload().red:
+	case d.Algorithm == plan.Ring && f.direct && d.Collective == plan.AllReduce && d.Src == d.Dst && d.inUnits() && d.offload().red && !m.PCIe:
 		f.reduction = plan.ByRed
 	case (d.Algorithm == plan.Multimem || d.Algorithm == plan.Hierarchical && m.pullsInGroups()) && d.offload().pull:
 		f.reduction = plan.ByPullRed
@@ -153,7 +159,7 @@ func (d *Descriptor) inUnits() bool { return d.countBytes()%unitBytes == 0 }
 
 // redsAtOnce reports whether the call is a multimem one-shot.
 func (d *Descriptor) redsAtOnce(m *Machine, a plan.Algorithm) bool {
-	return a == plan.Multimem && d.Collective == plan.AllReduce && m.Ranks > 1 && m.Atomic && !d.DType.IsFloat() && d.offload().red &&
+	return a == plan.Multimem && d.Collective == plan.AllReduce && m.Ranks > 1 && !m.PCIe && !d.DType.IsFloat() && d.offload().red &&
 		d.countBytes()*int64(m.Ranks) <= multimemRedLimit
 }
 
@@ -170,6 +176,8 @@ func (d *Descriptor) canGoDirect(m *Machine, a plan.Algorithm, p Protocol) bool 
 			return false
 		}
 	case p != Bulk || d.Op == ScaledSum: // A rank scales its own input.
+		return false
+	case m.PCIe && d.Collective.Reduces(): // It would read its peers' inputs.
 		return false
 	}
 	c := d.Collective

@@ -43,6 +43,9 @@ type Estimator struct {
 
 func (m *Machine) cost(p *plan.Plan) (*costed, error) {
 	work, err := costmodel.WorkOf(p, m.Switches)
+	if m.Profile.PCIe && m.Links != nil && err == nil {
+		work.Link = costmodel.PCIeLoad(p, m.Links)
+	}
 	return &costed{program{shape: shapeOf(p)}, work}, err
 }
 
@@ -54,7 +57,7 @@ func newEstimator(t *Team, plans map[form]*costed, programs map[variant]*program
 		protocols := serves[key]
 		for _, p := range f.protocols() {
 			d := Descriptor{Collective: f.collective, Choice: Choice{Algorithm: f.algorithm, Protocol: p}}
-			protocols[p] = d.checkForced(m) == nil
+			protocols[p] = d.checkForced(m) == nil && (p != Counted || !m.PCIe)
 		}
 		serves[key] = protocols
 	}
@@ -165,7 +168,7 @@ func (e *Estimator) ByRule(d Descriptor) tuning.Choice {
 // rule, which the model replaces only if it gains the profile's margin. It allocates nothing.
 func (e *Estimator) best(d Descriptor) (r tuning.Range) {
 	m := &e.team.machine
-	if m.Ranks == 1 || m.Profile.Margin[d.Collective] == 0 {
+	if m.Ranks == 1 || m.Host || m.Profile.Margin[d.Collective] == 0 {
 		return r
 	}
 	score := func(c tuning.Candidate) float64 {

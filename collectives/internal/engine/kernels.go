@@ -9,6 +9,7 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math"
 	"slices"
 
@@ -39,9 +40,12 @@ type Kernels struct {
 }
 
 // Load compiles and loads the kernels, unless the device has them already.
-func Load(ctx context.Context, d *device.Device, transport device.Transport) (*Kernels, error) {
+func Load(ctx context.Context, d *device.Device, mode device.Mode) (*Kernels, error) {
+	transport := mode.Transport
 	return load(d.Info().GPU, d.Staged(transport), transport, func(sources func() []device.KernelSource) ([]*device.Kernel, error) {
-		return d.Load(ctx, transport, "collectives", sources)
+		return d.Load(ctx, transport, fmt.Sprint("collectives", mode.Defines()), func() []device.KernelSource {
+			return device.InMode(mode, sources())
+		})
 	})
 }
 

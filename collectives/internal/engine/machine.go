@@ -20,8 +20,8 @@ type Machine struct {
 	Submits bool
 	// WideSums is set if the switch is known to add 16-bit floats in float32.
 	WideSums bool
-	// Atomic is set if reds from several ranks are sure to be atomic. Over PCIe they need not be.
-	Atomic bool
+	// PCIe is set if calls use no reds and avoid reads, and Host if the ranks meet in host memory.
+	PCIe, Host bool
 
 	// Profile is the cost model's. Sharing is the most ranks on one device, and Switches is set if a switch multicasts.
 	Profile  costmodel.Profile
@@ -37,7 +37,7 @@ type Machine struct {
 func (m *Machine) Assume(p costmodel.Profile) {
 	m.Profile, m.Counts, m.Switches, m.Sharing = p, p.Counts, p.SwitchRate > 0, 1
 	// Machines that count have CFT, whose pullRed does not add wide.
-	m.Atomic, m.Submits, m.WideSums = true, p.Counts, m.Switches && !p.Counts
+	m.PCIe, m.Submits, m.WideSums = p.PCIe, p.Counts, m.Switches && !p.Counts
 	if p.LinkRate == 0 {
 		m.Sharing = m.Ranks
 	}
@@ -69,9 +69,11 @@ func newMachine(endpoints device.Endpoints, members []Member, config *Config) (M
 		if config.Model != nil { // What is worth checking is what a GPU would run.
 			arch = 90
 		}
-		m.Profile = costmodel.ProfileFor(arch, len(sharing))
+		if m.Profile = costmodel.ProfileFor(arch, len(sharing)); endpoints.Mode.PCIe {
+			m.Profile = costmodel.OverPCIe()
+		}
 	}
-	m.Atomic = endpoints.Mode.Transport != device.Mapped || endpoints.Mode.Multicast || len(sharing) == 1
+	m.PCIe, m.Host = endpoints.Mode.PCIe, endpoints.Mode.Host
 	m.Switches = endpoints.Mode.Multicast && m.Profile.SwitchRate > 0
 	m.WideSums = config.WideSums && endpoints.Mode.Multicast && endpoints.Mode.Transport == device.Mapped
 	seen := MachineOf(ids)

@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"encoding/binary"
+	"errors"
 	"slices"
 
 	"github.com/weft-gpu/weft/internal/device"
@@ -69,6 +70,13 @@ func (t *Team) sendRecvSlot(peer, side int) int64 {
 	return t.layout.sendRecvSignals.offset + int64(peer*t.config.Channels*C.WEFT_SENDRECV_SLOT_BYTES+side*C.WEFT_SENDRECV_HALF_BYTES)
 }
 
+// sendRecvCounts is the offset in a rank's state of its ticket for one side of the transfers with a peer. Each channel's
+// progress follows.
+func (t *Team) sendRecvCounts(peer, side int) int {
+	totals := int(counterCount(len(t.Ranks), &t.config))
+	return C.sizeof_struct_weft_state + C.sizeof_ulonglong*(totals+(peer*C.WEFT_SIDES+side)*(1+t.config.Channels))
+}
+
 // EnqueueSendRecv launches one kernel that sends and receives. The arguments have been checked. A side that is
 // left out has the zero Buffer and names this rank; if both have buffers and name it, the kernel copies.
 func (r *Rank) EnqueueSendRecv(s *device.Stream, send, receive Side) error {
@@ -107,6 +115,7 @@ func (r *Rank) side(g rings, side int, l Side) C.struct_weft_side {
 		tile_bytes:   C.uint(tileBytes),
 		signals:      C.uint(t.sendRecvSlot(l.Peer, side)),
 		peer_signals: C.uint(t.sendRecvSlot(r.index, 1-side)),
+		counts:       C.uint(t.sendRecvCounts(l.Peer, side)),
 		mail:         C.uint(t.layout.sendRecvMail.offset + int64(sender)*g.channels*g.slots*g.slotBytes),
 	}
 }
@@ -116,12 +125,15 @@ func (r *Rank) side(g rings, side int, l Side) C.struct_weft_side {
 func (t *Team) AgeTransfers(count uint64) error {
 	half := make([]byte, C.WEFT_SENDRECV_HALF_BYTES)
 	binary.NativeEndian.PutUint64(half[C.WEFT_SENDRECV_PEER_PROGRESS:], count)
-	binary.NativeEndian.PutUint64(half[C.WEFT_SENDRECV_OWN_PROGRESS:], count)
-	binary.NativeEndian.PutUint64(half[C.WEFT_SENDRECV_TICKET:], count*MaxChannels)
+	progress := slices.Repeat(binary.NativeEndian.AppendUint64(nil, count), t.config.Channels)
+	counts := slices.Repeat(append(binary.NativeEndian.AppendUint64(nil, count*MaxChannels), progress...), len(t.Ranks)*C.WEFT_SIDES)
 	slots := slices.Repeat(half, len(t.Ranks)*t.config.Channels*C.WEFT_SIDES)
-	at := int(t.layout.sendRecvSignals.offset)
+	at, own := int(t.layout.sendRecvSignals.offset), t.sendRecvCounts(0, 0)
 	for i, r := range t.Ranks {
-		if err := r.device.Write(t.scratch[i].Slice(at, at+len(slots)), slots); err != nil {
+		if err := errors.Join(
+			r.device.Write(t.scratch[i].Slice(at, at+len(slots)), slots),
+			r.device.Write(r.state.Slice(own, own+len(counts)), counts),
+		); err != nil {
 			return err
 		}
 	}

@@ -97,7 +97,9 @@ type Team struct {
 func NewTeam(heap *device.Heap, members []Member, bootstrap Bootstrap, config Config, defaults Choice) (_ *Team, err error) {
 	t := &Team{Heap: heap, Ranks: make([]*Rank, len(members)), config: config, layout: newLayout(len(members), &config, members[0].Info.GPU)}
 	if config.Model != nil {
-		t.Model = cpurt.NewModel(len(members), uint32(heap.Endpoints().Base), *config.Model)
+		options := *config.Model
+		options.SplitsPackets = heap.Endpoints().Mode.PCIe
+		t.Model = cpurt.NewModel(len(members), uint32(heap.Endpoints().Base), options)
 	}
 	defer func() {
 		if err != nil {
@@ -193,6 +195,7 @@ func (r *Rank) setUp(words []uint32) (err error) {
 	}
 	count := binary.NativeEndian.AppendUint64(nil, t.config.FirstCount)
 	image := slices.Concat(bytesOf(&state), slices.Repeat(binary.NativeEndian.AppendUint64(nil, t.config.FirstCount<<C.WEFT_SHARERS_BITS), totals))
+	image = append(image, make([]byte, t.sendRecvCounts(ranks, 0)-len(image))...)
 	// The program is read on every call, and should not share a cache line with words that change.
 	image = append(image, make([]byte, blockBytes-len(image)%blockBytes)...)
 	programs := len(image)

@@ -44,6 +44,10 @@ func Diagnose(rank int, report engine.Report) *Failure {
 	case device.FaultMisuse:
 		why := fmt.Sprintf("used barrier or counter %d, which is not reserved or belongs to another team", report.Detail)
 		f = AbortedBy(rank, why, nil)
+	case device.FaultNoAtomics:
+		f = AbortedBy(rank, "issued a red, and the links are PCIe, which has no atomics", nil)
+	case device.FaultWrongPackets:
+		f = AbortedBy(rank, "ran a kernel whose WEFT_SPLIT_PACKETS differs from TransportInfo.PCIe; build it with Comm.Compile", nil)
 	case device.FaultNoChannel:
 		f = AbortedBy(rank, fmt.Sprintf("called a collective in CTA %d, and Needs.Channels reserved %d", report.CTA, report.Detail), nil)
 	case device.FaultSameDirection:

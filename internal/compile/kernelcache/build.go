@@ -91,7 +91,11 @@ func (s shelf) build(ctx context.Context, load func() (compiler, error), target 
 	}
 	c, err := load()
 	if err != nil {
-		return nil, fmt.Errorf("%s, and there is %w: %w", s.whyNot(missing[0].Name, target), ErrNoCompiler, err)
+		why := s.whyNot(missing[0].Name, target)
+		if slices.Contains(missing[0].Defines, SplitPackets) {
+			why += " (over PCIe a bundle needs weft precompile --pcie)"
+		}
+		return nil, fmt.Errorf("%s, and there is %w: %w", why, ErrNoCompiler, err)
 	}
 	compiled, err := build(ctx, c, defaultStore(), target, missing)
 	if err != nil {
@@ -209,3 +213,6 @@ func (s Source) headers() ([]nvrtc.File, error) {
 	}
 	return files, nil
 }
+
+// SplitPackets is the macro that kernels are built with where the links are PCIe.
+const SplitPackets = "WEFT_SPLIT_PACKETS=1"

@@ -146,8 +146,9 @@ type Graph interface {
 type KernelSource struct {
 	Name                 string // its extern "C" name
 	Text                 string
-	Headers              []fs.FS // in addition to Weft's device headers
-	Threads, SharedBytes int     // the most that a launch asks for; the shared memory is dynamic
+	Headers              []fs.FS  // in addition to Weft's device headers
+	Defines              []string // in addition to the transport's
+	Threads, SharedBytes int      // the most that a launch asks for; the shared memory is dynamic
 	Host                 cpurt.Entry
 }
 

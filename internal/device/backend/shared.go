@@ -22,6 +22,7 @@ type Limits struct {
 	Granularity int64
 	Shift       uint32 // the largest
 	OwnAccess   bool
+	PCIe        bool
 	// Cliques holds, by kind, the cliques that the driver names and that all ranks must be in.
 	Cliques map[string]uint32
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 )
 
 // Transport is how kernels reach other ranks. Zero stands for "auto" where a request allows it.
@@ -28,6 +30,11 @@ func (t Transport) String() string {
 type Mode struct {
 	Transport          Transport
 	Multicast, Counted bool
+	// Host puts the endpoints of mapped in pinned host memory.
+	Host bool `json:",omitempty"`
+	// PCIe says that the links have no atomics, and that only 8 bytes arrive whole. A view sets it where the driver
+	// says so, even if it was not asked for.
+	PCIe bool `json:",omitempty"`
 }
 
 func (m Mode) String() string {
@@ -38,9 +45,23 @@ func (m Mode) String() string {
 		return name + " with multicast"
 	case m.Counted:
 		return name + " with counted writes"
+	case m.Host && m.PCIe:
+		return name + " through host memory over PCIe"
+	case m.Host:
+		return name + " through host memory"
+	case m.PCIe:
+		return name + " over PCIe"
 	default:
 		return name
 	}
+}
+
+// Defines returns the macros, beyond its transport's, that kernels which send packets in the mode are built with.
+func (m Mode) Defines() []string {
+	if m.PCIe {
+		return []string{kernelcache.SplitPackets}
+	}
+	return nil
 }
 
 // Endpoints tells kernels where the ranks' memory is. Each endpoint is 1<<Shift bytes long.

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-gpu/weft/internal/device/backend"
+	"github.com/weft-gpu/weft/internal/sys/memfd"
 )
 
 func bytesAt(p backend.Ptr, bytes int64) []byte {
@@ -23,15 +24,9 @@ type memory struct {
 }
 
 func (d *device) NewMemory(bytes int64) (backend.Memory, error) {
-	descriptor, err := unix.MemfdCreate("weft", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	descriptor, err := memfd.New(bytes)
 	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
-	}
-	if err := unix.Ftruncate(descriptor, bytes); err != nil {
-		return nil, errors.Join(os.NewSyscallError("ftruncate", err), unix.Close(descriptor))
-	}
-	if _, err := unix.FcntlInt(uintptr(descriptor), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL); err != nil {
-		return nil, errors.Join(os.NewSyscallError("fcntl", err), unix.Close(descriptor))
+		return nil, err
 	}
 	return &memory{device: d, descriptor: descriptor, bytes: bytes}, nil
 }

@@ -2,14 +2,12 @@ package cpu
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/weft-gpu/weft/internal/device/backend"
+	"github.com/weft-gpu/weft/internal/sys/memfd"
 )
 
 func (d *device) Limits(team backend.Team, spec backend.ViewSpec) (backend.Limits, error) {
@@ -48,11 +46,8 @@ func (v *sharedView) Share(offset, bytes int64, own backend.Bindable, undo *back
 		if err := v.bind(v.rank, offset, own, undo); err != nil {
 			return backend.Handles{}, err
 		}
-		descriptor, err := unix.FcntlInt(uintptr(own.(*memory).descriptor), unix.F_DUPFD_CLOEXEC, 0)
-		if err != nil {
-			return backend.Handles{}, os.NewSyscallError("fcntl", err)
-		}
-		return backend.Handles{Files: []*os.File{os.NewFile(uintptr(descriptor), "weft")}}, nil
+		files, err := memfd.Offer(own.(*memory).descriptor)
+		return backend.Handles{Files: files}, err
 	}
 	accept := func(from []backend.Handles) (backend.Handles, error) {
 		for rank, handles := range from {
@@ -68,24 +63,14 @@ func (v *sharedView) Share(offset, bytes int64, own backend.Bindable, undo *back
 	return []backend.Stage{offer, accept}
 }
 
-// adopt binds a peer's memory. Touching a page past the end of a file would kill this process, so the file
-// must have its size for good.
+// adopt binds a peer's memory.
 func (v *sharedView) adopt(rank int, offset, bytes int64, files []*os.File, undo *backend.Undo) error {
-	if len(files) != 1 {
-		return fmt.Errorf("%d files came, not 1", len(files))
-	}
-	if seals, err := unix.FcntlInt(files[0].Fd(), unix.F_GET_SEALS, 0); err != nil || seals&unix.F_SEAL_SHRINK == 0 {
-		return errors.New("its file is not sealed against shrinking")
-	}
-	info, err := files[0].Stat()
+	descriptor, err := memfd.Accept(files, bytes)
 	if err != nil {
 		return err
 	}
-	if info.Size() != bytes {
-		return fmt.Errorf("its file has %d bytes, not %d", info.Size(), bytes)
-	}
 	// It counts against the machine's memory as this rank's own does.
-	mapped, err := (&memory{device: v.device, descriptor: int(files[0].Fd()), bytes: bytes}).Map()
+	mapped, err := (&memory{device: v.device, descriptor: descriptor, bytes: bytes}).Map()
 	if err != nil {
 		return err
 	}

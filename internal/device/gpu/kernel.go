@@ -55,7 +55,7 @@ func (b Build) Kernels(sources []backend.KernelSource) []kernelcache.Source {
 	units := make([]kernelcache.Source, len(sources))
 	for i, source := range sources {
 		headers := append([]fs.FS{include.FS}, source.Headers...)
-		units[i] = kernelcache.Source{Name: source.Name, Text: source.Text, Headers: headers, Defines: b.defines}
+		units[i] = kernelcache.Source{Name: source.Name, Text: source.Text, Headers: headers, Defines: slices.Concat(b.defines, source.Defines)}
 	}
 	return units
 }

@@ -24,7 +24,14 @@ func (d *device) CheckMode(ranks []backend.Device, mode backend.Mode) error {
 
 func (g group) checkMode(mode backend.Mode) error {
 	check := g.checkMapped
-	if mode.Transport == backend.Fabric {
+	switch {
+	case mode.Host:
+		check = g.checkHost
+	case slices.ContainsFunc(g.gpus, func(d *device) bool { return d.path.Host }):
+		return fmt.Errorf("%w: WEFT_MAPPED_PATH allows only host memory", backend.ErrUnavailable)
+	case (mode.Transport == backend.Fabric || mode.Multicast) && slices.ContainsFunc(g.gpus, func(d *device) bool { return d.path.PCIe }):
+		return fmt.Errorf("%w: WEFT_MAPPED_PATH allows only what PCIe has", backend.ErrUnavailable)
+	case mode.Transport == backend.Fabric:
 		check = g.checkFabric
 	}
 	if err := check(mode); err != nil {

@@ -25,6 +25,8 @@ const (
 type Path struct {
 	Staged bool // through shared memory
 	SM80   bool // with sm_80's instructions only
+	Host   bool // through host memory, even with peer access
+	PCIe   bool // as if the links had no atomics
 }
 
 // hardware is what every Device of one GPU shares.
@@ -125,6 +127,7 @@ func Open(selector string, path Path) (backend.Device, error) {
 		return nil, fmt.Errorf("%w: %w; check with nvidia-smi that %s is healthy and has free memory, %s",
 			backend.ErrUnavailable, err, gpu.UUID, useCPU)
 	}
+	countDevices(1)
 	return d, nil
 }
 
@@ -194,4 +197,8 @@ func (d *device) start() (err error) {
 
 func (d *device) Info() backend.Info     { return d.info }
 func (d *device) Traits() backend.Traits { return d.traits }
-func (d *device) Close() error           { return d.context.Release() }
+
+func (d *device) Close() error {
+	countDevices(-1)
+	return errors.Join(Unpin(), d.context.Release())
+}

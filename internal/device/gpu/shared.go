@@ -43,12 +43,22 @@ func (d *device) Limits(team backend.Team, spec backend.ViewSpec) (backend.Limit
 	} else {
 		err = (&mappedView{view: v}).fitLimits()
 	}
-	return backend.Limits{Granularity: v.granularity, Shift: v.endpoints.Shift, OwnAccess: v.endpoints.OwnAccess, Cliques: v.cliques}, err
+	limits := backend.Limits{Granularity: v.granularity, Shift: v.endpoints.Shift, OwnAccess: v.endpoints.OwnAccess, Cliques: v.cliques}
+	if err == nil && team.OneHost() { // Only NVLink joins hosts.
+		limits.PCIe, err = v.overPCIe(spec.Mode, team.IDs)
+	}
+	return limits, err
 }
 
 // checkSharing refuses what is known not to work. Of a GPU that this process cannot see, only mapping its
 // memory tells.
 func (v *view) checkSharing(team backend.Team) error {
+	if v.endpoints.Mode.Host {
+		if !team.OneHost() {
+			return errors.New("the ranks are on several hosts")
+		}
+		return nil
+	}
 	if v.export == cuda.FabricExport {
 		return v.require(cuda.FabricHandles, "fabric handles, which sharing across hosts or by endpoint needs")
 	}
@@ -76,6 +86,9 @@ func (d *device) NewSharedView(team backend.Team, spec backend.ViewSpec, agreed 
 		return nil, err
 	}
 	v.granularity, v.endpoints.Shift, v.endpoints.OwnAccess = agreed.Granularity, agreed.Shift, agreed.OwnAccess
+	if v.endpoints.Mode.PCIe = agreed.PCIe; spec.Mode.Host {
+		return newHostView(v)
+	}
 	if spec.Mode.Transport == backend.Fabric {
 		fabric := &fabricView{view: v, timeout: spec.Timeout}
 		return fabric, fabric.reserve()

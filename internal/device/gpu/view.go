@@ -50,6 +50,16 @@ func (d *device) NewView(ctx context.Context, ranks []backend.Device, spec backe
 	if err := v.retain(); err != nil {
 		return nil, err
 	}
+	var ids []string
+	for _, gpu := range v.gpus {
+		ids = append(ids, gpu.info.ID)
+	}
+	if v.endpoints.Mode.PCIe, err = v.overPCIe(spec.Mode, ids); err != nil {
+		return nil, err
+	}
+	if spec.Mode.Host {
+		return newHostView(v)
+	}
 	if spec.Mode.Transport == backend.Fabric {
 		return newFabricView(ctx, v, spec.Timeout)
 	}

@@ -54,7 +54,9 @@ func (r *Rig) PutsAndGets() (cases []Case) {
 			}})
 		}
 		for _, form := range forms {
-			add("put", actionPut, form, 0xffff)
+			if r.atomic || form&counted == 0 {
+				add("put", actionPut, form, 0xffff)
+			}
 		}
 		add("masked put", actionPutMasked, 0, 0x007f)
 		add("masked put", actionPutMasked, multicast, 0x8421)
@@ -95,7 +97,7 @@ func (r *Rig) reductions(kernel string, c coop, e reducible, o op) (cases []Case
 			})
 		}})
 	}
-	if e.red {
+	if e.red && r.atomic {
 		for _, form := range forms {
 			add("red", actionRed, form)
 		}
@@ -222,5 +224,9 @@ func (r *Rig) Floods() []Case {
 			})
 		}}
 	}
-	return []Case{flood("reds", actionRed, 16<<20), flood("gets", actionGet, 1<<20)}
+	gets := flood("gets", actionGet, 1<<20)
+	if !r.atomic {
+		return []Case{gets}
+	}
+	return []Case{flood("reds", actionRed, 16<<20), gets}
 }

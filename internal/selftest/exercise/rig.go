@@ -34,7 +34,8 @@ type Rig struct {
 	Model func(*collectives.Comm) *cpurt.Check
 
 	ranks  []*rank
-	rounds int // how often a handoff or a barrier repeats in one launch
+	atomic bool // the links take reds and counted transfers
+	rounds int  // how often a handoff or a barrier repeats in one launch
 	random *rand.Rand
 	frees  []func() error
 }
@@ -50,15 +51,17 @@ type rank struct {
 // NewRig loads the kernels for all of a communicator's ranks, each of which has a stream. The error matches
 // cftdev.ErrUnavailable if they cannot be built, or the transport lacks what they need.
 func NewRig(ctx context.Context, comms []*collectives.Comm, streams []*cftdev.Stream, rounds int) (*Rig, error) {
-	r := &Rig{rounds: rounds, random: rand.New(rand.NewPCG(uint64(len(comms)), 2))}
+	r := &Rig{atomic: !comms[0].TransportInfo().PCIe, rounds: rounds, random: rand.New(rand.NewPCG(uint64(len(comms)), 2))}
 	for i, c := range comms {
 		if err := r.addRank(ctx, c, streams[i]); err != nil {
 			return nil, errors.Join(err, r.Close())
 		}
 	}
-	groups := threadCoop.groups()
-	err := r.Reserve(ctx, collectives.Needs{Barriers: groups, Counters: groups, ManyCounters: true, Multicast: true, OwnAccess: true})
-	if err != nil {
+	needs := collectives.Needs{Barriers: threadCoop.groups(), ManyCounters: true, Multicast: true, OwnAccess: true}
+	if r.atomic {
+		needs.Counters = threadCoop.groups()
+	}
+	if err := r.Reserve(ctx, needs); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
 	return r, nil

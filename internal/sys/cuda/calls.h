@@ -83,6 +83,7 @@ WEFT_PLAIN(device_uuid, int, cuDeviceGetUuid_v2(uuid, device), int device, unsig
 WEFT_PLAIN(device_memory, size_t, cuDeviceTotalMem_v2(&out, device), int device)
 WEFT_PLAIN(device_attribute, int, cuDeviceGetAttribute(&out, attribute, device), int device, int attribute)
 WEFT_PLAIN(can_access_peer, int, cuDeviceCanAccessPeer(&out, device, peer), int device, int peer)
+WEFT_PLAIN(peer_atomics, int, cuDeviceGetP2PAttribute(&out, kPeerNativeAtomics, device, peer), int device, int peer)
 WEFT_PLAIN(retain, cu_handle, cuDevicePrimaryCtxRetain(&out, device), int device)
 WEFT_PLAIN(release, int, cuDevicePrimaryCtxRelease_v2(device), int device)
 WEFT_PLAIN(context_create, cu_handle, cuCtxCreate_v2(&out, 0, device), int device)
@@ -96,6 +97,8 @@ WEFT_SCOPED(alloc, cu_address, cuMemAlloc_v2(&out, bytes), size_t bytes)
 WEFT_SCOPED(free, int, cuMemFree_v2(address), cu_address address)
 WEFT_SCOPED(host_alloc, cu_handle, cuMemHostAlloc(&out, bytes, kHostPortableMapped), size_t bytes)
 WEFT_SCOPED(host_address, cu_address, cuMemHostGetDevicePointer_v2(&out, host, 0), cu_handle host)
+WEFT_SCOPED(host_register, int, cuMemHostRegister_v2(host, bytes, kHostPortableMapped), void* host, size_t bytes)
+WEFT_SCOPED(host_unregister, int, cuMemHostUnregister(host), void* host)
 WEFT_SCOPED(host_free, int, cuMemFreeHost(host), cu_handle host)
 WEFT_SCOPED(granularity, size_t,
             cuMemGetAllocationGranularity(&out, WEFT_DEVICE_MEMORY(device, types), kGranularityRecommended),

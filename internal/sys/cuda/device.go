@@ -28,6 +28,9 @@ const (
 	CapabilityMajor         Attribute = 75
 	CapabilityMinor         Attribute = 76
 	SharedPerMultiprocessor Attribute = 81
+	HostAtomics             Attribute = 86
+	HostPointers            Attribute = 91
+	HostRegistration        Attribute = 99
 	VirtualMemorySupported  Attribute = 102
 	DescriptorsSupported    Attribute = 103
 	ReservedSharedPerBlock  Attribute = 111
@@ -92,6 +95,12 @@ func (d *Device) Attribute(attribute Attribute) (int, error) {
 // CanAccess reports whether kernels on d can reach peer's memory.
 func (d *Device) CanAccess(peer *Device) (bool, error) {
 	value, err := d.driver.check("cuDeviceCanAccessPeer", C.weft_can_access_peer(d.driver.symbols, d.handle, peer.handle))
+	return value != 0, err
+}
+
+// HasAtomicsOn reports whether the link from d to another GPU carries atomics natively.
+func (d *Device) HasAtomicsOn(peer *Device) (bool, error) {
+	value, err := d.driver.check("cuDeviceGetP2PAttribute", C.weft_peer_atomics(d.driver.symbols, d.handle, peer.handle))
 	return value != 0, err
 }
 

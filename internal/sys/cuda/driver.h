@@ -69,6 +69,7 @@ enum {
   kHandleDescriptor = 1,
   kHandleFabric = 8,
   kHostPortableMapped = 3,
+  kPeerNativeAtomics = 3,
   kStreamNonBlocking = 1,
   kCaptureRelaxed = 2,
   kLimitStackSize = 0,
@@ -91,6 +92,7 @@ enum {
   X(cuDeviceTotalMem_v2, size_t*, int)                                         \
   X(cuDeviceGetAttribute, int*, int, int)                                      \
   X(cuDeviceCanAccessPeer, int*, int, int)                                     \
+  X(cuDeviceGetP2PAttribute, int*, int, int, int)                              \
   X(cuDevicePrimaryCtxRetain, cu_handle*, int)                                 \
   X(cuDevicePrimaryCtxRelease_v2, int)                                         \
   X(cuCtxCreate_v2, cu_handle*, unsigned, int)                                 \
@@ -106,6 +108,8 @@ enum {
   X(cuMemFree_v2, cu_address)                                                  \
   X(cuMemHostAlloc, cu_handle*, size_t, unsigned)                              \
   X(cuMemHostGetDevicePointer_v2, cu_address*, cu_handle, unsigned)            \
+  X(cuMemHostRegister_v2, void*, size_t, unsigned)                             \
+  X(cuMemHostUnregister, void*)                                                \
   X(cuMemFreeHost, cu_handle)                                                  \
   X(cuMemGetAllocationGranularity, size_t*, const cu_allocation_prop*, int)    \
   X(cuMemCreate, uint64_t*, size_t, const cu_allocation_prop*, uint64_t)       \

@@ -5,7 +5,10 @@ package cuda
 */
 import "C"
 
-import "unsafe"
+import (
+	"fmt"
+	"unsafe"
+)
 
 // Address is an address in CUDA's unified address space.
 type Address uint64
@@ -107,6 +110,26 @@ func (c *Context) AllocHost(bytes int) ([]byte, Address, error) {
 func (c *Context) FreeHost(memory []byte) error {
 	host := C.cu_handle(uintptr(unsafe.Pointer(unsafe.SliceData(memory))))
 	return c.do("cuMemFreeHost", C.weft_host_free(c.scope, host))
+}
+
+// RegisterHost page-locks memory that is not Go's, and lets every GPU reach it at the same address.
+func (c *Context) RegisterHost(host unsafe.Pointer, bytes int64) error {
+	if err := c.do("cuMemHostRegister", C.weft_host_register(c.scope, host, C.size_t(bytes))); err != nil {
+		return err
+	}
+	address, err := c.get("cuMemHostGetDevicePointer", C.weft_host_address(c.scope, C.cu_handle(uintptr(host))))
+	if err == nil && address != uint64(uintptr(host)) {
+		err = fmt.Errorf("the driver put the host's %p at %#x; hide GPUs older than Pascal with CUDA_VISIBLE_DEVICES", host, address)
+	}
+	if err != nil {
+		_ = c.UnregisterHost(host) // the first failure is the one to report
+	}
+	return err
+}
+
+// UnregisterHost undoes RegisterHost. It may block until every running kernel has ended.
+func (c *Context) UnregisterHost(host unsafe.Pointer) error {
+	return c.do("cuMemHostUnregister", C.weft_host_unregister(c.scope, host))
 }
 
 // MemoryType is a CUmemorytype, or zero for an address that the driver does not know.

@@ -3,19 +3,21 @@
 //
 // The pretend driver's memory is mmap's, its streams make progress only when they are queried, and the kernels
 // it can run are package probe's and package links'. It aborts the process on a call without the right context,
-// a wrong struct, order, alignment or clique, an access to memory that is not mapped, granted or bound, or
-// anything left over when the last context is released. It also stands in for NVRTC.
+// a wrong struct, order, alignment or clique, an access to memory that is not mapped, granted or bound, an
+// atomic on a link that has none, or anything left over when the last context is released. It also stands in for NVRTC.
 //
 // These variables describe the machine. Those with a star are read once; a test may change the others.
 //
 //	FAKE_CUDA_GPUS*          2 to 8 (3)
 //	FAKE_CUDA_ISOLATED       the GPU without peer access (2)
+//	FAKE_CUDA_PCIE           a bit mask of the GPUs whose links to their peers have no native atomics (none)
+//	FAKE_CUDA_NO_PINNING     a bit mask of the GPUs that cannot reach registered memory at its host address (none)
 //	FAKE_CUDA_MAJOR, _MINOR  the compute capability (9.0)
 //	FAKE_CUDA_GIB*           each GPU's memory (2)
 //	FAKE_CUDA_VERSION*       the driver's, which decides its entry points (13000)
 //	FAKE_CUDA_WITHOUT*       an entry point that it lacks all the same
 //	FAKE_NVRTC_MINOR*        0 or 4, for NVRTC 13.0 or 13.4 (0)
-//	FAKE_CUDA_ATTRIBUTE_n    a bit mask of the GPUs with attribute 128, 132, 133 or 153 to 156 (none)
+//	FAKE_CUDA_ATTRIBUTE_n    a bit mask of the GPUs with attribute 86, 128, 132, 133 or 153 to 156 (none)
 //	FAKE_CUDA_CLIQUE_n       a bit mask of the GPUs in a second clique of type n (none)
 //	FAKE_CUDA_IMEX           a bit mask of the GPUs on which fabric handles really work (none)
 //	FAKE_CUDA_DOMAIN         a bit mask of the GPUs in a second NVLink domain (none)

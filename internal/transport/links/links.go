@@ -31,24 +31,24 @@ const (
 
 // step is one kind of transfer.
 type step struct {
-	code                      C.uint
-	name                      string
-	multicast, reads, counted bool
+	code                               C.uint
+	name                               string
+	multicast, reads, counted, reduces bool
 }
 
-// steps includes a counted put even where it is emulated, since that takes an atomic, which not every link has.
+// steps includes a counted put even where it is emulated, since that takes an atomic, which a link may only claim to have.
 func steps(mode device.Mode) []step {
 	all := []step{
 		{code: C.WEFT_LINK_PUT, name: "write"},
 		{code: C.WEFT_LINK_GET, name: "read", reads: true},
 		{code: C.WEFT_LINK_PUT_MASKED, name: "masked write"},
-		{code: C.WEFT_LINK_RED, name: "reduction"},
+		{code: C.WEFT_LINK_RED, name: "reduction", reduces: true},
 		{code: C.WEFT_LINK_PUT_COUNTED, name: "counted write", counted: true},
 		{code: C.WEFT_LINK_MULTICAST_PUT, name: "multicast write", multicast: true},
 		{code: C.WEFT_LINK_MULTICAST_PUT_COUNTED, name: "counted multicast write", multicast: true, counted: true},
 		{code: C.WEFT_LINK_PULL_SUM, name: "multicast sum", multicast: true, reads: true},
 	}
-	return slices.DeleteFunc(all, func(s step) bool { return s.multicast && !mode.Multicast })
+	return slices.DeleteFunc(all, func(s step) bool { return s.multicast && !mode.Multicast || mode.PCIe && (s.counted || s.reduces) })
 }
 
 type rank struct {

@@ -28,7 +28,7 @@ func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group 
 		return false, err
 	}
 	err = c.prepare(ctx, d)
-	for _, s := range steps(mode) {
+	for _, s := range steps(c.heap.Endpoints().Mode) {
 		for round := 0; round < len(c.ranks) && err == nil; round++ {
 			err = c.round(ctx, s, round)
 		}

@@ -8,9 +8,6 @@ enum {
   // The peer writes these units. Headers go to channel 0, and transfers alternate between the two places.
   WEFT_SENDRECV_HEADERS = 0,
   WEFT_SENDRECV_PEER_PROGRESS = 32,
-  // The rank keeps these words. Each transfer adds WEFT_MAX_CHANNELS to channel 0's ticket.
-  WEFT_SENDRECV_OWN_PROGRESS = 64,
-  WEFT_SENDRECV_TICKET = 80,
   WEFT_SENDRECV_HALF_BYTES = 128,
   WEFT_SENDRECV_SLOT_BYTES = WEFT_SIDES * WEFT_SENDRECV_HALF_BYTES,
 };
@@ -24,6 +21,9 @@ struct weft_side {
   // Offsets of channel 0's: its half of a signal slot here and at the peer, and its mailboxes at the
   // receiver.
   unsigned int signals, peer_signals, mail;
+  // The offset in the rank's state of the side's ticket, to which each transfer adds WEFT_MAX_CHANNELS. Each
+  // channel's progress follows. They take atomics, which scratch space in host memory does not have.
+  unsigned int counts;
 };
 
 struct weft_sendrecv_args {

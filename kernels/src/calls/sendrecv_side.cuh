@@ -46,8 +46,8 @@ class Side {
   WEFT_FN SideStart begin() const {
     if (!hasPeer()) return {};
     const u32 share = Cta::index() == 0 ? WEFT_MAX_CHANNELS - (Cta::count() - 1) : 1;
-    return {(signalSlot(0) + WEFT_SENDRECV_TICKET).fetchAdd(share),
-            (signalSlot(Cta::index()) + WEFT_SENDRECV_OWN_PROGRESS).fetchAdd(rounds())};
+    const Local ticket = Local(args_.common.state) + spec().counts;
+    return {ticket.fetchAdd(share), (ticket + (1 + Cta::index()) * sizeof(u64)).fetchAdd(rounds())};
   }
 
   // It takes no branch, so that both sides' polls are in flight together.
@@ -63,7 +63,8 @@ class Side {
     const bool heard = news.header.words[3] == header().words[3];
     if (heard && !impl::sameArguments(news.header, header())) return SideState::kDisagreed;
     if (!hasTiles()) return heard ? SideState::kEnded : SideState::kWaiting;
-    const i64 lead = static_cast<i64>(news.progress - progress());
+    // The ends are at most a ring apart, and only the low bytes of a count are sure to arrive together.
+    const i64 lead = static_cast<i32>(news.progress - progress());
     const bool ready = kSide == WEFT_SENDING ? lead > -i64{args_.slots} : heard && lead > 0;
     return ready ? SideState::kReady : SideState::kWaiting;
   }
@@ -111,7 +112,7 @@ class Side {
   WEFT_FN u32 headerAt() const { return WEFT_SENDRECV_HEADERS + static_cast<u32>(number() % 2) * kUnitBytes; }
 
   WEFT_FN Unit header() const {
-    return {spec().header[0], spec().header[1], spec().header[2], static_cast<u32>(number())};
+    return {spec().header[0], spec().header[1], spec().header[2], impl::toFlag(static_cast<u32>(number()))};
   }
 
   WEFT_FN Local signalSlot(u32 channel) const {

@@ -34,7 +34,8 @@ enum {
 enum { WEFT_HEADER_AT = 0, WEFT_SIGNAL_AT = 64, WEFT_CREDIT_AT = 96, WEFT_SIGNAL_SLOT_BYTES = 128 };
 
 // A packet's flag holds the low 30 bits of the call's number. Both halves of the packet area are
-// wiped once in this many calls, so that no flag lasts until its value comes round again.
+// wiped once in this many calls, so that no flag lasts until its value comes round again. A split packet
+// has 16 bits fewer.
 enum { WEFT_SCRUB_PERIOD = 1 << 29 };
 
 // The sequencer holds the low bits of the next call's number above this many bits that track a launch.

@@ -48,7 +48,7 @@ class Channel {
         port(Shared::base() + (WEFT_PORTS_AT - kStagedWarps * (portBytes(portDepth) - kPortBytes)) +
                  Warp::index() * portBytes(portDepth),
              endpointsOf(args), watchOf(args), portDepth),
-        flag_(call << 2 | 1),
+        flag_(impl::toFlag(call << 2 | 1)),
         direct_(direct) {}
 
   const weft_args& args;
@@ -70,7 +70,8 @@ class Channel {
 
   // The whole CTA begins an admitted call with it.
   WEFT_FN void open(u64 call) {
-    if (call >= WEFT_SCRUB_PERIOD && call % WEFT_SCRUB_PERIOD < 2 && Cta::index() == 0) scrub();
+    const u32 period = impl::flagPeriod(WEFT_SCRUB_PERIOD);
+    if (call >= period && (call & (period - 1)) < 2 && Cta::index() == 0) scrub();
     if (Cta::index() != 0 || !ownsHeaders()) return;
     if (isDirect()) releaseEarlierKernels();  // redundant: kernelEnd
     // A Barrier also vouches for what earlier kernels wrote to a third rank.
@@ -94,7 +95,7 @@ class Channel {
   WEFT_FN void post(u32 offset, u32 count, Peer peer, u32 pass, u32 step) {
     port.sendToEach<1>(
         count, [&](u32 i) { return slotAt(peer(i), signalChannel()) + offset; },
-        [&](u32) { return Unit{step, pass, 0, flag_}; });
+        [&](u32) { return Unit{pass, step, 0, flag_}; });
   }
 
   // The whole CTA, just after a sync, tells peers that its transfers are complete.
@@ -113,7 +114,7 @@ class Channel {
     const Local at = slotOf(peer, signalChannel()) + offset;
     const auto reached = [&] {
       const Unit seen = at.pollUnit();
-      return seen.words[3] == flag_ && (u64{seen.words[1]} << 32 | seen.words[0]) >= (u64{pass} << 32 | step);
+      return seen.words[3] == flag_ && (u64{seen.words[0]} << 32 | seen.words[1]) >= (u64{pass} << 32 | step);
     };
     return watch().await(reached, [&] { return peer; });
   }

@@ -132,7 +132,9 @@ class Packets {
     if (places == 0) return;
     Lanes::eachSlot(count, [&](u32 slot) { packets.slots[slot].words[3] = flag_; });
     const u32 own = !to.place().isRemote();
-    if (own) packets.store(to.place().local() + first * kUnitBytes, count);
+    Lanes::eachUnit(own ? count : 0, [&](u32 slot, u32 unit) {
+      (to.place().local() + (first + unit) * kUnitBytes).store(impl::encodePacket(packets.slots[slot]));
+    });
     if (own == places) return;
     channel_.port.sendingPackets(packets, count, [&] {
       for (u32 i = own; i < places; ++i) {

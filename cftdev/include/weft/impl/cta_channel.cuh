@@ -31,7 +31,9 @@ class CtaChannel {
     const bool usable =
         Cta::rank() != 0 || (reserved ? Local(context.watch.error).poll() == 0
                                       : context.watch.fail(Fault::kNoChannel, channels.count));
-    const bool began = Cta::all(usable);
+    const bool suited = context.endpoints.has(kPcie) == splitsPackets() ||
+                        (Cta::rank() == 0 && context.watch.fail(Fault::kWrongPackets, kNoRank));
+    const bool began = Cta::all(usable && suited);
     CtaChannel channel(context, memory, call, last);
     const bool ok = began && channel.rounds<T>(packets * Stretch<T>::kPerPacket, round);
     if (began && Cta::rank() == 0) lastRound(context).store(channel.flag_);
@@ -175,10 +177,10 @@ class CtaChannel {
   WEFT_FN bool rounds(u32 perRound, Round& round) {
     WEFT_NO_UNROLL
     for (u32 done = 0;;) {
-      ++flag_;
+      flag_ = toFlag(flag_ + 1);
       if (ownsHeaders()) sendHeader();
       bool ok;
-      if ((flag_ + 2) % kRefreshPeriod < 2) {
+      if ((flag_ + 2) % flagPeriod(kRefreshPeriod) < 2) {
         ok = refresh();
       } else {
         const Stretch<T> stretch{done, lesser(call_.count - done, perRound)};

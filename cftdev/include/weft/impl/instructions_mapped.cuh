@@ -9,8 +9,9 @@ namespace weft::isa {
 // A Remote's handle is the address at which the peer's memory is mapped.
 WEFT_FN Local mapped(Remote remote) { return Local(remote.handle()); }
 
-// Unlike a plain or bulk store, this one cannot tear on the link.
-WEFT_FN void storeWholeIf(bool wanted, Remote to, const Unit& unit) {
+// Unlike a plain or bulk store, this one cannot tear on NVLink, nor within a half on PCIe.
+WEFT_FN void storeWholeIf(bool wanted, Remote to, const Unit& packet) {
+  const Unit unit = impl::encodePacket(packet);
   asm volatile(
       "{ .reg .pred wanted; .reg .b128 whole; .reg .b64 low, high; setp.ne.u32 wanted, %5, 0;\n"
       "mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4}; mov.b128 whole, {low, high};\n"

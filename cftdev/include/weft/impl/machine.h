@@ -54,6 +54,8 @@ class Machine {
   u8* shared = nullptr;
   // Whether observe() wants to hear of every access.
   bool checking = false;
+  // What WEFT_SPLIT_PACKETS is to a GPU build.
+  bool splitsPackets = false;
   // The kernel's copy of the variable `machine`. A shared object has its own.
   Machine** current = nullptr;
 

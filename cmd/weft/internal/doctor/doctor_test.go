@@ -24,7 +24,7 @@ func TestTheDeviceUnderTestPassesEveryProbe(t *testing.T) {
 	assert.Zero(t, v.Count(Fail))
 	v.all(Pass, P2P, Operations, Algorithms)
 	v.has(Operations, "reductions", Pass, "^179 operations")
-	v.has(Algorithms, "one-shot", Pass, "^54 calls")
+	v.has(Algorithms, "one-shot", Pass, "^72 calls")
 	v.has(Algorithms, "hierarchical", Pass, "^27 calls")
 	assert.Len(t, v.P2P.Cells, 2)
 	assert.Equal(t, "cuda", v.Workers[0].Role)
@@ -86,7 +86,7 @@ func TestTheMatrixIsJudgedByItsWorstPair(t *testing.T) {
 		"fail.*rank 0 to rank 1: failed: lost": {Cells: []bench.P2PCell{{To: 1, Status: bench.P2PFailed, Reason: "lost"}}},
 		"unknown.*rank 0 to rank 1":            {Cells: []bench.P2PCell{{To: 1, Status: bench.P2PUnfinished}}},
 	} {
-		c := judgeP2P("matrix", answer{outcome: outcome{P2P: &results}}, "mapped")
+		c := judgeP2P("matrix", answer{outcome: outcome{P2P: &results}}, "mapped", false)
 		assert.Regexp(t, want, string(c.Status)+strings.Join(c.Details, " "))
 	}
 }

@@ -46,7 +46,7 @@ func (e *exam) identity(ctx context.Context) {
 		e.add(e.pickGPUs())
 		if e.onGPUs() {
 			e.state.Devices = idsOf(e.gpus)
-			e.startBuilding(ctx, e.likelyTransport())
+			e.startBuilding(ctx, device.Mode{Transport: e.likelyTransport()})
 		}
 		if e.driver == nil || len(e.driver.GPUs) > 0 {
 			e.add(e.matchNVML(ctx))

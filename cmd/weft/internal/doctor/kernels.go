@@ -16,14 +16,14 @@ import (
 
 // prebuild fills the kernel cache in the background while the lower layers are examined. It needs no GPU.
 type prebuild struct {
-	transport device.Transport
-	cancel    context.CancelFunc
-	done      chan struct{}
-	built     bool
+	mode   device.Mode // only what the kernels depend on
+	cancel context.CancelFunc
+	done   chan struct{}
+	built  bool
 }
 
 // startBuilding starts a prebuild, unless no layer needs the kernels or other workers would not find them in the cache.
-func (e *exam) startBuilding(ctx context.Context, t device.Transport) {
+func (e *exam) startBuilding(ctx context.Context, mode device.Mode) {
 	e.prebuild.stop()
 	e.prebuild = nil
 	needless := slices.Contains(e.Skip, string(Operations)) && slices.Contains(e.Skip, string(Algorithms))
@@ -31,8 +31,8 @@ func (e *exam) startBuilding(ctx context.Context, t device.Transport) {
 		return
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	w, r := &prebuild{transport: t, cancel: cancel, done: make(chan struct{})}, request{Probe: probeBuild, Archs: archsOf(e.gpus)}
-	e.prebuild, r.Mode.Transport, r.Exercises = w, t, !slices.Contains(e.Skip, string(Operations))
+	w, r := &prebuild{mode: mode, cancel: cancel, done: make(chan struct{})}, request{Probe: probeBuild, Archs: archsOf(e.gpus)}
+	e.prebuild, r.Mode, r.Exercises = w, mode, !slices.Contains(e.Skip, string(Operations))
 	go func() {
 		defer close(w.done)
 		// Any error here happens again when the kernels are loaded, and is reported then.
@@ -60,8 +60,8 @@ func (e *exam) connected(ctx context.Context, name string) bool {
 
 func (e *exam) makeCommunicator(ctx context.Context) Check {
 	const name = "communicator"
-	if e.prebuild != nil && e.prebuild.transport != e.state.Mode.Transport {
-		e.startBuilding(ctx, e.state.Mode.Transport)
+	if mode := (device.Mode{Transport: e.state.Mode.Transport, PCIe: e.state.Mode.PCIe}); e.prebuild != nil && e.prebuild.mode != mode {
+		e.startBuilding(ctx, mode)
 	}
 	if e.prebuild != nil {
 		<-e.prebuild.done
@@ -80,7 +80,7 @@ func (e *exam) makeCommunicator(ctx context.Context) Check {
 
 func (w *worker) build(ctx context.Context, r request, _ *outcome) error {
 	w.begin(unlimited, "the compiling of the kernels")
-	sources := kernels.Domain(r.Mode.Transport).Sources(0, 0) // A launch's shape is no part of the source.
+	sources := device.InMode(r.Mode, kernels.Domain(r.Mode.Transport).Sources(0, 0)) // A launch's shape is no part of the source.
 	if r.Exercises {
 		sources = append(exercise.Sources(), sources...) // Start these first, since they include the slowest.
 	}
@@ -114,7 +114,10 @@ func (w *worker) connect(ctx context.Context, r request, o *outcome) (err error)
 		return err
 	}
 	info := w.comms[0].TransportInfo()
-	got := device.Mode{Transport: device.Transport(info.Transport), Multicast: info.HardwareMulticast, Counted: info.HardwareCounting}
+	got := device.Mode{
+		Transport: device.Transport(info.Transport), Multicast: info.HardwareMulticast, Counted: info.HardwareCounting,
+		Host: info.HostMemory, PCIe: info.PCIe,
+	}
 	if got != r.State.Mode {
 		return fmt.Errorf("it got %v, and the choice was %v a moment ago: %q", got, r.State.Mode, info.Skipped)
 	}

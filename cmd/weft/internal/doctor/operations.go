@@ -16,6 +16,10 @@ func (e *exam) operations(ctx context.Context) {
 	if !e.connected(ctx, string(Operations)) {
 		return
 	}
+	if e.choice.Mode.Host {
+		e.add(Check{Name: string(Operations), Status: Unknown, Summary: "not run: they need windows, and the ranks meet in host memory"})
+		return
+	}
 	if !e.choice.OwnAccess {
 		e.add(Check{Name: string(Operations), Status: Unknown, Summary: noOwnAccess})
 		return

@@ -30,7 +30,7 @@ func (e *exam) p2p(ctx context.Context) {
 	t := cmp.Or(e.state.Mode.Transport, device.Mapped)
 	a := e.onDevices(ctx, request{Probe: probeP2P, Mode: device.Mode{Transport: t}, Classes: e.classes()})
 	e.report.P2P = a.P2P
-	e.add(judgeP2P(name, a, t.String()))
+	e.add(judgeP2P(name, a, t.String(), e.state.Mode.Host))
 }
 
 // classes gives the kind of path between each two GPUs, since a pair is compared only with pairs of the same kind.
@@ -48,17 +48,20 @@ func (e *exam) classes() map[string]map[string]string {
 	return classes
 }
 
-func judgeP2P(name string, a answer, transport string) Check {
+// judgeP2P accepts pairs without peer access if the ranks meet in host memory.
+func judgeP2P(name string, a answer, transport string, inHost bool) Check {
 	if a.P2P == nil {
 		return a.incompleteCheck(name, fixBug)
 	}
-	var faults, gaps, outliers []string
+	var faults, gaps, apart, outliers []string
 	for _, cell := range a.P2P.Cells {
 		text := fmt.Sprintf("rank %d to rank %d: %s: %s", cell.From, cell.To, cell.Status, cell.Reason)
-		switch cell.Status {
-		case bench.P2PFailed, bench.P2PNoAccess:
+		switch status := cell.Status; {
+		case status == bench.P2PNoAccess && inHost:
+			apart = append(apart, text)
+		case status == bench.P2PFailed || status == bench.P2PNoAccess:
 			faults = append(faults, text)
-		case bench.P2PUnfinished:
+		case status == bench.P2PUnfinished:
 			gaps = append(gaps, text)
 		}
 	}
@@ -76,6 +79,8 @@ func judgeP2P(name string, a answer, transport string) Check {
 		c = a.incompleteCheck(name, fixBug)
 	case gaps != nil:
 		c.Status, c.Summary, c.Details, c.Unfinished = Unknown, "some pairs were not measured", firstOf(gaps), true
+	case apart != nil:
+		c.Status, c.Summary, c.Details = Unknown, "some pairs have no peer access, so the ranks meet in host memory", firstOf(apart)
 	case outliers != nil:
 		c.Status, c.Summary, c.Details = Warn, "some pairs are much slower than their like", firstOf(outliers)
 		c.Fix = "Make sure that the GPUs are idle, and run `weft bench p2p`. `weft topo` shows the paths."

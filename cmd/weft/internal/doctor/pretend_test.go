@@ -247,7 +247,9 @@ func crashingNVML(t *testing.T) {
 func lostWrites(t *testing.T) {
 	config := testConfig()
 	config.Skip = []string{string(P2P)}
-	v := on(t, hopper, config, "FAKE_CUDA_LOSE=writes 2 0")
+	on(t, hopper, lowerLayers(), "FAKE_CUDA_LOSE=writes 2 0").has(Transport, "choice", Warn, "fell back to mapped through host memory")
+
+	v := on(t, hopper, config, "FAKE_CUDA_NO_PINNING=7")
 	v.has(Transport, "mapped", Fail, "data was lost: a write from cuda:2 .* to cuda:0", "6 transfers passed before that", "ACS")
 	v.has(Transport, "choice", Fail, "data was lost")
 	v.all(Unknown, Operations, Algorithms)
@@ -260,6 +262,11 @@ func lostWrites(t *testing.T) {
 
 func noPeerAccess(t *testing.T) {
 	v := on(t, nil, testConfig(), "FAKE_CUDA_IDLE=1")
+	v.has(Transport, "mapped through host memory", Pass, `^\d+ transfers`)
+	v.has(Transport, "choice", Pass, "^mapped through host memory over PCIe", "cuda:0 .* has no peer access to cuda:2")
+	v.has(Operations, "communicator", Pass, "through host memory")
+
+	v = on(t, nil, testConfig(), "FAKE_CUDA_NO_PINNING=4")
 	v.has(Transport, "choice", Fail, "cuda:0 .* has no peer access to cuda:2", "--device")
 	v.has(P2P, "matrix", Fail, "rank 1 to rank 2: no-access")
 }
@@ -362,7 +369,7 @@ func crashingKernels(t *testing.T) {
 }
 
 func deadContext(t *testing.T) {
-	v := on(t, hopper, lowerLayers(), "FAKE_CUDA_FAIL=cuLaunchKernelEx 700 0 50 0")
+	v := on(t, hopper, lowerLayers(), "FAKE_CUDA_FAIL=cuLaunchKernelEx 700 0 77 0")
 	v.has(Transport, "mapped", Pass)
 	v.has(Transport, "mapped with multicast", Fail, "a write from cuda:1 .* to cuda:2.*error 700", "5 transfers passed")
 	v.has(Transport, "choice", Warn, "fell back to mapped")

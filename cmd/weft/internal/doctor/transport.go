@@ -32,6 +32,7 @@ func (e *exam) modesToTry() []device.Mode {
 		return []device.Mode{{Transport: device.CPU, Multicast: true, Counted: true}}
 	}
 	return slices.DeleteFunc([]device.Mode{
+		{Transport: device.Mapped, Host: true},
 		{Transport: device.Mapped},
 		{Transport: device.Mapped, Multicast: true},
 		{Transport: device.Fabric},
@@ -42,7 +43,7 @@ func (e *exam) modesToTry() []device.Mode {
 }
 
 func buildsOn(mode, base device.Mode) bool {
-	return mode.Transport == base.Transport && (mode.Multicast || !base.Multicast) && (mode.Counted || !base.Counted)
+	return mode.Transport == base.Transport && mode.Host == base.Host && (mode.Multicast || !base.Multicast) && (mode.Counted || !base.Counted)
 }
 
 func (e *exam) transport(ctx context.Context) {
@@ -79,13 +80,13 @@ func (e *exam) judgeChoice(name string) Check {
 		return !gpu.HasFabric(g.Arch) && !g.Attributes[cuda.UnicastEndpoints]
 	})
 	switch {
-	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && v.Mode == mode }):
+	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && buildsOn(v.Mode, mode) && buildsOn(mode, v.Mode) }):
 		c.Status, c.Summary = Fail, fmt.Sprintf("%v, which failed above: programs do not probe it on a lone device", mode)
 	case mode.Transport == device.Mapped && e.choice.Times.FabricIsSlower():
 		c.Summary += ", which is faster than fabric here"
 	case mode.Transport == device.Mapped && !e.forces(device.Mapped) && fabricHardware:
 		c.Status, c.Summary = Warn, fmt.Sprintf("fell back to %v, on GPUs that should have fabric", mode)
-	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && buildsOn(v.Mode, mode) }):
+	case slices.ContainsFunc(e.state.LinkResults, func(v linkResult) bool { return v.Problem != "" && (mode.Host || buildsOn(v.Mode, mode)) }):
 		c.Status, c.Summary = Warn, fmt.Sprintf("fell back to %v, which is less than the GPUs claim", mode)
 	case e.forced != 0:
 		c.Summary += ", forced with --transport"

@@ -18,7 +18,11 @@ import (
 )
 
 // builtIn lists every kernel that the library loads. A package that gains kernels gets a line here.
-func builtIn(t device.Transport) []device.KernelSource {
+func builtIn(mode device.Mode) []device.KernelSource {
+	t := mode.Transport
+	if mode.PCIe { // Only these send packets.
+		return device.InMode(mode, kernels.Domain(t).Sources(0, 0))
+	}
 	return slices.Concat(
 		append(kernels.Domain(t), kernels.Multinode(t)...).Sources(0, 0), // A launch's shape is no part of the source.
 		[]device.KernelSource{links.Source()},
@@ -35,13 +39,15 @@ type Request struct {
 	Programs  []program.Source
 	// OnlyPrograms leaves Weft's own kernels out.
 	OnlyPrograms bool
+	// PCIe adds the kernels for PCIe links, even for architectures that usually have NVLink.
+	PCIe bool
 	// Say is given a line of progress.
 	Say func(line string)
 }
 
 type job struct {
-	transport device.Transport
-	build     gpu.Build
+	mode  device.Mode
+	build gpu.Build
 }
 
 // Build returns the bundle's file.
@@ -61,7 +67,8 @@ func Build(ctx context.Context, r Request) ([]byte, error) {
 	// The user's files go first, since a mistake is likeliest there.
 	for _, j := range jobs {
 		for _, unit := range units {
-			r.Say(fmt.Sprintf("compiling %s for %v on %s", unit.Name, j.transport, j.build.Target))
+			r.Say(fmt.Sprintf("compiling %s for %v on %s", unit.Name, j.mode, j.build.Target))
+			unit.Defines = slices.Concat(j.mode.Defines(), unit.Defines)
 			cubins, err := bundle.Add(ctx, j.build.Target, []kernelcache.Source{j.build.Program(unit)})
 			if err != nil {
 				return nil, err
@@ -75,8 +82,8 @@ func Build(ctx context.Context, r Request) ([]byte, error) {
 		return bundle.Encode()
 	}
 	for _, j := range jobs {
-		sources := j.build.Kernels(builtIn(j.transport))
-		r.Say(fmt.Sprintf("compiling Weft's %d kernels for %v on %s", len(sources), j.transport, j.build.Target))
+		sources := j.build.Kernels(builtIn(j.mode))
+		r.Say(fmt.Sprintf("compiling Weft's %d kernels for %v on %s", len(sources), j.mode, j.build.Target))
 		if _, err := bundle.Add(ctx, j.build.Target, sources); err != nil {
 			return nil, err
 		}
@@ -89,20 +96,23 @@ func (r Request) jobs() (jobs []job, err error) {
 	if _, err := nvrtc.Load(); err != nil {
 		return nil, err
 	}
-	add := func(arch int, t device.Transport) {
-		j := job{t, gpu.BuildFor(arch, t, gpu.Path{})}
-		if !slices.ContainsFunc(jobs, func(other job) bool { return other.build.Target == j.build.Target }) {
+	add := func(arch int, mode device.Mode) {
+		j := job{mode, gpu.BuildFor(arch, mode.Transport, gpu.Path{})}
+		if !slices.ContainsFunc(jobs, func(other job) bool { return other.mode == mode && other.build.Target == j.build.Target }) {
 			jobs = append(jobs, j)
 		}
 	}
 	for _, arch := range r.Archs {
-		add(arch, device.Mapped)
+		add(arch, device.Mode{Transport: device.Mapped})
+		if r.PCIe || arch == 86 || arch == 89 || arch/10 == 12 {
+			add(arch, device.Mode{Transport: device.Mapped, PCIe: true})
+		}
 		if r.Transport == device.Mapped || !gpu.HasFabric(arch) {
 			continue
 		}
 		switch err := gpu.CheckFabricCompiler(); {
 		case err == nil:
-			add(arch, device.Fabric)
+			add(arch, device.Mode{Transport: device.Fabric})
 		case r.Transport == device.Fabric:
 			return nil, err
 		default:

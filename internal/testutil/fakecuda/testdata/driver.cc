@@ -32,9 +32,16 @@ API cuDeviceCanAccessPeer(int* can, int gpu, int peer) {
   return *can = gpu != peer && arePeers(gpu, peer), kOk;
 }
 
+API cuDeviceGetP2PAttribute(int* value, int attribute, int gpu, int peer) {
+  REQUIRE(attribute == 3 && gpu != peer);
+  MAY_FAIL(gpu);
+  return *value = hasAtomics(gpu, peer), kOk;
+}
+
 API cuDeviceGetAttribute(int* value, int attribute, int gpu) {
   MAY_FAIL(gpu);
   if (attribute == kMulticastAttribute || attribute == kFabricAttribute || attribute == kMpsAttribute ||
+      attribute == kHostAtomicsAttribute ||
       (attribute >= 153 && attribute <= 156 && driverVersion() >= 13030)) {
     return *value = has(gpu, attribute) ? 2 : 0, kOk;  // Any value but zero means yes.
   }
@@ -43,10 +50,12 @@ API cuDeviceGetAttribute(int* value, int attribute, int gpu) {
       {38, 50 << 20},             // L2 bytes
       {75, architecture() / 10},  // compute capability
       {76, architecture() % 10},
-      {81, 228 << 10},  // shared memory per multiprocessor
-      {102, 1},         // virtual memory management
-      {103, 1},         // file descriptor handles
-      {111, 1 << 10},   // shared memory reserved per block
+      {81, 228 << 10},                                         // shared memory per multiprocessor
+      {91, !(setting("FAKE_CUDA_NO_PINNING", 0) >> gpu & 1)},  // host addresses for registered memory
+      {99, 1},                                                 // cuMemHostRegister
+      {102, 1},                                                // virtual memory management
+      {103, 1},                                                // file descriptor handles
+      {111, 1 << 10},                                          // shared memory reserved per block
   };
   if (attributes.count(attribute) == 0) return kInvalidValue;
   *value = attributes.at(attribute);

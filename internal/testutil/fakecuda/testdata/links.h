@@ -33,6 +33,8 @@ struct Link {
     const Address at =
         (multicast() ? args.multicast : args.base + (uint64_t{args.peer} << args.shift)) + offset;
     const Range* range = rangeHolding(at, 8);
+    REQUIRE(multicast() || !(counted() || args.step == WEFT_LINK_RED) || !range ||
+            hasAtomics(gpu, range->gpu));
     if (!multicast()) return {{range ? range->gpu : 0, static_cast<uint64_t*>(reach(gpu, at, 8))}};
     REQUIRE(range != nullptr && range->grants >> gpu & 1 && range->physical->team != nullptr);
     return wordsOf(*range->physical->team, at - (--ranges.upper_bound(at))->first);

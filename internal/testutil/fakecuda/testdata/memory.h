@@ -3,8 +3,6 @@
 
 #include "physical.h"
 
-constexpr int kHost = -1;
-
 struct Range {
   size_t bytes;
   int gpu;
@@ -87,6 +85,26 @@ API cuMemFree_v2(Address at) { return UnsafeCall(), deallocate(at); }
 API cuMemFreeHost(Address at) { return UnsafeCall(), deallocate(at); }
 API cuMemHostGetDevicePointer_v2(Address* at, Address host, unsigned) { return Call(), *at = host, kOk; }
 
+inline bool unmapped(Address at, size_t bytes) {
+  return rangeHolding(at, 1) == nullptr && ranges.lower_bound(at) == ranges.lower_bound(at + bytes);
+}
+
+API cuMemHostRegister_v2(Address at, size_t bytes, unsigned flags) {
+  UnsafeCall call;
+  REQUIRE(flags == 3 && unmapped(at, bytes) && msync(reinterpret_cast<void*>(at), bytes, MS_ASYNC) == 0);
+  MAY_FAIL(call.gpu);
+  ranges[at] = {bytes, kHost, ~0u, nullptr};
+  return kOk;
+}
+
+API cuMemHostUnregister(Address at) {
+  UnsafeCall call;
+  awaitKernels();
+  REQUIRE(ranges.count(at) == 1 && msync(reinterpret_cast<void*>(at), ranges[at].bytes, MS_ASYNC) == 0);
+  ranges.erase(at);
+  return injected(__func__, call.gpu);
+}
+
 API cuMemGetInfo_v2(size_t* free, size_t* total) {
   Call call;
   *total = gpuBytes();
@@ -136,10 +154,6 @@ API cuMemAddressReserve(Address* at, size_t bytes, size_t alignment, Address hin
   munmap(reinterpret_cast<void*>(*at + bytes), raw + alignment - *at);
   reservations[*at] = bytes;
   return kOk;
-}
-
-inline bool unmapped(Address at, size_t bytes) {
-  return rangeHolding(at, 1) == nullptr && ranges.lower_bound(at) == ranges.lower_bound(at + bytes);
 }
 
 API cuMemAddressFree(Address at, size_t bytes) {

@@ -36,6 +36,13 @@ inline bool arePeers(int a, int b) {
   return a == b || (a != isolated && b != isolated);
 }
 
+constexpr int kHost = -1, kHostAtomicsAttribute = 86;
+
+inline bool hasAtomics(int gpu, int on) {
+  if (on == kHost) return has(gpu, kHostAtomicsAttribute);
+  return gpu == on || (arePeers(gpu, on) && !(setting("FAKE_CUDA_PCIE", 0) & (1 << gpu | 1 << on)));
+}
+
 struct Injection {
   std::mutex lock;
   long seen = 0;
