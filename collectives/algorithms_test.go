@@ -142,7 +142,7 @@ func TestABadMachineIsRefused(t *testing.T) {
 		"inner algorithm is hierarchical": collectives.WithLevels(collectives.Hierarchical, collectives.Ring),
 		"give a group size":               collectives.WithAlgorithm(collectives.Hierarchical),
 		"links have 1 rows":               collectives.WithMachine(plan.Machine{Links: [][]float64{{1}}}),
-		"multicast per group":             collectives.WithMachine(plan.Machine{GroupSize: 2, GroupMulticast: true}),
+		"group size":                      collectives.WithMachine(plan.Machine{GroupMulticast: true}),
 	} {
 		require.ErrorContains(t, errorOf(collectives.NewLocal(t.Context(), devices, option)), reason)
 	}

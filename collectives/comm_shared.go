@@ -35,11 +35,7 @@ type commShared struct {
 // newShared settles the cap on CTAs, reserves that many, and sets up the local members, whose domain has the given ranks.
 // It takes over the heap, even if it fails.
 func (s *settings) newShared(members []engine.Member, domain, resident []int, heap *device.Heap, choice transport.Choice, bootstrap engine.Bootstrap) (*commShared, error) {
-	if s.defaults.Channels == 0 {
-		s.defaults.Channels = defaultCTAs(members, resident)
-	}
-	s.Channels = s.defaults.Channels
-	releases, err := reserveCTAs(members, s.Channels)
+	releases, err := s.reserveCTAs(members, resident)
 	if err != nil {
 		return nil, errors.Join(err, heap.Close())
 	}

@@ -48,8 +48,8 @@ type oneDomain struct {
 }
 
 func (d oneDomain) Window(b device.Buffer) engine.Window {
-	allocation, offset, _ := d.heap.Locate(b, d.teamRank)
-	return engine.Window{Allocation: allocation, Offset: offset}
+	allocation, offset, symmetric := d.heap.Locate(b, d.teamRank)
+	return engine.Window{Allocation: allocation, Offset: offset, NoMulticast: symmetric && !b.Multicast() && d.heap.Endpoints().Mode.Multicast}
 }
 
 func (oneDomain) CheckOneDomain(string) error { return nil }

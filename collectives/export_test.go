@@ -73,9 +73,14 @@ func WithPCIe(host bool) Option {
 	return setting(func(s *settings) { s.mode = &device.Mode{Transport: device.CPU, PCIe: true, Host: host} })
 }
 
-// WithTearing makes the model land the halves of a unit apart, and list its transfers. It must follow WithModel.
+// WithTraces makes the model list its transfers. It must follow WithModel.
+func WithTraces() Option {
+	return setting(func(s *settings) { s.Model.Traces = true })
+}
+
+// WithTearing makes the model land the halves of a unit apart. It must follow WithModel.
 func WithTearing() Option {
-	return setting(func(s *settings) { s.Model.Tears, s.Model.Traces = true, true })
+	return setting(func(s *settings) { s.Model.Tears = true })
 }
 
 // WithGeneralKernels leaves out every specialised kernel.

@@ -203,6 +203,9 @@ func (f *commInit) openHeap(inherited *transport.Choice) (choice transport.Choic
 	default:
 		f.heap, choice, err = transport.OpenShared(f.ctx, f.device, f.transport, f.monitor.Domain)
 	}
+	if err == nil && len(f.monitor.Domains) == 1 {
+		f.heap, choice, err = f.regroup(f.ctx, f.monitor.Size(), f.heap, choice, open)
+	}
 	return choice, err
 }
 

@@ -61,6 +61,12 @@ func (s *settings) newComms(ctx context.Context, devices []*device.Device, heap 
 	if len(domains) > 1 {
 		return nil, errors.Join(fmt.Errorf("WithDomainSize(%d): ranks in one process are one domain; use Join", s.domainSize), heap.Close())
 	}
+	heap, choice, err := s.regroup(ctx, len(devices), heap, choice, func(mode device.Mode) (*device.Heap, error) {
+		return device.NewHeap(ctx, devices, mode)
+	})
+	if err != nil {
+		return nil, err
+	}
 	ctx, done, err := holdDevices(ctx, devices...)
 	defer done()
 	if err != nil {

@@ -24,8 +24,8 @@ func WithGroupSize(n int) Option {
 }
 
 // WithLevels sets the algorithms that [Hierarchical] uses inside a group and across groups. [AutoAlgorithm]
-// is [TwoShot] inside and [Ring] across. Only the inner one may be [Multimem], and a communicator emulates
-// that with gets and puts, since its multicast is not one group's.
+// is [TwoShot] inside and [Ring] across. Only the inner one may be [Multimem], which takes gets and puts
+// unless [WithMachine] gives each group a multicast.
 func WithLevels(inner, outer Algorithm) Option {
 	return optionFunc(func(s *settings) error {
 		s.Inner, s.Outer = inner, outer
@@ -34,7 +34,8 @@ func WithLevels(inner, outer Algorithm) Option {
 }
 
 // WithMachine tells the planner how the ranks are grouped and linked. A GroupSize of 0 changes no groups.
-// GroupMulticast is for [Preview] and [Predict] only: a communicator has one multicast, for all of its ranks.
+// GroupMulticast gives each group a multicast in place of the one for all ranks. [Hierarchical] then uses it inside
+// the groups, [Multimem] is refused, and a multicast in a kernel of yours reaches the sender's group.
 func WithMachine(m plan.Machine) Option {
 	m = m.Clone()
 	return optionFunc(func(s *settings) error {

@@ -90,6 +90,8 @@ type settings struct {
 	transport device.Transport
 	// mode, if set, is used with no choosing or probing.
 	mode *device.Mode
+	// gpuCTAs, on cpu, is the cap that a GPU would have given, unless an option has set one.
+	gpuCTAs int
 	// domainSize is 0 unless WithDomainSize gave one.
 	domainSize int
 	quorum     int
@@ -180,7 +182,12 @@ func WithDeterministic(on bool) CallOption {
 	return CallOption{deterministicField, 0}
 }
 
-func (o CallOption) configure(s *settings) error { return o.apply(&s.defaults) }
+func (o CallOption) configure(s *settings) error {
+	if o.field == ctasField {
+		s.gpuCTAs = 0
+	}
+	return o.apply(&s.defaults)
+}
 
 func (o CallOption) apply(choice *engine.Choice) error {
 	switch o.field {

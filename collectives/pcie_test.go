@@ -21,7 +21,7 @@ import (
 const splitScrubbingCall = scrubbingCall >> 16
 
 func overPCIe(host bool) []collectives.Option {
-	return []collectives.Option{collectives.WithPCIe(host), collectives.WithTearing(), collectives.WithProfile("pcie")}
+	return []collectives.Option{collectives.WithPCIe(host), collectives.WithTearing(), collectives.WithTraces(), collectives.WithProfile("pcie")}
 }
 
 func TestModelPassesCallsOverPCIe(t *testing.T) {

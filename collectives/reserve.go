@@ -34,11 +34,14 @@ type Needs struct {
 	// ChannelBytes is about how much scratch space each channel gets: 256 KiB if it is 0, at most 16 MiB, and at most
 	// 1 GiB for all. It limits no count: a call that does not fit takes several rounds.
 	ChannelBytes int
-	// Multicast says that it uses multicast forms or pullRed, emulated if need be.
+	// Multicast says that it uses multicast forms or pullRed, emulated if need be. The checking model stops a kernel
+	// that uses them without saying so.
 	Multicast bool
-	// OwnAccess says that it transfers to or from its own rank's endpoint, which not all hardware allows.
+	// OwnAccess says that it transfers to or from its own rank's endpoint, which not all hardware allows. The checking
+	// model enforces it too.
 	OwnAccess bool
-	// HardwareMulticast and HardwareCounting refuse emulation.
+	// HardwareMulticast and HardwareCounting refuse emulation. The first also refuses a launch with a window that
+	// was made when the switch had no multicast object left.
 	HardwareMulticast, HardwareCounting bool
 }
 
@@ -89,6 +92,10 @@ func (c *Comm) reserve(ctx context.Context, needs Needs) (*Reservation, error) {
 		return nil, errors.Join(err, r.Free())
 	}
 	plain := heap.Context(c.rank, c.engine.Watch(), window, needs.Counters, needs.Barriers)
+	plain, err = plain.Asking(needs.Multicast, needs.HardwareMulticast, needs.OwnAccess).Reaching(r.memory)
+	if err != nil {
+		return nil, errors.Join(err, r.Free())
+	}
 	r.context = cftdev.Context(plain.WithChannels(channels, c.engine.PortBytes()))
 	return r, nil
 }

@@ -157,7 +157,7 @@ func (g *commShared) childSettings(ranks []int, options []Option) (settings, err
 			s.jobRanks = append(s.jobRanks, g.settings.jobRank(rank))
 		}
 		// A default parent takes half of a GPU, so it and two such children fit.
-		s.defaults.Channels = max(1, s.defaults.Channels/2)
+		s.defaults.Channels, s.gpuCTAs = max(1, s.defaults.Channels/2), (s.gpuCTAs+1)/2
 		s.Machine.GroupSize, s.Machine.GroupMulticast, s.Machine.Links = 0, false, linksAmong(s.Machine.Links, ranks)
 		if s.Model != nil {
 			s.Model = new(*s.Model)

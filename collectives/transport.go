@@ -2,6 +2,7 @@ package collectives
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -81,7 +82,8 @@ func (c *Comm) TransportInfo() TransportInfo {
 	if !c.valid() {
 		return TransportInfo{}
 	}
-	mode := c.shared.team.Heap.Endpoints().Mode
+	heap := c.shared.team.Heap
+	mode := heap.Endpoints().Mode
 	info := TransportInfo{Transport: Transport(mode.Transport), HardwareMulticast: mode.Multicast, HardwareCounting: mode.Counted}
 	info.HostMemory, info.PCIe = mode.Host, mode.PCIe
 	info.Warnings = slices.Clone(c.shared.warnings)
@@ -93,6 +95,12 @@ func (c *Comm) TransportInfo() TransportInfo {
 	}
 	info.Skipped, info.WideSums = c.shared.choice.Reasons(), c.shared.team.Machine().WideSums
 	info.FabricTime, info.MappedTime = c.shared.choice.Fabric, c.shared.choice.Mapped
+	switch shortage := heap.MulticastShortage(); {
+	case shortage != nil && mode.Multicast:
+		info.Warnings = append(info.Warnings, "some symmetric memory has no multicast: "+shortage.Error())
+	case shortage != nil:
+		info.Skipped = append(info.Skipped, transport.Skip{Mode: c.shared.choice.Mode, Reason: shortage.Error()}.String())
+	}
 	return info
 }
 
@@ -115,4 +123,22 @@ func inheritHeap(ctx context.Context, choice transport.Choice, open func(device.
 		heap, err = open(choice.Mode)
 	}
 	return heap, choice, err
+}
+
+// regroup replaces a fresh heap by one with a multicast for each group, if the machine has those. The transport was
+// chosen, and its links tried, for the whole team. It takes over the heap, even if it fails.
+func (s *settings) regroup(ctx context.Context, ranks int, heap *device.Heap, choice transport.Choice,
+	open func(device.Mode) (*device.Heap, error),
+) (*device.Heap, transport.Choice, error) {
+	size := s.Machine.GroupSize
+	if !s.Machine.GroupMulticast || size == ranks {
+		return heap, choice, nil
+	}
+	if err := errors.Join(s.Machine.Check(ranks), heap.Close()); err != nil {
+		return nil, choice, err
+	}
+	return inheritHeap(ctx, choice, func(mode device.Mode) (*device.Heap, error) {
+		mode.GroupSize, mode.Multicast = size, mode.Multicast && size > 1
+		return open(mode)
+	})
 }

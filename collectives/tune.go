@@ -62,13 +62,16 @@ func VerifyTuning(ctx context.Context, comms []*Comm, table *tuning.Table, optio
 func (c *Comm) TuningSizes() []int64 {
 	largest := int64(largestTunedBytes)
 	members := c.orZero().shared.members
+	sharing := map[string]int64{}
+	for _, m := range members {
+		sharing[m.Info.ID]++
+	}
 	for _, m := range members {
 		info := m.Info
-		sharing, _ := ranksOn(info.ID, members)
 		if !info.GPU {
 			largest = min(largest, largestHostTunedBytes)
 		}
-		for largest > smallestTunedBytes && 4*largest*int64(sharing) > min(mostTunedMemory, cmp.Or(info.MemoryBytes/4, mostTunedMemory)) {
+		for largest > smallestTunedBytes && 4*largest*sharing[info.ID] > min(mostTunedMemory, cmp.Or(info.MemoryBytes/4, mostTunedMemory)) {
 			largest /= 2
 		}
 	}

@@ -66,13 +66,16 @@ func Run(entry Entry, ctas, threads, sharedBytes int, args []byte) error {
 
 // Endpoints is a range of logical endpoints with consecutive ids.
 type Endpoints struct {
-	first, count C.uint32_t
+	first, count, groups C.uint32_t
 }
 
 // ReserveEndpoints creates count endpoints with nothing bound.
-func ReserveEndpoints(count int) (*Endpoints, error) {
-	e := &Endpoints{count: C.uint32_t(count)}
-	if count < 1 || count != int(e.count) || !C.weft_cpu_reserve(e.count, &e.first) {
+func ReserveEndpoints(count int) (*Endpoints, error) { return ReserveGroups(count, 1) }
+
+// ReserveGroups is ReserveEndpoints for equal groups of consecutive endpoints, each with a multicast one.
+func ReserveGroups(count, groups int) (*Endpoints, error) {
+	e := &Endpoints{count: C.uint32_t(count), groups: C.uint32_t(groups)}
+	if count < 1 || count != int(e.count) || groups < 1 || count%groups != 0 || !C.weft_cpu_reserve(e.count, e.groups, &e.first) {
 		return nil, fmt.Errorf("cannot reserve %d endpoints", count)
 	}
 	return e, nil
@@ -81,8 +84,20 @@ func ReserveEndpoints(count int) (*Endpoints, error) {
 // First is the id of the first endpoint.
 func (e *Endpoints) First() uint32 { return uint32(e.first) }
 
-// Multicast is the id of an endpoint that reaches the same offset of them all.
+// Multicast is the id of an endpoint that reaches the same offset of all in the first group. The other groups' follow.
 func (e *Endpoints) Multicast() uint32 { return uint32(e.first + e.count) }
+
+// Exclude makes a multicast to a range a fault, until undo is called.
+func (e *Endpoints) Exclude(offset, bytes int64) (undo func()) {
+	for group := range e.groups {
+		C.weft_cpu_bind(e.first+e.count+group, C.uint64_t(offset), nil, C.uint64_t(bytes), 0)
+	}
+	return func() {
+		for group := range e.groups {
+			e.Unbind(int(e.count+group), offset)
+		}
+	}
+}
 
 // Bind places memory, which is not Go's, at an offset of one endpoint. Later launches see it.
 func (e *Endpoints) Bind(index int, offset int64, memory []byte) {
@@ -103,7 +118,7 @@ func (e *Endpoints) Unbind(index int, offset int64) {
 // Release destroys the endpoints and frees their ids.
 func (e *Endpoints) Release() {
 	if e.count != 0 {
-		C.weft_cpu_release(e.first, e.count)
+		C.weft_cpu_release(e.first, e.count+e.groups)
 	}
 	e.count = 0
 }

@@ -18,7 +18,7 @@ struct weft_cpu_launch {
 size_t weft_cpu_run(struct weft_cpu_launch launch, const uint8_t* args, size_t argBytes, uint8_t* fault,
                     size_t faultBytes);
 
-bool weft_cpu_reserve(uint32_t count, uint32_t* first);
+bool weft_cpu_reserve(uint32_t members, uint32_t groups, uint32_t* first);
 void weft_cpu_release(uint32_t first, uint32_t count);
 void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes, uint64_t home);
 void weft_cpu_unbind(uint32_t endpoint, uint64_t offset);

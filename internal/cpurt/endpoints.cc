@@ -56,12 +56,19 @@ EndpointTable::Place EndpointTable::find(u32 endpoint, u64 offset, u64 bytes) co
   return {binding.start.memory + (offset - start), binding.start.home + (offset - start)};
 }
 
+bool EndpointTable::excludes(u32 endpoint, u64 offset) const {
+  auto after = endpoints[endpoint]->bindings.upper_bound(offset);
+  if (after == endpoints[endpoint]->bindings.begin()) return false;
+  --after;
+  return offset - after->first < after->second.bytes;
+}
+
 }  // namespace weft::cpu
 
 using namespace weft::cpu;
 
-bool weft_cpu_reserve(uint32_t members, uint32_t* first) {
-  const size_t count = size_t{members} + 1;
+bool weft_cpu_reserve(uint32_t members, uint32_t groups, uint32_t* first) {
+  const size_t count = size_t{members} + groups;
   bool reserved = false;
   editTable([&](auto& endpoints) {
     size_t start = 0;
@@ -71,16 +78,18 @@ bool weft_cpu_reserve(uint32_t members, uint32_t* first) {
     if (start + count > kMaxEndpoints) return;
     endpoints.resize(std::max(endpoints.size(), start + count));
     std::fill_n(endpoints.begin() + start, members, std::make_shared<EndpointTable::Endpoint>());
-    endpoints[start + members] =
-        std::make_shared<EndpointTable::Endpoint>(EndpointTable::Endpoint{{}, members});
     *first = start;
+    for (uint32_t group = 0, size = members / groups; group < groups; ++group) {
+      endpoints[start + members + group] =
+          std::make_shared<EndpointTable::Endpoint>(EndpointTable::Endpoint{{}, *first + group * size, size});
+    }
     reserved = true;
   });
   return reserved;
 }
 
-void weft_cpu_release(uint32_t first, uint32_t members) {
-  editTable([&](auto& endpoints) { std::fill_n(endpoints.begin() + first, members + 1, nullptr); });
+void weft_cpu_release(uint32_t first, uint32_t count) {
+  editTable([&](auto& endpoints) { std::fill_n(endpoints.begin() + first, count, nullptr); });
 }
 
 void weft_cpu_bind(uint32_t endpoint, uint64_t offset, uint8_t* memory, uint64_t bytes, uint64_t home) {

@@ -24,8 +24,8 @@ class EndpointTable {
 
   struct Endpoint {
     std::map<u64, Binding> bindings;
-    // A multicast endpoint has no bindings of its own: it reaches those of this many ids before its own.
-    u32 members = 0;
+    // A multicast endpoint reaches the bindings of these ids. Its own are the ranges that it leaves out.
+    u32 firstMember = 0, members = 0;
   };
 
   // The table as it stands. A grid keeps one for its whole run, so look-ups take no lock.
@@ -38,6 +38,9 @@ class EndpointTable {
   u32 members(u32 endpoint) const {
     return endpoint < endpoints.size() && endpoints[endpoint] ? endpoints[endpoint]->members : 0;
   }
+
+  // Whether a multicast endpoint leaves out an offset.
+  bool excludes(u32 endpoint, u64 offset) const;
 
   // By id. A free id holds null.
   std::vector<std::shared_ptr<const Endpoint>> endpoints;

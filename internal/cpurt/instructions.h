@@ -99,7 +99,11 @@ class Instructions : public Scheduler {
       fault(rule::kEndpointKind, site,
             "multimem forms take a multicast endpoint, and the others a unicast one");
     }
-    return {operation.endpoint - members, operation.endpoint - operation.multimem};
+    if (!operation.multimem) return {operation.endpoint, operation.endpoint};
+    if (endpoints_->excludes(operation.endpoint, operation.offset))
+      fault(rule::kOutOfRange, site, "the memory at offset %llu has no multicast", operation.offset);
+    const u32 first = endpoints_->endpoints[operation.endpoint]->firstMember;
+    return {first, first + members - 1};
   }
 
   EndpointTable::Place bound(u32 endpoint, u64 offset, u64 bytes, Site site) {

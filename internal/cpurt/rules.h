@@ -13,6 +13,7 @@ namespace rule {
 constexpr Rule kAlignment = "alignment";
 constexpr Rule kOutOfRange = "out-of-range";
 constexpr Rule kEndpointKind = "endpoint-kind";
+constexpr Rule kMissingNeed = "missing-need";
 constexpr Rule kCounter = "counter-placement";
 constexpr Rule kPartialWarp = "partial-warp";
 constexpr Rule kBarrier = "barrier-misuse";

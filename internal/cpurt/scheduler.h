@@ -40,6 +40,7 @@ class Scheduler : public Machine {
     copyUnits(to, from, bytes, stream);
   }
   void reject(const char* text, Site site) override { fault(rule::kOutOfRange, site, "%s", text); }
+  void rejectUnasked(const char* text, Site site) override { fault(rule::kMissingNeed, site, "%s", text); }
 
  protected:
   ~Scheduler() = default;

@@ -1,6 +1,7 @@
 package device
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -12,10 +13,11 @@ import (
 
 // Arguments checks and packs a launch's arguments, one member after another. It is meant for the caller's stack.
 type Arguments struct {
-	kernel *ProgramKernel
-	given  int
-	used   [program.MaxMembers]Buffer
-	bytes  [program.MaxMembers * unsafe.Sizeof(Context{})]byte // A Context is the largest member.
+	kernel  *ProgramKernel
+	given   int
+	unicast Buffer // a window that has no multicast, if there is one
+	used    [program.MaxMembers]Buffer
+	bytes   [program.MaxMembers * unsafe.Sizeof(Context{})]byte // A Context is the largest member.
 }
 
 // Begin starts a list of count arguments, for a launch on s.
@@ -112,7 +114,29 @@ func (a *Arguments) Window(w Window) error {
 	if owner == nil {
 		return a.refuse(errors.New("it is zero, its buffer was freed, or it is another rank's or communicator's"))
 	}
-	return a.put(bytesOf(&w), Buffer{allocation: owner})
+	if b := (Buffer{allocation: owner}); !b.Multicast() {
+		a.unicast = b
+	}
+	return cmp.Or(a.put(bytesOf(&w), Buffer{allocation: owner}), a.fitContexts())
+}
+
+// fitContexts keeps the contexts so far from multicasting to a window that has no multicast.
+func (a *Arguments) fitContexts() (err error) {
+	if a.unicast.allocation == nil {
+		return nil
+	}
+	for i, m := range a.kernel.signature.Members[:a.given] {
+		if m.Kind != program.Context {
+			continue
+		}
+		var c Context
+		copy(bytesOf(&c), a.bytes[m.Offset:])
+		if c, err = c.Reaching(a.unicast); err != nil {
+			return fmt.Errorf("argument %d, the Context: %w", i+1, err)
+		}
+		copy(a.bytes[m.Offset:], bytesOf(&c))
+	}
+	return nil
 }
 
 // Context adds a Context.
@@ -124,7 +148,7 @@ func (a *Arguments) Context(c Context) error {
 	if owner == nil {
 		return a.refuse(errors.New("it is zero, its reservation was freed, or it is another rank's or communicator's"))
 	}
-	return a.put(bytesOf(&c), Buffer{allocation: owner})
+	return cmp.Or(a.put(bytesOf(&c), Buffer{allocation: owner}), a.fitContexts())
 }
 
 // ownerOf returns the live allocation that a window lies in, or nil if it has none that the kernel may use.

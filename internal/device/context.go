@@ -1,8 +1,11 @@
 package device
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+
+	"github.com/weft-gpu/weft/internal/device/backend"
 )
 
 const (
@@ -42,7 +45,10 @@ type Context struct {
 	counters, barriers               uint32
 	multicastRanks, reachableRanks   uint32
 	channels                         Channels
-	transport, portBytes             uint32 // forHost
+	// These are the header's forHost.
+	transport        uint16
+	refusesEmulation bool
+	portBytes        uint32
 }
 
 // ReservedBytes returns the symmetric memory that counters and barriers take. It must start as zeros.
@@ -53,16 +59,42 @@ func ReservedBytes(ranks, counters, barriers int) int {
 
 // Context describes one rank to a kernel.
 func (h *Heap) Context(rank int, watch Watch, reserved Window, counters, barriers int) Context {
-	e, ranks := h.endpoints, uint32(h.size())
+	e, ranks := h.EndpointsOf(rank), uint32(h.size())
 	c := Context{
 		base: e.Base, multicast: e.Multicast, shift: e.Shift, ranks: ranks, rank: uint32(rank), capabilities: e.Capabilities(),
 		watch: watch, reserved: reserved, counters: uint32(counters), barriers: uint32(barriers),
-		multicastRanks: ranks, reachableRanks: 1, transport: uint32(e.Mode.Transport),
+		multicastRanks: cmp.Or(uint32(e.Mode.GroupSize), ranks), reachableRanks: 1, transport: uint16(e.Mode.Transport),
 	}
 	if e.Mode.Transport == Mapped {
 		c.reachableRanks = ranks
 	}
 	return c
+}
+
+// Asking returns the context of a kernel that has asked for multicast, for the hardware's own, or for access to its own
+// endpoint. The checking model stops a kernel that uses more.
+func (c Context) Asking(multicast, hardwareMulticast, ownAccess bool) Context {
+	// Emulation takes access to the rank's own endpoint.
+	c.refusesEmulation = hardwareMulticast || multicast && c.capabilities&backend.OwnAccess == 0
+	if multicast || hardwareMulticast {
+		c.capabilities |= backend.MulticastAsked
+	}
+	if !ownAccess {
+		c.capabilities &^= backend.OwnAccess
+	}
+	return c
+}
+
+// Reaching returns the context of a kernel that uses b, which is symmetric. It emulates multicast if b has none.
+func (c Context) Reaching(b Buffer) (Context, error) {
+	switch {
+	case b.Multicast() || c.capabilities&backend.HardwareMulticast == 0:
+	case c.refusesEmulation:
+		return c, fmt.Errorf("%w: the kernel needs the hardware's multicast, and when its memory was made %w", ErrUnavailable, ErrNoMulticast)
+	default:
+		c.capabilities &^= backend.HardwareMulticast
+	}
+	return c, nil
 }
 
 // Ranks returns the context's rank, the number of ranks, and the sizes of its two kinds of group.

@@ -87,6 +87,7 @@ func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
 	h := &Heap{pool: p, endpoints: p.view.Endpoints()}
 	p.granularity = max(p.granularity, p.view.Granularity())
 	p.offsets = spans.New(1 << h.endpoints.Shift)
+	p.multicast.Store(mode.Multicast)
 	if mode.Transport == Fabric || mode.Transport == Mapped && mode.Multicast {
 		if err := p.rehearse(); err != nil {
 			return nil, errors.Join(err, p.close())
@@ -113,7 +114,20 @@ func endpointShift(devices []Info) uint32 {
 }
 
 // Endpoints returns where the ranks' memory is.
-func (h *Heap) Endpoints() Endpoints { return h.endpoints }
+func (h *Heap) Endpoints() Endpoints {
+	e := h.endpoints
+	e.Mode.Multicast = h.pool.multicast.Load()
+	return e
+}
+
+// EndpointsOf is Endpoints with the multicast of a rank's own group. The rank is in this process.
+func (h *Heap) EndpointsOf(rank int) Endpoints {
+	e := h.Endpoints()
+	if size := e.Mode.GroupSize; size != 0 {
+		return e.Next((rank - e.GroupStart) / size)
+	}
+	return e
+}
 
 // Alloc returns one buffer per rank, all at the same endpoint offset, aligned and padded to 512 bytes. Their
 // contents are unspecified. The range is used again only after every rank has freed its buffer.

@@ -1,6 +1,7 @@
 package device
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,7 @@ type request struct {
 type placement struct {
 	*team
 	request
+	extras     extras
 	claim      *claim
 	allocation *allocation     // once it is in the address book
 	stages     []backend.Stage // that remain after the first
@@ -56,23 +58,41 @@ func (t *team) allocate(ctx context.Context, topic string, r request, refusal er
 			return nil, err
 		}
 	}
-	p := &placement{team: t, request: r}
-	if err := p.run(ctx, topic); err != nil {
-		p.undo()
+	p, err := t.place(ctx, topic, r)
+	if err != nil {
 		return nil, err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if a := p.claim.arena; a.shared && (!t.keepsOne || t.inHost()) {
+	a := p.claim.arena
+	if t.note(a); a.class == small && (!t.keepsOne || t.inHost()) {
 		a.kept, t.keepsOne = true, true
 	}
 	return p.allocation, nil
 }
 
+// place is withExtras between processes. Ranks may fail for different reasons, so they agree on what to give up.
+func (t *team) place(ctx context.Context, topic string, r request) (*placement, error) {
+	for e := t.extras(); ; {
+		p := &placement{team: t, request: r, extras: e}
+		err := p.run(ctx, topic)
+		if err == nil {
+			return p, nil
+		}
+		if p.undo(); e == (extras{}) || agree.Interrupted(err) {
+			return nil, err
+		}
+		lacked, interrupted := agree.Gather(ctx, t.group, topic+": what was lacking", t.lacked(err), nil)
+		if interrupted != nil || !e.giveUp(lacked...) {
+			return nil, cmp.Or(interrupted, err)
+		}
+	}
+}
+
 // rehearse shares a trial arena and frees it, since a system may claim to support a kind of handle, endpoints or multicast
 // and then refuse them. The team is not in use yet.
 func (t *team) rehearse(ctx context.Context, topic string) error {
-	p := &placement{team: t, request: request{bytes: t.granularity, alone: true}}
+	p := &placement{team: t, request: request{bytes: t.granularity, alone: true}, extras: t.extras()}
 	defer p.undo()
 	return p.run(ctx, topic)
 }
@@ -115,25 +135,25 @@ func (p *placement) locked(stage backend.Stage) backend.Stage {
 
 // start puts the block in the layout and, if it needs a new arena, offers this rank's memory for that.
 func (p *placement) start([]backend.Handles) (own backend.Handles, err error) {
-	size := padded(p.bytes)
-	if p.foreign != 0 {
-		size = p.bytes
+	size, c := padded(p.bytes), private
+	if p.foreign == 0 && !p.alone {
+		c = p.classOf(size)
 	}
-	small := (size <= maxSharedBytes || p.inHost()) && p.foreign == 0 && !p.alone
 	for _, a := range p.arenas {
-		if small && a.shared && p.stake(a, size) {
+		if c != private && a.class == c && p.stake(a, size) {
 			return own, p.enrol(a.segments[0].ptr + Ptr(p.claim.offset))
 		}
 	}
-	if p.foreign == 0 {
-		size = max(size, minArenaBytes)
+	bytes := p.arenaBytes(size, c, p.extras)
+	if p.foreign != 0 {
+		size, bytes = p.bytes, roundUp(p.bytes, p.granularity)
 	}
-	a, err := p.reserveArena(roundUp(size, p.granularity), small)
+	a, err := p.reserveArena(bytes, c, p.extras)
 	if err != nil {
 		return own, err
 	}
 	a.inView, p.arenas = &backend.Range{}, append(p.arenas, a)
-	p.stake(a, min(size, padded(p.bytes)))
+	p.stake(a, size)
 	memory, ptr, err := p.provide(a)
 	if memory != nil {
 		// The mappings keep the memory alive, so no handle or descriptor stays open.
@@ -145,7 +165,7 @@ func (p *placement) start([]backend.Handles) (own backend.Handles, err error) {
 	if err != nil {
 		return own, err
 	}
-	stages := p.shared.Share(a.offset, a.bytes, memory, &a.inView.Setup)
+	stages := p.shared.Share(a.offset, a.bytes, a.multicast, memory, &a.inView.Setup)
 	for _, stage := range stages[1:] {
 		p.stages = append(p.stages, p.locked(stage))
 	}

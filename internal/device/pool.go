@@ -12,14 +12,8 @@ import (
 	"github.com/weft-gpu/weft/internal/device/spans"
 )
 
-const (
-	// alignment is the unit of allocations' addresses and padded sizes.
-	alignment = 512
-	// Allocations up to maxSharedBytes share arenas. A larger one has an arena to itself, so that a small
-	// allocation never keeps a large arena alive.
-	maxSharedBytes = 1 << 20
-	minArenaBytes  = 2 << 20
-)
+// alignment is the unit of allocations' addresses and padded sizes.
+const alignment = 512
 
 var errHeapClosed = fmt.Errorf("heap is %w", ErrClosed)
 
@@ -37,6 +31,8 @@ type pool struct {
 	team        *team         // if the other ranks are in other processes
 	timeout     time.Duration // of the wait that follows a bind
 	closed      atomic.Bool
+	// These say whether new arenas try for multicast, whether they may go without, and whether one has.
+	multicast, optional, ranOut atomic.Bool
 
 	mu      sync.Mutex
 	offsets *spans.Allocator // the endpoints' offset space, if there is a view
@@ -46,13 +42,14 @@ type pool struct {
 
 // arena is one segment of equal size per rank, or a window, which has no segments.
 type arena struct {
-	bytes    int64
-	shared   bool
-	spans    *spans.Allocator
-	segments []*segment
-	offset   int64 // in the endpoints
-	inView   *backend.Range
-	settled  atomic.Bool // the devices have taken work since it was bound
+	bytes     int64
+	class     class
+	multicast bool
+	spans     *spans.Allocator
+	segments  []*segment
+	offset    int64 // in the endpoints
+	inView    *backend.Range
+	settled   atomic.Bool // the devices have taken work since it was bound
 	// These serve a team: how many blocks any rank still holds, and whether the memory is freed while the range stays taken.
 	claimed int
 	dropped bool
@@ -159,19 +156,18 @@ func (p *pool) take(bytes int64) (*block, error) {
 	if p.closed.Load() {
 		return nil, errHeapClosed
 	}
-	shared := bytes <= maxSharedBytes || p.inHost()
+	c := p.classOf(bytes)
 	for _, a := range p.arenas {
-		if shared && a.shared {
+		if c != private && a.class == c {
 			if b := p.carve(a, bytes); b != nil {
 				return b, nil
 			}
 		}
 	}
-	a, err := p.newArena(roundUp(max(bytes, minArenaBytes), p.granularity), shared)
+	a, err := p.withExtras(func(e extras) (*arena, error) { return p.newArena(p.arenaBytes(bytes, c, e), c, e) })
 	if err != nil {
 		return nil, err
 	}
-	p.arenas = append(p.arenas, a)
 	return p.carve(a, bytes), nil
 }
 
@@ -186,33 +182,34 @@ func (p *pool) carve(a *arena, bytes int64) *block {
 }
 
 // reserveArena returns an arena that has nothing but its offsets.
-func (p *pool) reserveArena(bytes int64, shared bool) (*arena, error) {
-	a := &arena{bytes: bytes, shared: shared, spans: spans.New(bytes)}
+func (p *pool) reserveArena(bytes int64, c class, e extras) (*arena, error) {
+	a := &arena{bytes: bytes, class: c, multicast: e.Multicast, spans: spans.New(bytes)}
 	if p.view == nil {
 		return a, nil
 	}
 	var ok bool
 	if a.offset, ok = p.offsets.Take(bytes); !ok {
-		return nil, fmt.Errorf("%w: the endpoints have no free range that long", ErrOutOfMemory)
+		return nil, fmt.Errorf("%w: the endpoints have no free range that long: they span %d MiB, of which %d are taken",
+			ErrOutOfMemory, p.endpointBytes()>>20, p.offsets.Used()>>20)
 	}
 	return a, nil
 }
 
 // openArena returns an arena that has its place in the view, and no memory yet.
-func (p *pool) openArena(bytes int64, shared bool) (*arena, error) {
-	a, err := p.reserveArena(bytes, shared)
+func (p *pool) openArena(bytes int64, c class, e extras) (*arena, error) {
+	a, err := p.reserveArena(bytes, c, e)
 	if err != nil || p.view == nil {
 		return a, err
 	}
-	if a.inView, err = p.view.NewRange(a.offset, bytes); err != nil {
+	if a.inView, err = p.view.NewRange(a.offset, bytes, a.multicast); err != nil {
 		p.offsets.Give(a.offset, bytes)
 		return nil, err
 	}
 	return a, nil
 }
 
-func (p *pool) newArena(bytes int64, shared bool) (*arena, error) {
-	a, err := p.openArena(bytes, shared)
+func (p *pool) newArena(bytes int64, c class, e extras) (*arena, error) {
+	a, err := p.openArena(bytes, c, e)
 	if err != nil {
 		return nil, err
 	}
@@ -292,14 +289,14 @@ func (p *pool) letGo(b *block, rank int) {
 	}
 }
 
-// trim destroys the empty arenas. An open pool keeps one shared arena, to make the next small Alloc cheap.
+// trim destroys the empty arenas. An open pool keeps one of the small ones, to make the next small Alloc cheap.
 func (p *pool) trim() (err error) {
 	keepOne := !p.closed.Load()
 	p.arenas = slices.DeleteFunc(p.arenas, func(a *arena) bool {
 		if a.spans.Used() > 0 {
 			return false
 		}
-		if a.shared && keepOne {
+		if a.class == small && keepOne {
 			keepOne = p.inHost()
 			return false
 		}

@@ -13,7 +13,7 @@ import (
 // rehearse binds an arena and drops it again, since a system may hand out endpoints or claim multicast and
 // then refuse every bind. The pool is not in use yet.
 func (p *pool) rehearse() error {
-	a, err := p.newArena(p.granularity, false)
+	a, err := p.newArena(p.granularity, private, p.extras())
 	if err != nil {
 		return err
 	}

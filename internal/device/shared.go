@@ -162,6 +162,7 @@ func NewSharedHeap(ctx context.Context, d *Device, mode Mode, group peers.Group)
 	p := newPool([]*Device{d})
 	h := &Heap{pool: p, endpoints: view.Endpoints()}
 	p.view, p.timeout, p.granularity, p.offsets = view, agreed.spec.Timeout, agreed.limits.Granularity, spans.New(1<<h.endpoints.Shift)
+	p.multicast.Store(mode.Multicast)
 	p.team = newTeam(p, view, group, agreed.name)
 	if d.info.GPU && !mode.Host {
 		if err := p.team.rehearse(ctx, topic+": rehearsal"); err != nil {

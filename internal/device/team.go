@@ -110,7 +110,7 @@ func (t *team) unhold(c *claim, rank int) {
 // sweep drops the memory of arenas that no rank uses. A collective call may be about to use a shared one.
 func (t *team) sweep(arenas ...*arena) {
 	for _, a := range arenas {
-		if a.claimed == 0 && (t.closed.Load() || !a.kept && (!a.shared || !t.busy)) {
+		if a.claimed == 0 && (t.closed.Load() || !a.kept && (a.class == private || !t.busy)) {
 			t.device.report(t.dropMemory(a))
 		}
 	}

@@ -33,11 +33,10 @@ func (h *Heap) ReserveWindow(bytes int64) (*WindowRange, error) {
 	if p.closed.Load() {
 		return nil, errHeapClosed
 	}
-	a, err := p.openArena(roundUp(bytes, p.granularity), false)
+	a, err := p.withExtras(func(e extras) (*arena, error) { return p.openArena(roundUp(bytes, p.granularity), private, e) })
 	if err != nil {
 		return nil, fmt.Errorf("cannot reserve a window of %d bytes: %w", bytes, err)
 	}
-	p.arenas = append(p.arenas, a)
 	return &WindowRange{pool: p, block: p.carve(a, bytes), done: make([]bool, len(p.ranks))}, nil
 }
 

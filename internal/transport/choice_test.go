@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -226,4 +227,16 @@ func TestAStrayRequestIsExplained(t *testing.T) {
 	output, err := child.CombinedOutput()
 	require.Error(t, err)
 	require.Contains(t, string(output), "WEFT_FABRIC_PROBE is for Weft's own use")
+}
+
+func TestPretendAddressesHold64Communicators(t *testing.T) {
+	pretend(t)
+	devices := gpus(t, slices.Repeat([]int{0, 1, 2, 3, 4, 5, 6, 7}, 9)...)
+	for made := range 64 {
+		heap, err := device.NewHeap(t.Context(), devices, mapped)
+		require.NoError(t, err, "after %d", made)
+		t.Cleanup(func() { require.NoError(t, heap.Close()) })
+		// The first can use all of a GPU's memory, and the last 16 GiB.
+		require.GreaterOrEqual(t, heap.Endpoints().Shift, map[bool]uint32{true: 38, false: 34}[made == 0])
+	}
 }

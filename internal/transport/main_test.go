@@ -46,6 +46,9 @@ func TestOnPretendGPUs(t *testing.T) {
 			t.Run(group, func(t *testing.T) { t.Log(fakecuda.Rerun(t, "^TestPretend"+group, blackwell...)) })
 		})
 	}
+	t.Run("Addresses", func(t *testing.T) {
+		fakecuda.Rerun(t, "^TestPretendAddresses", append(slices.Clone(blackwell), "FAKE_CUDA_GIB=1674")...) // nine ranks of an NVL72 to a GPU
+	})
 	// A process reads these once, when it loads its libraries.
 	for variable, want := range map[string]string{
 		"FAKE_CUDA_VERSION=13000":                   "chose mapped with multicast.*fabric: .*lacks cuLogicalEndpointGetLimits, which came with CUDA 13.3",

@@ -25,8 +25,8 @@ class Barrier {
         team_(team),
         start_(context.counters * Context::kCounterBytes + u64{index} * (context.size() + 1) * kUnitBytes) {
     const u64 identity = u64{team.size} << 32 | team.stride;
-    usable_ =
-        index < context.barriers && (kArrival == Arrival::kUnicast || team.size == context.multicastRanks);
+    usable_ = index < context.barriers &&
+              (kArrival == Arrival::kUnicast || (team.size == context.multicastRanks && team.stride == 1));
     if (usable_) {
       const State state = local(context.size()).template load<State>(site);
       usable_ = state.team == 0 || state.team == identity;
@@ -43,10 +43,10 @@ class Barrier {
       local(context_.size()).store(state_, site);
       fenceAll<Order::kRelease>(site);
     }
-    const u64 slot = context_.reserved.offset + start_ + context_.rank() * kUnitBytes;
+    const u64 at = start_ + context_.rank() * kUnitBytes, slot = context_.reserved.offset + at;
     const auto announce = [&] {
       if constexpr (kArrival == Arrival::kMultimem) {
-        queue_.signal(Multicast(slot), state_.round, site);
+        queue_.signal(context_.everyone(context_.reserved, at, site), state_.round, site);
       } else {
         WEFT_NO_UNROLL
         for (u32 member = 0; member < team_.size; ++member) {

@@ -66,12 +66,12 @@ struct Context {
   // The translations of an offset in a window. The hardware checks no range, but cpu does.
   WEFT_FN Remote at(const Window& window, u64 offset, u32 peer, Site site = {}) const {
     require(peer < size(), "the peer is not a rank of the communicator", site);
-    require(peer != rank() || endpoints.has(kOwnAccess), "a rank may not address its own endpoint here",
-            site);
+    if (peer == rank()) need(kOwnAccess, "a rank addresses its own endpoint without Needs.OwnAccess", site);
     return endpoints.at(peer, window.offset + inside(window, offset, site));
   }
 
   WEFT_FN Multicast everyone(const Window& window, u64 offset, Site site = {}) const {
+    need(kMulticastAsked, "a multicast or a pullRed is used without Needs.Multicast", site);
     return Multicast(window.offset + inside(window, offset, site));
   }
 
@@ -92,6 +92,13 @@ struct Context {
   WEFT_FN static u64 inside(const Window& window, u64 offset, Site site) {
     require(offset <= window.bytes, "the offset is outside the window", site);
     return offset;
+  }
+
+  WEFT_FN void need([[maybe_unused]] Capability asked, [[maybe_unused]] const char* text,
+                    [[maybe_unused]] Site site) const {
+#if WEFT_CPU
+    if (cpu::machine->checking && !endpoints.has(asked)) cpu::machine->rejectUnasked(text, site);
+#endif
   }
 
   WEFT_FN static void require([[maybe_unused]] bool holds, [[maybe_unused]] const char* rule,

@@ -9,11 +9,12 @@ namespace weft {
 enum Capability : u32 {
   kHardwareMulticast = 1,
   kHardwareCounting = 2,
-  kOwnAccess = 4,  // a rank may address its own endpoint
-  kPcie = 8,       // the links have no atomics, and only 8 bytes arrive whole
+  kOwnAccess = 4,        // a rank may address its own endpoint
+  kPcie = 8,             // the links have no atomics, and only 8 bytes arrive whole
+  kMulticastAsked = 16,  // a Context's reservation has Needs.Multicast
 };
 
-// One offset in every rank's endpoint, the caller's included.
+// One offset in the endpoint of every rank of the caller's multicast group, the caller's included.
 class Multicast {
  public:
   WEFT_FN explicit Multicast(u64 offset) : offset_(offset) {}
@@ -26,12 +27,17 @@ class Multicast {
 };
 
 // The host fills it in. On mapped, base and multicast are addresses, and rank r's memory starts
-// r << shift past base. Elsewhere they are the ids of rank 0's endpoint and of the multicast one.
+// r << shift past base. Elsewhere they are the ids of rank 0's endpoint and of this rank's multicast one.
 struct Endpoints {
   u64 base, multicast;
   u32 shift, ranks, rank, capabilities;
 
   WEFT_FN bool has(Capability capability) const { return capabilities & capability; }
+
+  // A multicast reaches the ranks from the first up to the end. The top two bytes of capabilities hold them,
+  // and are zero if it reaches all.
+  WEFT_FN u32 multicastFirst() const { return capabilities >> 16 & 0xff; }
+  WEFT_FN u32 multicastEnd() const { return capabilities >> 24 ? capabilities >> 24 : ranks; }
 
   WEFT_FN Remote at(u32 peer, u64 offset) const {
     return Remote(start(base) + (u64{peer} << offsetBits()) + offset);

@@ -304,13 +304,13 @@ class PullingPort : public BasicPort {
       if (endpoints().has(kHardwareMulticast)) return pullThroughSwitch(block, from, units, choose);
     }
     WEFT_NO_UNROLL
-    for (u32 rank = 0; rank < endpoints().ranks; ++rank) {
+    for (u32 first = endpoints().multicastFirst(), rank = first; rank < endpoints().multicastEnd(); ++rank) {
       const Remote at = endpoints().at(rank, from.offset());
       if (!fetching([&] { fetch<kDepth>(0, at, units); })) return false;
       Block<kDepth> next;
       next.clear();
       take(next, 0, at, units);
-      if (rank != 0) {
+      if (rank != first) {
         choose([&](auto reduction) {
           next.eachSlot(units, [&](u32 slot) {
             next.slots[slot] = reduction.combineUnits(block.slots[slot], next.slots[slot]);

@@ -244,13 +244,13 @@ class Queue {
       const bool active = done + own < bytes;
       Unit sum{};
       WEFT_NO_UNROLL
-      for (u32 rank = 0; rank < endpoints_.ranks; ++rank) {
-        if (rank != 0) handOver(site);
+      for (u32 first = endpoints_.multicastFirst(), rank = first; rank < endpoints_.multicastEnd(); ++rank) {
+        if (rank != first) handOver(site);
         get(to + done, endpoints_.at(rank, from.offset() + done), lesser(bytes - done, stride), site);
         if (!flush(site)) return;
         if (!active) continue;
         const auto next = (to + done + own).template load<Unit>(site);
-        sum = rank == 0 ? next : R::combineUnits(sum, next);
+        sum = rank == first ? next : R::combineUnits(sum, next);
       }
       if (active) (to + done + own).store(sum, site);
     }

@@ -65,6 +65,9 @@ type Choice struct {
 type Window struct {
 	Allocation uint32
 	Offset     int64
+	// NoMulticast is set if the switch had no object left for the memory, so that only unicast reaches it. It follows
+	// from Allocation, so ranks need not compare it.
+	NoMulticast bool
 }
 
 func (w Window) reachable() bool { return w.Allocation != 0 && w.Offset%unitBytes == 0 }

@@ -98,7 +98,7 @@ func (d *Descriptor) form(m *Machine) form {
 		f.reduction = plan.ByRed
 	case d.Algorithm == plan.Ring && f.direct && d.Collective == plan.AllReduce && d.Src == d.Dst && d.inUnits() && d.offload().red && !m.PCIe:
 		f.reduction = plan.ByRed
-	case (d.Algorithm == plan.Multimem || d.Algorithm == plan.Hierarchical && m.pullsInGroups()) && d.offload().pull:
+	case m.multicastsIn(d.Algorithm) && d.offload().pull:
 		f.reduction = plan.ByPullRed
 	}
 	return f
@@ -114,7 +114,7 @@ func (d *Descriptor) checkForced(m *Machine) error {
 		return fmt.Errorf("%v cannot serve a fused call: want one-shot or two-shot", d.Algorithm)
 	case d.Protocol == Packet && m.multimemIn(d.Algorithm):
 		return errors.New("multimem cannot use packets, since a multicast may tear one: want counted or bulk")
-	case d.Algorithm == plan.Multimem && !m.Multicasts:
+	case m.multicastsIn(d.Algorithm) && !m.Multicasts:
 		return errors.New("multimem is unavailable: the transport has no multicast, nor the access to a rank's own endpoint that emulating it takes")
 	case d.Deterministic && d.orderShows() && m.Ranks > 2 && hops(d.Algorithm):
 		return fmt.Errorf("%v is not deterministic for %v %v, since an element's position decides the order of its "+
@@ -167,7 +167,7 @@ func (d *Descriptor) redsAtOnce(m *Machine, a plan.Algorithm) bool {
 // symmetric, and their slices are aligned as transfers require.
 func (d *Descriptor) canGoDirect(m *Machine, a plan.Algorithm, p Protocol) bool {
 	switch {
-	case !plan.CanBeDirect(d.Collective, a) || d.redsAtOnce(m, a):
+	case !plan.CanBeDirect(d.Collective, a) || d.redsAtOnce(m, a) || m.multicastsIn(a) && (d.Src.NoMulticast || d.Dst.NoMulticast):
 		return false
 	case a == plan.Ring: // It reads nothing of a peer's, and a counted put has no mask for a ragged tail.
 		return d.Dst.reachable() && (p == Bulk && d.Collective == plan.AllReduce || p != Packet && d.inUnits())

@@ -58,9 +58,9 @@ func (w Window) pack(grouped bool) uint64 {
 
 func unpackWindow(word uint64, grouped bool) Window {
 	if grouped {
-		return Window{uint32(word & 1), int64(word &^ 1)}
+		return Window{Allocation: uint32(word & 1), Offset: int64(word &^ 1)}
 	}
-	return Window{uint32(word >> offsetBits), int64(word % (1 << offsetBits))}
+	return Window{Allocation: uint32(word >> offsetBits), Offset: int64(word % (1 << offsetBits))}
 }
 
 // Header encodes the call.

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 
@@ -54,8 +55,8 @@ func newMachine(endpoints device.Endpoints, members []Member, config *Config) (M
 		Counts: endpoints.Mode.Counted, Multicasts: endpoints.Mode.Multicast || endpoints.OwnAccess,
 		Submits: endpoints.Mode.Transport != device.Mapped, only: only,
 	}
-	if m.GroupMulticast {
-		return m, errors.New("the machine has a multicast per group, and a communicator has one for all of its ranks")
+	if m.GroupMulticast && m.GroupSize != cmp.Or(endpoints.Mode.GroupSize, m.Ranks) {
+		return m, errors.New("a multicast for each group needs a group size")
 	}
 	ids := make([]string, len(members))
 	sharing := map[string]int{}
@@ -127,6 +128,11 @@ func (m *Machine) request(f form) plan.Request {
 
 func (m *Machine) pullsInGroups() bool {
 	return m.GroupMulticast && (m.Inner == 0 || m.Inner == plan.Multimem)
+}
+
+// multicastsIn reports whether an algorithm's plans take a multicast, real or emulated.
+func (m *Machine) multicastsIn(a plan.Algorithm) bool {
+	return a == plan.Multimem || a == plan.Hierarchical && m.pullsInGroups()
 }
 
 func (m *Machine) multimemIn(a plan.Algorithm) bool {

@@ -50,6 +50,7 @@ func (w *Window) digest(of Window, count int64, whole bool) {
 		sum ^= sum >> 29
 	}
 	w.Offset = int64(sum>>1) &^ (unitBytes - 1)
+	w.NoMulticast = w.NoMulticast || of.NoMulticast
 	if !whole || !of.reachable() {
 		w.Allocation = 0
 	}

@@ -111,6 +111,11 @@ func NewTeam(heap *device.Heap, members []Member, bootstrap Bootstrap, config Co
 			err = errors.Join(err, t.Release())
 		}
 	}()
+	// The team has multicast only if its scratch space gets one.
+	heap.MakeMulticastOptional()
+	if t.scratch, err = bootstrap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
+		return nil, err
+	}
 	if t.machine, err = newMachine(heap.Endpoints(), members, &config); err != nil {
 		return nil, err
 	}
@@ -131,9 +136,6 @@ func NewTeam(heap *device.Heap, members []Member, bootstrap Bootstrap, config Co
 	}
 	t.library, t.Estimator = &library{programs: planned.programs}, planned.selector.estimator
 	t.machine.selector = planned.selectorWith(t.Found.Table)
-	if t.scratch, err = bootstrap.Alloc(device.Uint8, int(t.layout.bytes)); err != nil {
-		return nil, err
-	}
 	for index, m := range members {
 		if m.Device == nil {
 			continue
@@ -228,9 +230,9 @@ func (r *Rank) setUp(words []uint32) (err error) {
 		home:           C.ulonglong(scratch.Ptr()),
 		failures:       C.ulonglong(r.order.Failures()),
 		endpoint_base:  C.ulonglong(t.Heap.Endpoints().Base),
-		multicast:      C.ulonglong(t.Heap.Endpoints().Multicast),
+		multicast:      C.ulonglong(t.Heap.EndpointsOf(r.index).Multicast),
 		endpoint_shift: C.uint(t.Heap.Endpoints().Shift),
-		capabilities:   C.uint(t.Heap.Endpoints().Capabilities()),
+		capabilities:   C.uint(t.Heap.EndpointsOf(r.index).Capabilities()),
 		rank:           C.uint(r.index),
 		ranks:          C.uint(ranks),
 		signals:        C.uint(t.layout.signals.offset),

@@ -4,6 +4,7 @@ package backend
 
 import (
 	"context"
+	"errors"
 	"io/fs"
 	"time"
 
@@ -16,6 +17,9 @@ var (
 	ErrUnavailable = agree.ErrUnavailable
 	ErrOutOfMemory = agree.ErrOutOfMemory
 )
+
+// ErrNoMulticast is why the switch refused a multicast.
+var ErrNoMulticast = errors.New("no multicast object is left: an NVSwitch has 128, which all processes and NCCL share")
 
 // Ptr is an address that kernels can use.
 type Ptr uintptr

@@ -2,18 +2,20 @@ package backend
 
 // The bits of the device header's Capability.
 const (
-	hardwareMulticast = 1 << iota
-	hardwareCounting
-	ownAccess
+	HardwareMulticast = 1 << iota
+	HardwareCounting
+	OwnAccess
 	pcie
+	MulticastAsked
 )
 
-// Capabilities returns what the hardware does itself, as the device header's Endpoints holds it.
+// Capabilities returns what the hardware does itself, and which ranks a multicast reaches, as the device header's
+// Endpoints holds them.
 func (e Endpoints) Capabilities() (bits uint32) {
-	for bit, has := range [...]bool{hardwareMulticast: e.Mode.Multicast, hardwareCounting: e.Mode.Counted, ownAccess: e.OwnAccess, pcie: e.Mode.PCIe} {
+	for bit, has := range [...]bool{HardwareMulticast: e.Mode.Multicast, HardwareCounting: e.Mode.Counted, OwnAccess: e.OwnAccess, pcie: e.Mode.PCIe} {
 		if has {
 			bits |= uint32(bit)
 		}
 	}
-	return bits
+	return bits | uint32(e.GroupStart)<<16 | uint32(e.GroupStart+e.Mode.GroupSize)<<24
 }

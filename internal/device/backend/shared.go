@@ -49,8 +49,8 @@ type SharedView interface {
 	// NewMemory returns memory that Share takes. It needs the device to be open.
 	NewMemory(bytes int64) (Memory, error)
 	// Share returns the stages that fill a range with every rank's memory, and add to undo as they go. Only
-	// the first needs the device to be open, and own to be unreleased.
-	Share(offset, bytes int64, own Bindable, undo *Undo) []Stage
+	// the first needs the device to be open, and own to be unreleased. multicast is as for NewRange.
+	Share(offset, bytes int64, multicast bool, own Bindable, undo *Undo) []Stage
 }
 
 // ErrRefused matches the error of a Beacon whose fabric handle the driver would not make or import.

@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -35,10 +36,19 @@ type Mode struct {
 	// PCIe says that the links have no atomics, and that only 8 bytes arrive whole. A view sets it where the driver
 	// says so, even if it was not asked for.
 	PCIe bool `json:",omitempty"`
+	// GroupSize, unless it is 0, gives each run of so many ranks a multicast of its own. It divides their number.
+	GroupSize int `json:",omitempty"`
 }
+
+// Groups returns how many multicasts a team has, real or emulated.
+func (m Mode) Groups(ranks int) int { return ranks / cmp.Or(m.GroupSize, ranks) }
 
 func (m Mode) String() string {
 	switch name := m.Transport.String(); {
+	case m.GroupSize != 0:
+		whole := m
+		whole.GroupSize = 0
+		return fmt.Sprintf("%v, in groups of %d", whole, m.GroupSize)
 	case m.Multicast && m.Counted:
 		return name + " with multicast and counted writes"
 	case m.Multicast:
@@ -68,13 +78,26 @@ func (m Mode) Defines() []string {
 //
 // On mapped, rank r's offset o is at the address Base + r<<Shift + o, and every rank's at Multicast + o.
 // On fabric and cpu, rank r's endpoint has the id Base + r, and Multicast is the multicast endpoint's id.
-// Multicast means nothing unless Mode has it.
+// Multicast means nothing unless Mode has it. It is that of the first group that has a rank in this process, and
+// the other groups' follow it as the ranks' follow Base.
 type Endpoints struct {
 	Base, Multicast uint64
 	Shift           uint32
 	Mode            Mode
 	// OwnAccess is whether a rank may address its own unicast endpoint.
 	OwnAccess bool
+	// GroupStart is the first rank of the group that Multicast reaches.
+	GroupStart int
+}
+
+// Next returns the endpoints as the ranks of a later group in this process see them.
+func (e Endpoints) Next(groups int) Endpoints {
+	step := uint64(groups)
+	if e.Mode.Transport == Mapped {
+		step <<= e.Shift
+	}
+	e.Multicast, e.GroupStart = e.Multicast+step, e.GroupStart+groups*e.Mode.GroupSize
+	return e
 }
 
 // ViewSpec is what a View is made from.
@@ -90,7 +113,9 @@ type View interface {
 	Endpoints() Endpoints
 	// Granularity is a power of two that Ranges must be multiples of, besides the devices' own.
 	Granularity() int64
-	NewRange(offset, bytes int64) (*Range, error)
+	// NewRange leaves the range out of the multicast endpoints unless multicast is set. If it returns ErrNoMulticast,
+	// it may work without.
+	NewRange(offset, bytes int64, multicast bool) (*Range, error)
 	// Close comes after every Range is closed.
 	Close() error
 }

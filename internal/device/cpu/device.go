@@ -28,6 +28,8 @@ type device struct {
 	info   backend.Info
 	budget backend.Budget
 	mapped atomic.Int64 // bytes of device memory
+	// multicasts counts the multicast objects that a switch would hold for the device's ranks.
+	multicasts atomic.Int32
 }
 
 // Open returns a new cpu device.

@@ -24,25 +24,30 @@ func (d *device) NewBeacon() (backend.Beacon, error) { return nil, nil }
 
 type sharedView struct {
 	*view
-	device *device
-	rank   int
+	rank int
 }
 
 func (d *device) NewSharedView(team backend.Team, spec backend.ViewSpec, agreed backend.Limits) (backend.SharedView, error) {
 	spec.Shift = agreed.Shift
-	v, err := newView(len(team.IDs), spec)
+	v, err := d.newView(len(team.IDs), spec)
 	if err != nil {
 		return nil, err
 	}
-	return &sharedView{view: v, device: d, rank: team.Rank}, nil
+	if size := spec.Mode.GroupSize; size != 0 {
+		v.public = v.public.Next(team.Rank / size)
+	}
+	return &sharedView{view: v, rank: team.Rank}, nil
 }
 
 func (v *sharedView) Connect(context.Context) []backend.Stage { return nil }
 
 func (v *sharedView) NewMemory(bytes int64) (backend.Memory, error) { return v.device.NewMemory(bytes) }
 
-func (v *sharedView) Share(offset, bytes int64, own backend.Bindable, undo *backend.Undo) []backend.Stage {
+func (v *sharedView) Share(offset, bytes int64, multicast bool, own backend.Bindable, undo *backend.Undo) []backend.Stage {
 	offer := func([]backend.Handles) (backend.Handles, error) {
+		if err := v.open(offset, bytes, multicast, undo); err != nil {
+			return backend.Handles{}, err
+		}
 		if err := v.bind(v.rank, offset, own, undo); err != nil {
 			return backend.Handles{}, err
 		}

@@ -10,10 +10,16 @@ import (
 	"github.com/weft-gpu/weft/internal/device/backend"
 )
 
-// unitBytes is the alignment of every transfer.
-const unitBytes = 16
+const (
+	// unitBytes is the alignment of every transfer.
+	unitBytes = 16
+	// multicastObjects is an NVSwitch's limit, so that memory goes without multicast where it would on GPUs.
+	multicastObjects = 128
+)
 
 type view struct {
+	device    *device
+	groups    int32
 	endpoints *cpurt.Endpoints
 	public    backend.Endpoints
 }
@@ -22,11 +28,12 @@ type view struct {
 func (d *device) CheckMode([]backend.Device, backend.Mode) error { return nil }
 
 func (d *device) NewView(_ context.Context, ranks []backend.Device, spec backend.ViewSpec) (backend.View, error) {
-	return newView(len(ranks), spec)
+	return d.newView(len(ranks), spec)
 }
 
-func newView(ranks int, spec backend.ViewSpec) (*view, error) {
-	endpoints, err := cpurt.ReserveEndpoints(ranks)
+func (d *device) newView(ranks int, spec backend.ViewSpec) (*view, error) {
+	groups := spec.Mode.Groups(ranks)
+	endpoints, err := cpurt.ReserveGroups(ranks, groups)
 	if err != nil {
 		return nil, err
 	}
@@ -34,7 +41,7 @@ func newView(ranks int, spec backend.ViewSpec) (*view, error) {
 	if spec.Mode.Multicast {
 		public.Multicast = uint64(endpoints.Multicast())
 	}
-	return &view{endpoints: endpoints, public: public}, nil
+	return &view{device: d, groups: int32(groups), endpoints: endpoints, public: public}, nil
 }
 
 func (v *view) Endpoints() backend.Endpoints { return v.public }
@@ -45,10 +52,30 @@ func (v *view) Close() error {
 	return nil
 }
 
-func (v *view) NewRange(offset, _ int64) (*backend.Range, error) {
-	return &backend.Range{BindPart: func(rank int, part backend.Bindable, undo *backend.Undo) error {
+func (v *view) NewRange(offset, bytes int64, multicast bool) (*backend.Range, error) {
+	r := &backend.Range{BindPart: func(rank int, part backend.Bindable, undo *backend.Undo) error {
 		return v.bind(rank, offset, part, undo)
-	}}, nil
+	}}
+	if err := v.open(offset, bytes, multicast, &r.Setup); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// open takes a multicast object for each group, or makes a multicast to the range a fault.
+func (v *view) open(offset, bytes int64, multicast bool, undo *backend.Undo) error {
+	release := func() { v.device.multicasts.Add(-v.groups) }
+	if !multicast {
+		release = v.endpoints.Exclude(offset, bytes)
+	} else if v.device.multicasts.Add(v.groups) > multicastObjects {
+		release()
+		return backend.ErrNoMulticast
+	}
+	undo.Add(func() error {
+		release()
+		return nil
+	})
+	return nil
 }
 
 func (v *view) bind(rank int, offset int64, part backend.Bindable, undo *backend.Undo) (err error) {

@@ -17,7 +17,7 @@ const (
 	maxCountedShift = 38
 )
 
-// fabricView is a logical endpoint per rank and, with the next id, the multicast one.
+// fabricView is a logical endpoint per rank and, with the next ids, the multicast ones.
 type fabricView struct {
 	*view
 	timeout time.Duration // for the endpoints to become ready
@@ -31,6 +31,7 @@ type endpointPlan struct {
 	name    string
 	// Between processes, the owner creates it, and its handle has this index among the owner's.
 	owner, index int
+	group        multicastGroup // empty for a unicast endpoint
 }
 
 func newFabricView(ctx context.Context, common *view, timeout time.Duration) (backend.View, error) {
@@ -89,13 +90,18 @@ func (v *fabricView) each(step func(endpointPlan) error) error {
 	kind := cuda.EndpointKind{Counted: e.Mode.Counted, Shared: v.export != cuda.NoExport}
 	var plans []endpointPlan
 	for rank, name := range v.names {
-		plans = append(plans, endpointPlan{v.context(rank), cuda.Endpoint(e.Base) + cuda.Endpoint(rank), kind, "the endpoint on " + name, rank, 0})
+		id := cuda.Endpoint(e.Base) + cuda.Endpoint(rank)
+		plans = append(plans, endpointPlan{context: v.context(rank), id: id, kind: kind, name: "the endpoint on " + name, owner: rank})
 	}
-	if kind.Members = v.members; e.Mode.Multicast {
-		plans = append(plans, endpointPlan{v.contexts[0], cuda.Endpoint(e.Multicast), kind, "the multicast endpoint", 0, 1})
+	kind.Members = v.members
+	for _, g := range v.groups() {
+		plans = append(plans, endpointPlan{g.contexts[0], cuda.Endpoint(g.endpoints.Multicast), kind, "the multicast endpoint", g.endpoints.GroupStart, 1, g})
 	}
 	for _, plan := range plans {
-		if err := step(plan); err != nil {
+		switch err := step(plan); {
+		case err != nil && plan.kind.Members > 0:
+			return fmt.Errorf("%s: %w", plan.name, classifyMulticast(err))
+		case err != nil:
 			return fmt.Errorf("%s: %w", plan.name, classify(err))
 		}
 	}
@@ -130,10 +136,7 @@ func (v *fabricView) fitLimits() error {
 }
 
 func (v *fabricView) reserve() error {
-	e, count := &v.endpoints, len(v.ranks)
-	if e.Mode.Multicast {
-		count++
-	}
+	e, count := &v.endpoints, len(v.ranks)+len(v.groups())
 	first, err := v.contexts[0].ReserveEndpoints(count)
 	if err != nil {
 		return classify(err)
@@ -167,15 +170,7 @@ func (v *fabricView) own(plan endpointPlan, call func() error) error {
 
 // join adds this process's GPUs to a multicast endpoint.
 func (v *fabricView) join(plan endpointPlan) error {
-	if plan.kind.Members == 0 {
-		return nil
-	}
-	for i, context := range v.contexts {
-		if err := patiently(func() error { return context.JoinEndpoint(plan.id) }); err != nil {
-			return fmt.Errorf("on %v: %w", v.gpus[i].hardware, err)
-		}
-	}
-	return nil
+	return plan.group.join(func(context *cuda.Context) error { return context.JoinEndpoint(plan.id) })
 }
 
 func (v *fabricView) awaitReady(ctx context.Context) error {
@@ -194,29 +189,32 @@ func (v *fabricView) awaitReady(ctx context.Context) error {
 	})
 }
 
-func (v *fabricView) NewRange(offset, bytes int64) (*backend.Range, error) {
-	return &backend.Range{BindPart: v.rangeBinder(offset, bytes)}, nil
+func (v *fabricView) NewRange(offset, bytes int64, multicast bool) (*backend.Range, error) {
+	return &backend.Range{BindPart: v.rangeBinder(offset, bytes, multicast)}, nil
 }
 
 // Share hands nothing over: the peers reach whatever is bound to the endpoints that they have imported.
-func (v *fabricView) Share(offset, bytes int64, own backend.Bindable, undo *backend.Undo) []backend.Stage {
+func (v *fabricView) Share(offset, bytes int64, multicast bool, own backend.Bindable, undo *backend.Undo) []backend.Stage {
 	return []backend.Stage{func([]backend.Handles) (backend.Handles, error) {
 		if err := v.checkExportable(own.(*memory)); err != nil {
 			return backend.Handles{}, err
 		}
-		return backend.Handles{}, v.rangeBinder(offset, bytes)(v.rank, own, undo)
+		return backend.Handles{}, v.rangeBinder(offset, bytes, multicast)(v.rank, own, undo)
 	}}
 }
 
-func (v *fabricView) rangeBinder(offset, bytes int64) func(int, backend.Bindable, *backend.Undo) error {
+func (v *fabricView) rangeBinder(offset, bytes int64, multicast bool) func(int, backend.Bindable, *backend.Undo) error {
 	e := v.endpoints
 	return v.binder(func(rank int, handle cuda.Memory, undo *backend.Undo) error {
 		context, ids := v.context(rank), []cuda.Endpoint{cuda.Endpoint(e.Base) + cuda.Endpoint(rank)}
-		if e.Mode.Multicast {
-			ids = append(ids, cuda.Endpoint(e.Multicast))
+		if multicast {
+			ids = append(ids, cuda.Endpoint(e.Next(v.groupIndex(rank)).Multicast))
 		}
 		for _, id := range ids {
-			if err := patiently(func() error { return context.BindEndpoint(id, offset, handle, bytes) }); err != nil {
+			switch err := patiently(func() error { return context.BindEndpoint(id, offset, handle, bytes) }); {
+			case err != nil && id != ids[0]:
+				return classifyMulticast(err)
+			case err != nil:
 				return err
 			}
 			undo.Add(func() error { return context.UnbindEndpoint(id, offset, bytes) })

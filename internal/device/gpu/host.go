@@ -54,7 +54,7 @@ func (v *hostView) NewMemory(bytes int64) (backend.Memory, error) {
 	return &hostMemory{gpu: v.gpus[0].hardware, descriptor: descriptor, bytes: bytes}, nil
 }
 
-func (v *hostView) NewRange(offset, _ int64) (*backend.Range, error) {
+func (v *hostView) NewRange(offset, _ int64, _ bool) (*backend.Range, error) {
 	return &backend.Range{BindPart: func(rank int, part backend.Bindable, undo *backend.Undo) error {
 		return v.bind(rank, offset, part.(*hostMemory), undo)
 	}}, nil
@@ -62,7 +62,7 @@ func (v *hostView) NewRange(offset, _ int64) (*backend.Range, error) {
 
 func (v *hostView) Connect(context.Context) []backend.Stage { return nil }
 
-func (v *hostView) Share(offset, bytes int64, part backend.Bindable, undo *backend.Undo) []backend.Stage {
+func (v *hostView) Share(offset, bytes int64, _ bool, part backend.Bindable, undo *backend.Undo) []backend.Stage {
 	own := part.(*hostMemory)
 	offer := func([]backend.Handles) (out backend.Handles, err error) {
 		if err = v.bind(v.rank, offset, own, undo); err == nil {

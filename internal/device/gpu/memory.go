@@ -17,6 +17,14 @@ func classify(err error) error {
 	return err
 }
 
+// classifyMulticast is classify for the set-up of a multicast. A full switch shows as out of memory.
+func classifyMulticast(err error) error {
+	if cuda.HasStatus(err, cuda.OutOfMemory) {
+		return fmt.Errorf("%w: %w", backend.ErrNoMulticast, classify(err))
+	}
+	return err
+}
+
 type memory struct {
 	device   *device
 	handle   cuda.Memory

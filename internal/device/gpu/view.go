@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -37,7 +38,7 @@ type view struct {
 	contexts    []*cuda.Context // the view's own references, one per GPU, since it may outlive the devices
 	endpoints   backend.Endpoints
 	granularity int64
-	members     int // of a multicast team
+	members     int // of a multicast group
 	// Between processes, how memory is shared and which rank this is.
 	export cuda.Export
 	rank   int
@@ -46,7 +47,7 @@ type view struct {
 func (d *device) NewView(ctx context.Context, ranks []backend.Device, spec backend.ViewSpec) (_ backend.View, err error) {
 	v := &view{group: groupOf(ranks), endpoints: backend.Endpoints{Shift: spec.Shift, Mode: spec.Mode}}
 	defer v.CloseIfFailed(&err)
-	v.members = len(v.gpus)
+	v.members = cmp.Or(spec.Mode.GroupSize, len(v.gpus))
 	if err := v.retain(); err != nil {
 		return nil, err
 	}
@@ -81,6 +82,36 @@ func (v *view) retain() error {
 func (v *view) Endpoints() backend.Endpoints   { return v.endpoints }
 func (v *view) Granularity() int64             { return v.granularity }
 func (v *view) context(rank int) *cuda.Context { return v.contexts[v.ranks[rank]] }
+
+// multicastGroup is the GPUs of this process that one multicast reaches.
+type multicastGroup struct {
+	gpus     []*device
+	contexts []*cuda.Context
+	// endpoints has the group's multicast, and its first rank, which creates that between processes.
+	endpoints backend.Endpoints
+}
+
+// groups lists those that have a rank in this process. With multicast, each rank has a GPU to itself.
+func (v *view) groups() (groups []multicastGroup) {
+	for first := 0; first < len(v.gpus) && v.endpoints.Mode.Multicast; first += v.members {
+		end := min(first+v.members, len(v.gpus))
+		groups = append(groups, multicastGroup{v.gpus[first:end], v.contexts[first:end], v.endpoints.Next(len(groups))})
+	}
+	return groups
+}
+
+// groupIndex returns the index in groups of a rank of this process.
+func (v *view) groupIndex(rank int) int { return v.ranks[rank] / v.members }
+
+// join adds the group's GPUs to a multicast object or endpoint.
+func (g multicastGroup) join(add func(*cuda.Context) error) error {
+	for i, context := range g.contexts {
+		if err := patiently(func() error { return add(context) }); err != nil {
+			return fmt.Errorf("on %v: %w", g.gpus[i].hardware, err)
+		}
+	}
+	return nil
+}
 
 // alignTo raises the granularity to a unit that the driver has named.
 func (v *view) alignTo(unit int64) error {

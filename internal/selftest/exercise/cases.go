@@ -182,7 +182,7 @@ func (r *Rig) Barriers() (cases []Case) {
 			cases = append(cases, Case{fmt.Sprintf("%s by a %s", team.name, c.name), func(ctx context.Context) error {
 				// A barrier keeps its state between launches, so each team needs a new one.
 				if i == 0 {
-					if err := r.Reserve(ctx, collectives.Needs{Barriers: threadCoop.groups(), Multicast: true}); err != nil {
+					if err := r.Reserve(ctx, collectives.Needs{Barriers: threadCoop.groups(), Multicast: true, OwnAccess: true}); err != nil {
 						return err
 					}
 				}

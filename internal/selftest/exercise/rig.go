@@ -111,7 +111,13 @@ func (r *Rig) Reserve(ctx context.Context, needs collectives.Needs) error {
 func (r *Rig) Args(rank int, args Args) (Args, error) {
 	own := r.ranks[rank]
 	var inErr, sharedErr, outErr error
-	args.Context = own.context
+	reaching, err := device.Context(own.context), error(nil)
+	for _, b := range []cftdev.Buffer{own.in, own.shared, own.out} {
+		if reaching, err = reaching.Reaching(device.Buffer(b)); err != nil {
+			return args, err
+		}
+	}
+	args.Context = cftdev.Context(reaching)
 	args.In, inErr = own.comm.Window(own.in)
 	args.Shared, sharedErr = own.comm.Window(own.shared)
 	args.Out, outErr = own.comm.Window(own.out)

@@ -5,6 +5,7 @@
 // it can run are package probe's and package links'. It aborts the process on a call without the right context,
 // a wrong struct, order, alignment or clique, an access to memory that is not mapped, granted or bound, an
 // atomic on a link that has none, or anything left over when the last context is released. It also stands in for NVRTC.
+// It runs out of addresses at nine tenths of 128 TiB.
 //
 // These variables describe the machine. Those with a star are read once; a test may change the others.
 //
@@ -21,6 +22,7 @@
 //	FAKE_CUDA_CLIQUE_n       a bit mask of the GPUs in a second clique of type n (none)
 //	FAKE_CUDA_IMEX           a bit mask of the GPUs on which fabric handles really work (none)
 //	FAKE_CUDA_DOMAIN         a bit mask of the GPUs in a second NVLink domain (none)
+//	FAKE_CUDA_MULTICASTS     how many multicast objects and endpoints the switch has room for (128)
 //	FAKE_CUDA_BIND_MIB       the alignment of bindings (2)
 //	FAKE_CUDA_ENDPOINT_MIB   the largest endpoint (4 TiB)
 //	FAKE_CUDA_TRIP_transport the nanoseconds of a round trip on "fabric" or "mapped" (2000)

@@ -1,4 +1,5 @@
-// Moves that leave their arithmetic to the fabric: reds, pullReds and multicast copies. Each has one source.
+// Moves that leave their arithmetic to the fabric: reds, pullReds and multicast copies. Each has one source,
+// except across the groups of a hierarchical plan.
 #pragma once
 
 #include "src/protocols/tiles.cuh"
@@ -33,6 +34,7 @@ class Offloading : public Blocks {
     block.clear();
     if (kPull == kNoPull || !from.isEveryone()) {
       readLocal(block, from, offset, bytes, ragged);
+      if constexpr (kPull != kNoPull) foldOthers(block, move, offset, bytes, ragged);
     } else if (!pull(block, from.everyone() + offset, units)) {
       return false;
     } else if (has(WEFT_IN_PLACE) && !from.isMailbox() && !move.destinations().place().isRemote()) {
@@ -44,6 +46,23 @@ class Offloading : public Blocks {
       reach<true>(to, offset, [&](auto at) { red(at, block, units); });
     });
     return true;
+  }
+
+  // Combines a move's further sources, which are local, and rounds after each as a switch may.
+  WEFT_FN void foldOthers(Lanes& block, const Move& move, u32 offset, u32 bytes, bool ragged) const {
+    WEFT_NO_UNROLL
+    for (u32 source = 1; source < move.sourceCount; ++source) {
+      Lanes next;
+      next.clear();
+      readLocal(next, (move.sources() + source).place(), offset, bytes, ragged);
+      dispatch([&](auto reduction) {
+        if constexpr (reduction.kPull) {
+          block.eachSlot(unitsIn(bytes), [&](u32 slot) {
+            block.slots[slot] = reduction.combineUnits(block.slots[slot], next.slots[slot]);
+          });
+        }
+      });
+    }
   }
 
   // Translates to or from an accumulator's form, and empties one that has been read.

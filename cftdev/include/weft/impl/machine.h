@@ -77,6 +77,8 @@ class Machine {
   virtual void fenceShared(Site) {}
   // Stops the grid for a rule that the header itself can check.
   virtual void reject(const char* rule, Site) = 0;
+  // Stops it for using what its reservation did not ask for.
+  virtual void rejectUnasked(const char* text, Site) = 0;
 
   virtual void issue(const Operation&, Site) = 0;
   virtual void submit(Site) = 0;

@@ -22,7 +22,8 @@ WEFT_FN void route(const Endpoints& endpoints, Multicast to, Issue issue) {
     if (endpoints.has(kHardwareMulticast)) return issue(endpoints.multimem(to), Form<true>{});
   }
   WEFT_NO_UNROLL
-  for (u32 rank = 0; rank < endpoints.ranks; ++rank) issue(endpoints.at(rank, to.offset()), Form<false>{});
+  for (u32 rank = endpoints.multicastFirst(); rank < endpoints.multicastEnd(); ++rank)
+    issue(endpoints.at(rank, to.offset()), Form<false>{});
 }
 
 }  // namespace weft::impl

@@ -118,6 +118,7 @@ HIDDEN_API cuLogicalEndpointBindMem(uint32_t id, int gpu, uint64_t offset, Memor
   REQUIRE(endpoint.seenReady && live.count(memory) == 1 && memoryOffset == 0 && flags == 0);
   REQUIRE(offset + bytes <= endpoint.bytes && (endpoint.multicast || !endpoint.imported));
   MAY_FAIL(gpu);
+  if (endpoint.team->refused()) return kOutOfMemory;
   endpoint.team->bind(gpu, offset, **memory, bytes);
   ++endpoint.bindings;
   refusalsLeft[gpu] = 2;

@@ -3,6 +3,9 @@
 
 #include "physical.h"
 
+// What a process on x86-64 can reserve, less a tenth for everything else.
+constexpr size_t kAddressSpace = (size_t{1} << 47) / 10 * 9;
+
 struct Range {
   size_t bytes;
   int gpu;
@@ -148,6 +151,9 @@ API cuMemAddressReserve(Address* at, size_t bytes, size_t alignment, Address hin
   REQUIRE(bytes % kGranularity == 0 && hint == 0 && flags == 0);
   REQUIRE(alignment >= kGranularity && (alignment & (alignment - 1)) == 0);
   MAY_FAIL(call.gpu);
+  size_t reserved = bytes;
+  for (const auto& [start, length] : reservations) reserved += length;
+  if (reserved > kAddressSpace) return kOutOfMemory;
   const Address raw = mapAt(0, bytes + alignment, PROT_NONE, kUnbacked);
   *at = (raw + alignment - 1) / alignment * alignment;
   munmap(reinterpret_cast<void*>(raw), *at - raw);
@@ -173,7 +179,7 @@ API cuMemMap(Address at, size_t bytes, size_t offset, MemoryHandle* handle, uint
   REQUIRE(at % kGranularity == 0 && at + bytes <= reservation->first + reservation->second);
   REQUIRE(unmapped(at, bytes));
   const Team* team = (*handle)->team.get();
-  REQUIRE(team == nullptr || (team->full() && at % bindAlignment() == 0));
+  REQUIRE(team == nullptr || (team->full() && !team->refused() && at % bindAlignment() == 0));
   MAY_FAIL(call.gpu);
   if (team == nullptr)
     mapAt(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, (*handle)->descriptor);

@@ -52,6 +52,7 @@ HIDDEN_API cuMulticastBindMem(MemoryHandle* handle, size_t offset, MemoryHandle*
   Physical& object = multicastObject(handle);
   REQUIRE(live.count(memory) == 1 && memoryOffset == 0 && flags == 0 && offset + bytes <= object.bytes);
   MAY_FAIL((*memory)->gpu);
+  if (object.team->refused()) return kOutOfMemory;
   return object.team->bind((*memory)->gpu, offset, **memory, bytes), kOk;
 }
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "state.h"
+#include "switch.h"
 
 inline size_t usedBytes[kMaxGpus];
 // The part of usedBytes that was exported, and so may outlast its context.
@@ -25,8 +26,12 @@ struct Team {
   unsigned size;
   int handleTypes = 0;                                    // which its memory must have too
   std::map<int, std::map<size_t, Binding>> members = {};  // by GPU, then by offset
+  // A multicast team asks for it as its last GPU joins, and only a bind says that it got none.
+  std::shared_ptr<char> place = nullptr;
 
   bool full() const { return members.size() == size; }
+
+  bool refused() const { return size > 1 && full() && place == nullptr; }
 
   bool unbound() const {
     return std::all_of(members.begin(), members.end(), [](auto& member) { return member.second.empty(); });
@@ -36,6 +41,7 @@ struct Team {
     REQUIRE(!full() && members.count(gpu) == 0);
     REQUIRE(members.empty() || cliqueOf(members.begin()->first, cliqueType) == cliqueOf(gpu, cliqueType));
     members[gpu];
+    if (size > 1 && full()) place = placeInSwitch();
   }
 
   void bind(int gpu, size_t offset, Physical& memory, size_t bytes);
