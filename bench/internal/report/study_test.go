@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/weft-gpu/weft/bench/internal/params"
 )
 
 func summary(t *testing.T, sweeps ...*Results) string {
@@ -32,7 +34,7 @@ func TestSummaryPoolsRankCounts(t *testing.T) {
 		Series{Subject: SubjectWeft, Mode: string(OnHost), Median: 4.5}, Series{Subject: SubjectLaunch, Mode: string(OnHost), Median: 3.75})
 	output := summary(t, four, two)
 	for _, want := range []string{
-		"Measured on Test GPU; mapped transport; graph replay; symmetric buffers",
+		"Measured on Test GPU; mapped transport; graph replay; back to back; symmetric buffers",
 		"2 ranks sharing one GPU (CTA budget 32), 4 ranks sharing one GPU",
 		"NCCL best / Weft 1 KiB to 4 MiB 2 4.00 2.00 8.00 0 2.00 float sum, 2 ranks, 4194304 B\n",
 		"NCCL best / Weft all 3 2.00 2.00 2.00 1 0.50 float sum, 4 ranks, 268435456 B\n",

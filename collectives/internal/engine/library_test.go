@@ -30,7 +30,7 @@ func TestAProcessEncodesOnlyItsOwnRankAndAsAllWould(t *testing.T) {
 func BenchmarkPlanning(b *testing.B) {
 	for _, ranks := range []int{32, MaxRanks} {
 		b.Run(fmt.Sprint(ranks, " ranks"), func(b *testing.B) {
-			m := Machine{Ranks: ranks, Counts: true, Multicasts: true, Atomic: true}
+			m := Machine{Ranks: ranks, Counts: true, Multicasts: true}
 			m.Assume(costmodel.ProfileFor(90, ranks))
 			for b.Loop() {
 				_, err := planFor(m, newLayout(ranks, &Config{Channels: 64}, true), 64, []int{1})
