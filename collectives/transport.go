@@ -65,8 +65,9 @@ type TransportInfo struct {
 	// HostMemory is true where Mapped's ranks meet in pinned host memory, as GPUs without peer access must. No buffer is
 	// then symmetric: Alloc gives plain device memory, and Register and Window fail.
 	HostMemory bool
-	// PCIe is true where the driver reports no native atomics on a link. Packets then have a flag in every 8 bytes,
-	// Counted calls run as Bulk, and a kernel of your own has no reds or counters.
+	// PCIe is true where the driver reports no native atomics on a link, or NVML confirms none to a GPU that a process
+	// does not see. Packets then have a flag in every 8 bytes, Counted calls run as Bulk, and a kernel of your own has
+	// no reds or counters.
 	PCIe bool
 	// Skipped has a line for each better transport or capability that is not in use, with the reason.
 	Skipped []string

@@ -2,9 +2,11 @@ package gpu
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/weft-gpu/weft/internal/device/backend"
 	"github.com/weft-gpu/weft/internal/sys/cuda"
+	"github.com/weft-gpu/weft/internal/sys/nvml"
 )
 
 // overPCIe reports whether the GPUs with these IDs must do without atomics in a mode, and count on only 8 bytes
@@ -25,14 +27,14 @@ func (g group) overPCIe(mode backend.Mode, ids []string) (bool, error) {
 	}
 	for _, id := range ids {
 		peer := slices.IndexFunc(found.gpus, func(h *hardware) bool { return h.id() == id })
-		if peer < 0 { // The driver cannot be asked about a GPU that this process does not see.
-			return true, nil
-		}
 		for _, d := range g.gpus {
-			if d.hardware == found.gpus[peer] {
-				continue
+			has := true
+			if peer < 0 { // The driver cannot be asked about a GPU that this process does not see.
+				has = nvml.HasAtomics(d.hardware.UUID, strings.TrimPrefix(id, "cuda:"))
+			} else if d.hardware != found.gpus[peer] {
+				has, err = d.hardware.HasAtomicsOn(found.gpus[peer].Device)
 			}
-			if has, err := d.hardware.HasAtomicsOn(found.gpus[peer].Device); !has {
+			if !has {
 				return true, err
 			}
 		}

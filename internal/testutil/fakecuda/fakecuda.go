@@ -18,6 +18,7 @@
 //	FAKE_CUDA_VERSION*       the driver's, which decides its entry points (13000)
 //	FAKE_CUDA_WITHOUT*       an entry point that it lacks all the same
 //	FAKE_NVRTC_MINOR*        0 or 4, for NVRTC 13.0 or 13.4 (0)
+//	FAKE_NVML_INIT*          the status that nvmlInit returns, in a process started with [NVML]
 //	FAKE_CUDA_ATTRIBUTE_n    a bit mask of the GPUs with attribute 86, 128, 132, 133 or 153 to 156 (none)
 //	FAKE_CUDA_CLIQUE_n       a bit mask of the GPUs in a second clique of type n (none)
 //	FAKE_CUDA_IMEX           a bit mask of the GPUs on which fabric handles really work (none)
@@ -92,6 +93,14 @@ func Blackwell() []string {
 		"FAKE_CUDA_ATTRIBUTE_132=0xff", "FAKE_CUDA_ATTRIBUTE_153=0xff", "FAKE_CUDA_ATTRIBUTE_154=0xff",
 		"FAKE_CUDA_ATTRIBUTE_155=0xff", "FAKE_CUDA_ATTRIBUTE_156=0xff", "FAKE_CUDA_ATTRIBUTE_128=0xff", "FAKE_CUDA_IMEX=0xff",
 	}
+}
+
+// NVML returns what to add to Environment for a pretend NVML, which knows only of atomics.
+func NVML(t testing.TB) string {
+	t.Helper()
+	library := build(t, "driver.cc")
+	require.NoError(t, os.Rename(library, filepath.Join(filepath.Dir(library), "libnvidia-ml.so.1")))
+	return "LD_LIBRARY_PATH=" + filepath.Dir(library) + ":" + os.Getenv("LD_LIBRARY_PATH")
 }
 
 // OldLibrary builds a driver library that has cuInit and nothing else.

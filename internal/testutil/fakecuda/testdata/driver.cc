@@ -38,6 +38,16 @@ API cuDeviceGetP2PAttribute(int* value, int attribute, int gpu, int peer) {
   return *value = hasAtomics(gpu, peer), kOk;
 }
 
+// NVML sees eight GPUs, however many the driver shows.
+API nvmlInit_v2() { return setting("FAKE_NVML_INIT", kOk); }
+API nvmlDeviceGetHandleByUUID(const char* uuid, intptr_t* gpu) {
+  return sscanf(uuid, "GPU-a%1ld", gpu) == 1 ? kOk : kInvalidValue;
+}
+API nvmlDeviceGetP2PStatus(intptr_t gpu, intptr_t peer, int index, int* status) {
+  REQUIRE(index == 3 && gpu != peer);
+  return *status = hasAtomics(gpu, peer) ? 0 : 5, kOk;
+}
+
 API cuDeviceGetAttribute(int* value, int attribute, int gpu) {
   MAY_FAIL(gpu);
   if (attribute == kMulticastAttribute || attribute == kFabricAttribute || attribute == kMpsAttribute ||
