@@ -40,7 +40,7 @@ func (s *settings) newShared(members []engine.Member, domain, resident []int, he
 		return nil, errors.Join(err, heap.Close())
 	}
 	config := s.Config
-	config.WideSums = choice.WideSums
+	config.WideSums, config.Flushed = choice.WideSums, choice.Flushed
 	if len(domain) < len(members) {
 		config.Machine = plan.Machine{} // It describes all of the ranks.
 	}

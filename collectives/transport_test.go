@@ -39,21 +39,31 @@ func joinOn(t *testing.T, devices []*cftdev.Device, options ...collectives.Optio
 	}))(t)
 }
 
-func TestMultimemIsADefaultForBFloat16OnlyIfTheSwitchAddsWide(t *testing.T) {
-	devices := pretendGPUs(t, 8)
+func TestMultimemIsADefaultOnlyIfTheSwitchAddsWideAndKeepsSubnormals(t *testing.T) {
+	devices := pretendGPUs(t, 8, "FAKE_CUDA_GIB=8")
 	for _, c := range []struct {
-		transport collectives.Transport
-		narrow    string
-		wide      bool
-	}{{collectives.Mapped, "", true}, {collectives.Mapped, "bfloat16", false}, {collectives.Fabric, "", false}} {
+		transport       collectives.Transport
+		dtype           cftdev.DType
+		narrow, flushed string
+		wide, multimem  bool
+	}{
+		{transport: collectives.Mapped, dtype: cftdev.BFloat16, wide: true, multimem: true},
+		{transport: collectives.Mapped, dtype: cftdev.BFloat16, narrow: "bfloat16"},
+		{transport: collectives.Mapped, dtype: cftdev.BFloat16, flushed: "bfloat16", wide: true},
+		{transport: collectives.Mapped, dtype: cftdev.Float32, flushed: "bfloat16", wide: true, multimem: true},
+		{transport: collectives.Fabric, dtype: cftdev.BFloat16},
+		{transport: collectives.Fabric, dtype: cftdev.Float32, multimem: true},
+		{transport: collectives.Fabric, dtype: cftdev.Float32, flushed: "float32"},
+	} {
 		if devices == nil {
 			return
 		}
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			t.Setenv("FAKE_CUDA_SUMS", c.narrow)
+			t.Setenv("FAKE_CUDA_FLUSH", c.flushed)
 			tm := teamOf(t, joinOn(t, devices, collectives.WithTransport(c.transport)))
 			_, errs := atOnce(len(devices), func(rank int) (struct{}, error) {
-				x, err := tm.comms[rank].Alloc(t.Context(), cftdev.BFloat16, 128<<20)
+				x, err := tm.comms[rank].Alloc(t.Context(), c.dtype, 256<<20/c.dtype.Size())
 				if err == nil {
 					err = tm.comms[rank].AllReduce(tm.streams[rank], x, x, collectives.Sum)
 				}
@@ -63,8 +73,8 @@ func TestMultimemIsADefaultForBFloat16OnlyIfTheSwitchAddsWide(t *testing.T) {
 				require.NoError(t, errs[rank])
 				info, call := comm.TransportInfo(), comm.Recent()[0].Text
 				require.Equal(t, c.wide, info.WideSums)
-				require.Equal(t, c.narrow != "", len(info.Skipped) > 0, "%v", info.Skipped)
-				require.Equal(t, c.wide, strings.Contains(call, "multimem"), call)
+				require.Equal(t, c.narrow+c.flushed != "", len(info.Skipped) > 0, "%v", info.Skipped)
+				require.Equal(t, c.multimem, strings.Contains(call, "multimem"), call)
 			}
 		})
 	}

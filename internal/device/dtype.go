@@ -24,6 +24,15 @@ const (
 	Float8E5M2
 )
 
+// DTypeSet is a set of DTypes.
+type DTypeSet uint16
+
+// With returns the set with t in it.
+func (s DTypeSet) With(t DType) DTypeSet { return s | 1<<t }
+
+// Has reports whether t is in the set.
+func (s DTypeSet) Has(t DType) bool { return s&(1<<t) != 0 }
+
 // Size returns the bytes in one element, or 0 for an invalid DType.
 func (t DType) Size() int {
 	switch t {

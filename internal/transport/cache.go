@@ -18,7 +18,7 @@ import (
 )
 
 // passFormat must change when the check does, so that cached passes expire.
-const passFormat = "weft fabric pass 2"
+const passFormat = "weft fabric pass 3"
 
 // processChecks lasts as long as the process, because the loaded driver does.
 var processChecks = newCheckCache()
@@ -47,7 +47,7 @@ func Settle(devices []*device.Device, mode device.Mode, found Findings, result e
 	gpus, r := requestFor(devices, mode)
 	if mode.Transport == device.Fabric {
 		if pass, kept := passNote(r, gpus[0].Info()); kept {
-			if times, _ := readPass(pass); result != nil || times.FabricIsSlower() != found.FabricIsSlower() {
+			if old, _ := readPass(pass); result != nil || old.Sums != found.Sums || old.FabricIsSlower() != found.FabricIsSlower() {
 				pass.Remove()
 			}
 		}
@@ -77,7 +77,7 @@ func (c *checkCache) check(ctx context.Context, devices []*device.Device, mode d
 		return c.probe(ctx, r, gpus[0].Info())
 	}
 	return c.once(ctx, r, func() (v verdict, lasting bool) {
-		v.WideSums, v.err = links.Trace(ctx, gpus, mode, func(string) {})
+		v.Sums, v.err = links.Trace(ctx, gpus, mode, func(string) {})
 		return v, errors.Is(v.err, links.ErrBroken)
 	})
 }
@@ -85,7 +85,7 @@ func (c *checkCache) check(ctx context.Context, devices []*device.Device, mode d
 // probe has a child process try fabric. Every failure is kept, or each Open would wait for another child.
 func (c *checkCache) probe(ctx context.Context, r request, info device.Info) (Findings, error) {
 	return c.once(ctx, r, func() (v verdict, lasting bool) {
-		v.Times, v.err = checkFabric(ctx, r, info)
+		v.Findings, v.err = checkFabric(ctx, r, info)
 		return v, ctx.Err() == nil
 	})
 }
@@ -126,29 +126,29 @@ func (c *checkCache) remember(r request, v verdict) {
 }
 
 // checkFabric asks a child process, unless one has passed the same check since the machine started.
-func checkFabric(ctx context.Context, r request, info device.Info) (Times, error) {
+func checkFabric(ctx context.Context, r request, info device.Info) (Findings, error) {
 	pass, keep := passNote(r, info)
 	if keep {
-		if times, passed := readPass(pass); passed {
-			return times, nil
+		if found, passed := readPass(pass); passed {
+			return found, nil
 		}
 	}
 	command, err := childCommand()
 	if err != nil {
-		return Times{}, fmt.Errorf("cannot start the probe process: %w", err)
+		return Findings{}, fmt.Errorf("cannot start the probe process: %w", err)
 	}
-	times, err := askChild(ctx, command, r)
+	found, err := askChild(ctx, command, r)
 	if keep && err == nil {
-		text, _ := json.Marshal(times) // It cannot fail.
+		text, _ := json.Marshal(found) // It cannot fail.
 		pass.Save(text)
 	}
-	return times, err
+	return found, err
 }
 
-func readPass(pass kernelcache.Note) (times Times, passed bool) {
+func readPass(pass kernelcache.Note) (found Findings, passed bool) {
 	text, saved := pass.Read()
-	passed = saved && json.Unmarshal(text, &times) == nil
-	return times, passed
+	passed = saved && json.Unmarshal(text, &found) == nil
+	return found, passed
 }
 
 // passNote returns the cache entry that records a pass, or false if it cannot be tied to this boot.

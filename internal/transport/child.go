@@ -34,7 +34,7 @@ type request struct {
 type reply struct {
 	Passed bool
 	Reason string
-	Times  Times
+	Found  Findings
 	// Version is the child's checkVersion.
 	Version string
 }
@@ -54,7 +54,7 @@ func init() {
 func answer(r request, send func(reply)) {
 	result := reply{Version: checkVersion()}
 	var err error
-	if result.Times, err = r.check(); err != nil {
+	if result.Found, err = r.check(); err != nil {
 		result.Reason = fmt.Sprintf("%.*s", maxReasonRunes, err)
 	}
 	result.Passed = err == nil
@@ -62,37 +62,37 @@ func answer(r request, send func(reply)) {
 }
 
 // check leaves the devices open after a failure, because closing one waits for a kernel that may never end.
-func (r request) check() (Times, error) {
+func (r request) check() (found Findings, err error) {
 	var devices []*device.Device
 	for _, name := range r.GPUs {
 		d, err := device.Open(name)
 		if err != nil {
-			return Times{}, err
+			return Findings{}, err
 		}
 		devices = append(devices, d)
 	}
 	ctx := context.Background()
-	if err := links.Check(ctx, devices, r.Mode); err != nil {
-		return Times{}, err
+	if found.Sums, err = links.Trace(ctx, devices, r.Mode, func(string) {}); err != nil {
+		return Findings{}, err
 	}
-	times, err := Time(ctx, devices, r.Mode, true)
+	found.Times, err = Time(ctx, devices, r.Mode, true)
 	for _, d := range devices {
-		if err == nil && (times.Fabric == 0 || times.Mapped != 0) { // A failure of mapped may have left a kernel too.
+		if err == nil && (found.Fabric == 0 || found.Mapped != 0) { // A failure of mapped may have left a kernel too.
 			err = d.Close()
 		}
 	}
-	return times, err
+	return found, err
 }
 
 // askChild returns nil only if a child process passed the request's check and then ended well.
-func askChild(ctx context.Context, command *exec.Cmd, r request) (Times, error) {
+func askChild(ctx context.Context, command *exec.Cmd, r request) (Findings, error) {
 	timeout, err := device.SetupTimeout()
 	if err != nil {
-		return Times{}, err
+		return Findings{}, err
 	}
 	child, err := startChild(command)
 	if err != nil {
-		return Times{}, fmt.Errorf("cannot start the probe process: %w", err)
+		return Findings{}, fmt.Errorf("cannot start the probe process: %w", err)
 	}
 	limit := childTimeouts * timeout
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the probe process had not ended after %v", limit))
@@ -112,7 +112,7 @@ func askChild(ctx context.Context, command *exec.Cmd, r request) (Times, error) 
 	case err != nil:
 		err = fmt.Errorf("the probe process, %s, ended without a verdict", command.Path)
 	}
-	return result.Times, err
+	return result.Found, err
 }
 
 func startChild(command *exec.Cmd) (*worker.Process[request, reply], error) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/transport"
+	"github.com/weft-gpu/weft/internal/transport/links"
 )
 
 // inOneProcessAndMany makes a choice both ways, each on a machine of its own.
@@ -56,6 +57,20 @@ func TestPretendFindingsOfTheSwitchsSums(t *testing.T) {
 	}
 }
 
+func TestPretendFindingsOfASwitchThatFlushesSubnormals(t *testing.T) {
+	for _, dtype := range []device.DType{device.Float16, device.BFloat16, device.Float32} {
+		for _, want := range []device.Mode{mappedMulticast, fabricWithBoth} {
+			t.Run(fmt.Sprint(dtype, " on ", want.Transport), func(t *testing.T) {
+				inOneProcessAndMany(t, set("FAKE_CUDA_FLUSH="+dtype.String()), []int{0, 1, 2}, want.Transport, func(t *testing.T, choice transport.Choice) {
+					require.Equal(t, want, choice.Mode)
+					require.Equal(t, want == mappedMulticast, choice.WideSums)
+					require.Equal(t, []string{fmt.Sprintf("multimem for sums of %v: the switch did not keep subnormals", dtype)}, choice.Reasons())
+				})
+			})
+		}
+	}
+}
+
 func TestPretendFindingsDecideBetweenFabricAndMapped(t *testing.T) {
 	for name, c := range map[string]struct {
 		fabric, mapped time.Duration
@@ -78,7 +93,9 @@ func TestPretendFindingsDecideBetweenFabricAndMapped(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inOneProcessAndMany(t, settings, []int{0, 1, 2}, c.forced, func(t *testing.T, choice transport.Choice) {
 				require.Equal(t, c.want, choice.Mode, "%v", choice.Skipped)
-				require.Equal(t, transport.Findings{WideSums: c.want == mappedMulticast, Times: transport.Times{Fabric: c.fabric, Mapped: c.mapped}}, choice.Findings)
+				require.Equal(t, transport.Findings{
+					Sums: links.Sums{WideSums: c.want == mappedMulticast}, Times: transport.Times{Fabric: c.fabric, Mapped: c.mapped},
+				}, choice.Findings)
 				if c.want == mappedMulticast {
 					require.Equal(t, []string{"fabric: it is slower: a round trip of 2 KiB took 2.2µs on fabric and 2µs on mapped"}, choice.Reasons())
 				}
@@ -88,12 +105,15 @@ func TestPretendFindingsDecideBetweenFabricAndMapped(t *testing.T) {
 }
 
 func TestPretendFindingsAreKeptOnDisk(t *testing.T) {
-	pretend(t, "FAKE_CUDA_TRIP_fabric=5000")
+	pretend(t, "FAKE_CUDA_TRIP_fabric=5000", "FAKE_CUDA_FLUSH=float32")
 	_, first := mustOpen(t, transport.NewOpener(), gpus(t, 0, 1), auto)
 	require.Equal(t, mappedMulticast, first.Mode)
 	t.Setenv("FAKE_CUDA_TRIP_fabric", "1000")
 	_, second := mustOpen(t, transport.NewOpener(), gpus(t, 0, 1), auto)
 	require.Equal(t, first, second)
+	t.Setenv("FAKE_CUDA_FLUSH", "")
+	_, forced := mustOpen(t, transport.NewOpener(), gpus(t, 0, 1), device.Fabric)
+	require.True(t, forced.Flushed.Has(device.Float32))
 }
 
 func TestPretendFindingsComeFromAHelperForALibrary(t *testing.T) {

@@ -118,7 +118,7 @@ func (r sharedRanks) verify(ctx context.Context, mode device.Mode) (found Findin
 	} else if !slices.ContainsFunc(r.placements, func(s placement) bool { return s.ID != r.placements[0].ID }) {
 		return found, nil
 	}
-	found.WideSums, err = links.CheckShared(ctx, r.device, mode, r.group)
+	found.Sums, err = links.CheckShared(ctx, r.device, mode, r.group)
 	return found, err
 }
 

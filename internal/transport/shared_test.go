@@ -91,7 +91,7 @@ func TestSharedCPURanksNeedOneHost(t *testing.T) {
 func TestSharedLinkCheckTakesExchangesLinearInTheRanks(t *testing.T) {
 	exchanges := func(ranks int) int {
 		j := newJob(t, slices.Repeat([]int{-1}, ranks))
-		_, errs := peerstest.Each(ranks, func(rank int) (bool, error) {
+		_, errs := peerstest.Each(ranks, func(rank int) (links.Sums, error) {
 			mode := device.Mode{Transport: device.CPU, Multicast: true, Counted: true}
 			return links.CheckShared(t.Context(), j.devices[rank], mode, j.groups[rank])
 		})

@@ -28,8 +28,7 @@ type Choice struct {
 
 // Findings is what the check of a mode shows, besides that it works.
 type Findings struct {
-	// WideSums says that the switch added 16-bit floats in float32.
-	WideSums bool
+	links.Sums
 	Times
 }
 
@@ -51,6 +50,11 @@ func (c Choice) Reasons() (lines []string) {
 	}
 	if c.NarrowSums() {
 		lines = append(lines, "multimem for sums of 16-bit floats: the switch did not add them in float32")
+	}
+	for _, t := range []device.DType{device.Float32, device.Float16, device.BFloat16} {
+		if c.Flushed.Has(t) {
+			lines = append(lines, fmt.Sprintf("multimem for sums of %v: the switch did not keep subnormals", t))
+		}
 	}
 	return lines
 }

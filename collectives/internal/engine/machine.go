@@ -21,6 +21,8 @@ type Machine struct {
 	Submits bool
 	// WideSums is set if the switch is known to add 16-bit floats in float32.
 	WideSums bool
+	// Flushed has the types whose subnormals the switch is known to lose.
+	Flushed device.DTypeSet
 	// PCIe is set if calls use no reds and avoid reads, and Host if the ranks meet in host memory.
 	PCIe, Host bool
 
@@ -53,7 +55,7 @@ func newMachine(endpoints device.Endpoints, members []Member, config *Config) (M
 	m := Machine{
 		Machine: config.Machine, Ranks: len(members), Inner: config.Inner, Outer: config.Outer,
 		Counts: endpoints.Mode.Counted, Multicasts: endpoints.Mode.Multicast || endpoints.OwnAccess,
-		Submits: endpoints.Mode.Transport != device.Mapped, only: only,
+		Submits: endpoints.Mode.Transport != device.Mapped, Flushed: config.Flushed, only: only,
 	}
 	if m.GroupMulticast && m.GroupSize != cmp.Or(endpoints.Mode.GroupSize, m.Ranks) {
 		return m, errors.New("a multicast for each group needs a group size")

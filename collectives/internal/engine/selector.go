@@ -134,6 +134,8 @@ func (d *Descriptor) mayChoose(m *Machine, a plan.Algorithm) bool {
 		return true
 	case d.Fusion != 0, d.Deterministic && d.orderShows():
 		return false
+	case m.Flushed.Has(d.DType) && m.multicastsIn(a) && d.offload().pull:
+		return false
 	case d.ComputesWide():
 		// A partial result would be rounded to the dtype. A ring of two has none, nor has a switch that adds wide.
 		return d.Op == Sum && (a == plan.Ring && m.Ranks == 2 || a == plan.Multimem && m.WideSums && d.offload().pull)

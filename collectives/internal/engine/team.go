@@ -34,6 +34,8 @@ type Config struct {
 	Profile costmodel.Profile
 	// WideSums says that every rank has seen the switch add 16-bit floats in float32.
 	WideSums bool
+	// Flushed has the types whose subnormals some rank has seen the switch lose.
+	Flushed device.DTypeSet
 	// HostThreads is the width of a CTA on cpu.
 	HostThreads int
 	// FirstCall is the first call's number, and FirstCount is where the byte counters start.

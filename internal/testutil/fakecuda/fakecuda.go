@@ -35,6 +35,7 @@
 //	FAKE_CUDA_NEVER_READY    "unicast" or "multicast" endpoints
 //	FAKE_CUDA_LOSE           "WHAT FROM TO": writes, reads, counts, multicast, or all of fabric or mapped
 //	FAKE_CUDA_SUMS           "float16" or "bfloat16", which the switch then adds at that width, or "zero" for wrong sums
+//	FAKE_CUDA_FLUSH          "float16", "bfloat16" or "float32", whose subnormals the switch then takes for zero
 //	FAKE_CUDA_CONFINED       1 refuses to import another GPU's memory, as where a cgroup hides that GPU
 //	FAKE_CUDA_KERNEL         "fabric" or "mapped", and then what a link check does: "stalls" on the GPU,
 //	                         "hangs" the calling thread or "crashes" the process

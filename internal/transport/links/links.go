@@ -80,16 +80,16 @@ func Check(ctx context.Context, devices []*device.Device, mode device.Mode) erro
 }
 
 // Trace is Check, but calls begin before each transfer, so that the caller can tell which one crashed or hung.
-// It also reports whether the switch was seen to add 16-bit floats in float32.
-func Trace(ctx context.Context, devices []*device.Device, mode device.Mode, begin func(transfer string)) (wideSums bool, err error) {
+// It also reports how the switch adds floats.
+func Trace(ctx context.Context, devices []*device.Device, mode device.Mode, begin func(transfer string)) (sums Sums, err error) {
 	err = withChecker(ctx, devices, mode, func(c *checker) (err error) {
 		if err := c.tryAll(ctx, begin); err != nil {
 			return err
 		}
-		wideSums, err = c.addsWide(ctx, c.ranks, begin)
+		sums, err = c.trySums(ctx, c.ranks, begin)
 		return err
 	})
-	return wideSums && err == nil, err
+	return sums, err
 }
 
 // withChecker sets up ranks that are all in this process, for the length of use.
@@ -153,7 +153,8 @@ func (c *checker) setUp(ctx context.Context, r *rank) (err error) {
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_OUTBOX:], r.outbox)
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_OUTBOX+8:], ^r.outbox)
 	for _, p := range sumProbes {
-		p.writeTerms(image, r.index, len(c.ranks))
+		own, _ := p.terms(r.index, len(c.ranks))
+		copy(image[p.offset:], own)
 	}
 	// The kernel gives up before the host does.
 	binary.NativeEndian.PutUint64(image[C.WEFT_LINK_WATCH:], uint64(device.Ticks(c.timeout/2)))

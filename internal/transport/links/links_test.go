@@ -33,15 +33,15 @@ func TestEveryModeOfTheDevicePassesBesideAWaitingKernel(t *testing.T) {
 	}
 }
 
-// cpu rounds after each rank, as narrow as CFT allows.
+// cpu rounds after each rank, as narrow as CFT allows, and keeps subnormals.
 func TestANarrowSumIsNoticed(t *testing.T) {
 	d, err := device.Open("cpu")
 	require.NoError(t, err)
 	defer func() { require.NoError(t, d.Close()) }()
 	for _, ranks := range []int{2, 3, 4, 9} {
-		wide, err := links.Trace(t.Context(), slices.Repeat([]*device.Device{d}, ranks), device.Mode{Transport: device.CPU, Multicast: true}, func(string) {})
+		sums, err := links.Trace(t.Context(), slices.Repeat([]*device.Device{d}, ranks), device.Mode{Transport: device.CPU, Multicast: true}, func(string) {})
 		require.NoError(t, err)
-		require.Equal(t, ranks == 2, wide, "%d ranks", ranks)
+		require.Equal(t, links.Sums{WideSums: ranks == 2}, sums, "%d ranks", ranks)
 	}
 }
 

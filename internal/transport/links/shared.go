@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/agree"
@@ -22,10 +21,10 @@ type sharedChecker struct {
 
 // CheckShared is Trace for one rank per process. It is collective, and every rank gets the same result.
 // All ranks transfer at once, each to another, so the number of exchanges is linear in the ranks.
-func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group peers.Group) (wideSums bool, err error) {
+func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group peers.Group) (sums Sums, err error) {
 	c := &sharedChecker{group: group}
 	if c.heap, err = device.NewSharedHeap(ctx, d, mode, group); err != nil {
-		return false, err
+		return sums, err
 	}
 	err = c.prepare(ctx, d)
 	for _, s := range steps(c.heap.Endpoints().Mode) {
@@ -33,16 +32,19 @@ func CheckShared(ctx context.Context, d *device.Device, mode device.Mode, group 
 			err = c.round(ctx, s, round)
 		}
 	}
-	var wide []bool
+	var all []Sums
 	if err == nil {
-		wideSums, err = c.addsWide(ctx, []*rank{c.own}, func(string) {})
-		wide, err = agree.Gather(ctx, group, topic+": sums", wideSums, err)
+		sums, err = c.trySums(ctx, []*rank{c.own}, func(string) {})
+		all, err = agree.Gather(ctx, group, topic+": sums", sums, err)
+	}
+	for _, theirs := range all {
+		sums = sums.And(theirs)
 	}
 	// The last exchange has shown that no peer is still making a transfer.
 	if closed := c.close(); err == nil {
 		err = agree.On(ctx, group, topic+": closing", closed)
 	}
-	return err == nil && !slices.Contains(wide, false), err
+	return sums, err
 }
 
 func (c *sharedChecker) prepare(ctx context.Context, d *device.Device) (err error) {

@@ -170,7 +170,7 @@ func (w *worker) tryMode(ctx context.Context, r request, o *outcome) (err error)
 	if o.Refusal = errorText(device.CheckMode(w.devices(), r.Mode)); o.Refusal != "" {
 		return nil
 	}
-	if o.Found.WideSums, err = links.Trace(ctx, w.devices(), r.Mode, w.beginCase); err != nil || r.Mode.Transport != device.Fabric {
+	if o.Found.Sums, err = links.Trace(ctx, w.devices(), r.Mode, w.beginCase); err != nil || r.Mode.Transport != device.Fabric {
 		return err
 	}
 	// If mapped has failed, it may crash this check too.

@@ -69,10 +69,16 @@ struct Link {
     }
     if (args.step == WEFT_LINK_PULL_HALVES || args.step == WEFT_LINK_PULL_BFLOATS) {
       const bool halves = args.step == WEFT_LINK_PULL_HALVES;
+      const char* type = halves ? "float16" : "bfloat16";
       // The compiler drops the width of a pullRed.
-      const Floats16 floats{halves, fabric || settingIs("FAKE_CUDA_SUMS", halves ? "float16" : "bfloat16")};
+      const Floats16 floats{halves, fabric || settingIs("FAKE_CUDA_SUMS", type),
+                            settingIs("FAKE_CUDA_FLUSH", type)};
       floats.add(own(WEFT_LINK_FETCHED), targets(halves ? WEFT_LINK_HALVES : WEFT_LINK_BFLOATS));
       if (settingIs("FAKE_CUDA_SUMS", "zero")) memset(own(WEFT_LINK_FETCHED), 0, 16);
+      return true;
+    }
+    if (args.step == WEFT_LINK_PULL_FLOATS) {
+      addFloats32(own(WEFT_LINK_FETCHED), targets(WEFT_LINK_FLOATS), settingIs("FAKE_CUDA_FLUSH", "float32"));
       return true;
     }
     uint64_t unit[2] = {reads() ? 0 : args.value, reads() ? 0 : ~args.value};

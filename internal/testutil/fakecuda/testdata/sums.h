@@ -1,4 +1,4 @@
-// The switch's sums of 16-bit floats.
+// The switch's sums of floats.
 #pragma once
 
 #include <cmath>
@@ -6,10 +6,11 @@
 #include <cstring>
 #include <map>
 
-// It handles zero, infinity and normal numbers, which is all that the link check makes.
+// It handles no NaN, since the link check makes none.
 struct Floats16 {
   bool halves;  // or else bfloats
   bool narrow;  // each partial sum is rounded to the type
+  bool flushes;
 
   int fractionBits() const { return halves ? 10 : 7; }
   int bias() const { return halves ? 15 : 127; }
@@ -17,7 +18,7 @@ struct Floats16 {
 
   float widen(uint16_t bits) const {
     const int one = 1 << fractionBits(), size = bits & 0x7fff;
-    const float value = size == 0            ? 0
+    const float value = size < one           ? (flushes ? 0 : ldexpf(size, 1 - bias() - fractionBits()))
                         : size == infinity() ? INFINITY
                                              : ldexpf(one + size % one, size / one - bias() - fractionBits());
     return bits >> 15 ? -value : value;
@@ -27,7 +28,7 @@ struct Floats16 {
     if (value == 0) return 0;
     int size = infinity();
     if (std::isfinite(value)) {
-      const int exponent = ilogbf(value);
+      const int exponent = std::max(ilogbf(value), 1 - bias());
       const int significand = nearbyintf(ldexpf(fabsf(value), fractionBits() - exponent));
       size = std::min(size, ((exponent + bias() - 1) << fractionBits()) + significand);
     }
@@ -48,3 +49,13 @@ struct Floats16 {
     memcpy(to, lanes, sizeof lanes);
   }
 };
+
+inline void addFloats32(void* to, const std::map<int, uint64_t*>& units, bool flushes) {
+  float sums[4] = {}, terms[4];
+  for (auto [gpu, unit] : units) {
+    memcpy(terms, unit, sizeof terms);
+    for (int lane = 0; lane < 4; ++lane)
+      sums[lane] += flushes && !std::isnormal(terms[lane]) ? 0 : terms[lane];
+  }
+  memcpy(to, sums, sizeof sums);
+}

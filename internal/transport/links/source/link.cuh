@@ -91,6 +91,9 @@ WEFT_KERNEL(check_link, weft_link_args, 32, 1) {
     case WEFT_LINK_PULL_BFLOATS:
       queue.pullRed<Op::kSum, BFloat>(unit, endpoints.everyone(WEFT_LINK_BFLOATS), kUnitBytes);
       break;
+    case WEFT_LINK_PULL_FLOATS:
+      queue.pullRed<Op::kSum, float>(unit, endpoints.everyone(WEFT_LINK_FLOATS), kUnitBytes);
+      break;
   }
   if (!queue.close() || Warp::rank() != 0) return;
   releaseTransfers();

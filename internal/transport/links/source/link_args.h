@@ -9,8 +9,9 @@ enum {
   WEFT_LINK_DONE = 48,     // the value of this rank's last step that completed
   WEFT_LINK_WATCH = 64,    // a Watch's host control, error word and peer abort flag
   WEFT_LINK_ELAPSED = 96,  // the nanoseconds that this rank's last round trips took
-  WEFT_LINK_HALVES = 112,  // a unit of float16s, and one of bfloat16s, that pullReds add
+  WEFT_LINK_HALVES = 112,  // units of float16s, bfloat16s and float32s that pullReds add
   WEFT_LINK_BFLOATS = 128,
+  WEFT_LINK_FLOATS = 144,
   WEFT_LINK_COUNTER = 256,  // of counted puts
   WEFT_LINK_BLOCK = 512,    // what round trips write and read
   WEFT_LINK_BLOCK_BYTES = 2048,
@@ -34,6 +35,7 @@ enum weft_link_step {
   WEFT_LINK_PULL_SUM,
   WEFT_LINK_PULL_HALVES,
   WEFT_LINK_PULL_BFLOATS,
+  WEFT_LINK_PULL_FLOATS,
 };
 
 struct weft_link_args {
