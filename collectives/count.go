@@ -71,7 +71,7 @@ func (s Scenario) countRequest(machine string, options []Option) (r count.Reques
 	if err != nil {
 		return r, err
 	}
-	r = count.Request{Ranks: cmp.Or(s.Ranks, p.Ranks), InPlace: s.InPlace, Mode: device.Mode{Transport: device.Mapped, Multicast: p.SwitchRate > 0}}
+	r = count.Request{Ranks: cmp.Or(s.Ranks, p.Ranks), InPlace: s.InPlace, Mode: device.Mode{Transport: device.Mapped, Multicast: p.SwitchRate > 0, PCIe: p.PCIe}}
 	if p.Counts && settings.transport != device.Mapped {
 		r.Mode.Transport, r.Mode.Counted = device.Fabric, true
 	}

@@ -148,6 +148,15 @@ func TestCountedLargeSumsOnH100GoThroughTheSwitch(t *testing.T) {
 	assert.EqualValues(t, 448<<20, c.DataBytes)
 }
 
+func TestCountedCallsOverPCIeNeitherReadNorCount(t *testing.T) {
+	needCounts(t)
+	for bytes, protocol := range map[int]collectives.Protocol{1 << 10: collectives.Packet, 16 << 20: collectives.Bulk} {
+		c := countOn(t, "pcie", countedAllReduce.of(8, bytes, true))
+		assert.Equal(t, protocol, c.Protocol)
+		assert.False(t, c.Direct)
+	}
+}
+
 func TestCountedFencesOfMultimemDoNotGrowWithItsBlocks(t *testing.T) {
 	needCounts(t)
 	multimem := collectives.WithAlgorithm(collectives.Multimem)

@@ -56,6 +56,7 @@ class Grid final : public Unchecked {
   Grid(Links& links, const Launch& launch, u32 rank)
       : Unchecked(launch), links_(links), warps_(launch.ctas * launch.threads), acknowledged_(launch.ctas) {
     rank_ = rank;
+    splitsPackets = links.splitsPackets;
     prepare(false);
   }
 

@@ -25,6 +25,8 @@ type Links struct {
 	FirstEndpoint uint32
 	// Posted says that a release fence waits for writes, as on mapped. Otherwise their submit does.
 	Posted bool
+	// SplitsPackets is as in ModelOptions.
+	SplitsPackets bool
 	// Control is where transfers are not data.
 	Control []Range
 }
@@ -54,7 +56,8 @@ func (l Links) Count(grids []Grid) (counts Counts, err error) {
 		control = append(control, C.struct_weft_cpu_range{offset: C.uint64_t(r.Offset), bytes: C.uint64_t(r.Bytes)})
 	}
 	links := C.struct_weft_cpu_links{
-		ranks: C.uint32_t(len(grids)), firstEndpoint: C.uint32_t(l.FirstEndpoint), posted: C.bool(l.Posted), controlRanges: C.size_t(len(control)),
+		ranks: C.uint32_t(len(grids)), firstEndpoint: C.uint32_t(l.FirstEndpoint), posted: C.bool(l.Posted),
+		splitsPackets: C.bool(l.SplitsPackets), controlRanges: C.size_t(len(control)),
 	}
 	var chain C.struct_weft_cpu_chain
 	var fault [faultBytes]byte

@@ -35,7 +35,7 @@ struct weft_cpu_range {
 
 struct weft_cpu_links {
   uint32_t ranks, firstEndpoint;
-  bool posted;
+  bool posted, splitsPackets;
   size_t controlRanges;
 };
 

@@ -159,7 +159,7 @@ func (t *Team) Count(ctx context.Context, calls []Call, operands []Operands) (cp
 	}
 	signals := t.layout.signals
 	return cpurt.Links{
-		FirstEndpoint: uint32(t.Heap.Endpoints().Base), Posted: t.config.counting.transport == device.Mapped,
+		FirstEndpoint: uint32(t.Heap.Endpoints().Base), Posted: t.config.counting.transport == device.Mapped, SplitsPackets: t.machine.PCIe,
 		Control: []cpurt.Range{{Bytes: signals.offset + signals.bytes}, {Offset: signals.offset + signals.half, Bytes: signals.bytes}},
 	}.Count(grids)
 }
