@@ -30,10 +30,18 @@ type (
 	Series = report.Series
 	// Device is hardware that ranks ran on.
 	Device = rig.Device
+	// Job says where the ranks ran, when a launcher gave each a process.
+	Job = rig.Job
+	// Place is where one rank of a job ran.
+	Place = rig.Place
+	// Tuning is what made Weft's automatic choices.
+	Tuning = report.Tuning
 	// Transport is how the ranks reached each other.
 	Transport = report.Transport
 	// Study is the rows of sweeps that ran under the same conditions.
 	Study = report.Study
+	// Case is what a curve measures.
+	Case = report.Case
 	// Curve is one case of a study over the sizes.
 	Curve = report.Curve
 	// Point is one size of a curve.
