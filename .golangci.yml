@@ -152,9 +152,13 @@ linters:
           list-mode: lax
           files: ["${config-path}/collectives/internal/engine/**", "!$test"]
           deny: &layers [{pkg: github.com/weft-gpu/weft/collectives/internal, desc: see Layout in CONTRIBUTING.md}]
-        health:
+        health-count-and-fit:
           list-mode: lax
-          files: ["${config-path}/collectives/internal/health/**", "!$test"]
+          files:
+            - ${config-path}/collectives/internal/health/**
+            - ${config-path}/collectives/internal/count/**
+            - ${config-path}/collectives/internal/fit/**
+            - "!$test"
           deny: *layers
           allow: [github.com/weft-gpu/weft/collectives/internal/engine]
         multinode-and-measure:

@@ -25,7 +25,7 @@ var (
 var ErrCommClosed = fmt.Errorf("communicator is %w", device.ErrClosed)
 
 // Failure is what went wrong, in terms that hold for every rank. It is not changed once a Group has it.
-type Failure struct {
+type Failure struct { //nolint:errname // The manual calls it a failure.
 	// FirstKind is set if another communicator's failure caused this one, and is that failure's kind.
 	Kind, FirstKind, Cause error
 	Detail                 string
