@@ -121,7 +121,9 @@ func (c *collective) round(dst, src rows, bytes int64) {
 		c.exchange(c.atRoot(), toEach([]int{c.call.Root}, c.own, c.block))
 		c.spread()
 		c.copy(dst.at, c.whole, bytes)
-	default: // A Barrier is only its trailer.
+	case plan.Barrier: // It is only its trailer.
+	default:
+		c.err = fmt.Errorf("%v cannot cross domains", c.call.Collective)
 	}
 }
 
