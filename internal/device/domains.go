@@ -44,7 +44,7 @@ func Domains(ctx context.Context, d *Device, group peers.Group) (lowest []int, r
 	var found reach
 	err = d.within(func() (err error) {
 		if slices.Max(hosts) > 0 {
-			beacon, err = d.backend.NewBeacon()
+			beacon, err = d.backend.NewBeacon(ctx.Err)
 		}
 		return found.note("offer memory to other hosts", err)
 	})

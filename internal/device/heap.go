@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/bits"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/weft-gpu/weft/internal/device/backend"
@@ -80,7 +81,9 @@ func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
 	for _, d := range devices {
 		infos = append(infos, d.info)
 	}
-	spec := backend.ViewSpec{Mode: mode, Shift: endpointShift(infos), Timeout: p.timeout}
+	interrupted, release := followContext(ctx)
+	defer release()
+	spec := backend.ViewSpec{Mode: mode, Shift: endpointShift(infos), Timeout: p.timeout, Interrupted: interrupted}
 	if p.view, err = devices[0].backend.NewView(ctx, backendsOf(devices), spec); err != nil {
 		return nil, err
 	}
@@ -94,6 +97,17 @@ func NewHeap(ctx context.Context, devices []*Device, mode Mode) (*Heap, error) {
 		}
 	}
 	return h, nil
+}
+
+// followContext returns ctx.Err until release is called, since a view outlives the context of its set-up.
+func followContext(ctx context.Context) (interrupted func() error, release func()) {
+	var released atomic.Bool
+	return func() error {
+		if released.Load() {
+			return nil
+		}
+		return ctx.Err()
+	}, func() { released.Store(true) }
 }
 
 // SetupTimeout returns the longest that setting up a transport waits for any one thing.

@@ -60,7 +60,7 @@ func negotiate(ctx context.Context, d *Device, mode Mode, group peers.Group, top
 	if err := agree.Check(ctx, group); err != nil {
 		return t, err
 	}
-	t.spec.Mode = mode
+	t.spec.Mode, t.spec.Interrupted = mode, ctx.Err
 	if err = d.Check(); err == nil {
 		t.spec.Timeout, err = SetupTimeout()
 	}
@@ -145,6 +145,9 @@ func NewSharedHeap(ctx context.Context, d *Device, mode Mode, group peers.Group)
 	if mode.Host {
 		d.report(unpinIfIdle())
 	}
+	interrupted, release := followContext(ctx)
+	defer release()
+	agreed.spec.Interrupted = interrupted
 	var view backend.SharedView
 	opened := d.within(func() (err error) {
 		view, err = d.backend.NewSharedView(agreed.team, agreed.spec, agreed.limits)

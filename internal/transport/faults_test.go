@@ -1,17 +1,20 @@
 package transport_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/testutil/fakecuda"
+	"github.com/weft-gpu/weft/internal/testutil/peerstest"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 	"github.com/weft-gpu/weft/internal/transport"
 	"github.com/weft-gpu/weft/internal/transport/links"
@@ -73,6 +76,34 @@ func TestPretendStallOfTheFabricManagerIsWaitedOutOnce(t *testing.T) {
 	t.Setenv("WEFT_SETUP_TIMEOUT", "1m")
 	_, choice := mustOpen(t, transport.NewOpener(), gpus(t, 0, 1), device.Mapped)
 	require.Contains(t, choice.Skipped[0].Reason, "also when retried for 600ms")
+}
+
+func TestPretendStalledDriverCallIsNotRetriedPastTheContext(t *testing.T) {
+	pretend(t, "WEFT_SETUP_TIMEOUT=1h") // The test would time out first.
+	j := newJob(t, []int{0, 1})
+	brief := func() context.Context {
+		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+		t.Cleanup(cancel)
+		return ctx
+	}
+	ctx := brief()
+	heap, err := device.NewHeap(ctx, j.devices, mappedMulticast)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, heap.Close()) }()
+
+	stop := fakecuda.Inject(t, fakecuda.Fault{Call: "cuMulticastBindMem", Status: systemNotReady})
+	_, _, err = transport.NewOpener()(brief(), j.devices, device.Mapped)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	_, errs := peerstest.Each(2, func(rank int) (*device.Heap, error) {
+		return device.NewSharedHeap(brief(), j.devices[rank], mappedMulticast, j.groups[rank])
+	})
+	require.ErrorIs(t, errors.Join(errs...), context.DeadlineExceeded)
+	stop()
+
+	require.Error(t, ctx.Err())
+	fakecuda.Inject(t, fakecuda.Fault{Call: "cuMulticastBindMem", Status: systemNotReady, Times: 2})
+	_, err = heap.Alloc(device.Uint8, mebibyte)
+	require.NoError(t, err, "a heap outlives its set-up's context")
 }
 
 func TestPretendFaultAfterAPassStillStepsDown(t *testing.T) {

@@ -62,8 +62,8 @@ type Device interface {
 	Limits(team Team, spec ViewSpec) (Limits, error)
 	// NewSharedView returns this rank's view, within limits that suit every rank.
 	NewSharedView(team Team, spec ViewSpec, agreed Limits) (SharedView, error)
-	// NewBeacon returns nil if the device cannot share memory with other hosts.
-	NewBeacon() (Beacon, error)
+	// NewBeacon returns nil if the device cannot share memory with other hosts. interrupted is as in ViewSpec.
+	NewBeacon(interrupted func() error) (Beacon, error)
 	// CheckForeign refuses a non-empty range that kernels on this device are known not to reach.
 	CheckForeign(p Ptr, bytes int64) error
 	// Identify returns a number that changes, where the device can tell, when the address is given other memory.

@@ -105,6 +105,8 @@ type ViewSpec struct {
 	Mode    Mode
 	Shift   uint32        // the endpoints are shorter if the hardware demands it
 	Timeout time.Duration // for them to become ready
+	// Interrupted ends the retries of a stalled driver call by returning an error.
+	Interrupted func() error
 }
 
 // View lets every rank of a group reach the others' memory. It stays usable after their devices close.

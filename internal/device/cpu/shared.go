@@ -20,7 +20,7 @@ func (d *device) Limits(team backend.Team, spec backend.ViewSpec) (backend.Limit
 }
 
 // NewBeacon returns none, since cpu memory never leaves its host.
-func (d *device) NewBeacon() (backend.Beacon, error) { return nil, nil }
+func (d *device) NewBeacon(func() error) (backend.Beacon, error) { return nil, nil }
 
 type sharedView struct {
 	*view

@@ -17,6 +17,8 @@ type beacon struct {
 	context *cuda.Context
 	handle  cuda.FabricHandle
 	address cuda.Address // where other beacons are mapped
+
+	interrupted func() error
 }
 
 // asRefusal marks the errors that only mean that fabric handles do not work here. A lack of memory says nothing of that.
@@ -27,7 +29,7 @@ func asRefusal(err error) error {
 	return fmt.Errorf("%w: %w", backend.ErrRefused, err)
 }
 
-func (d *device) NewBeacon() (backend.Beacon, error) {
+func (d *device) NewBeacon(interrupted func() error) (backend.Beacon, error) {
 	if has, err := d.hardware.Has(cuda.FabricHandles); !has {
 		return nil, err
 	}
@@ -35,7 +37,7 @@ func (d *device) NewBeacon() (backend.Beacon, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &beacon{Undo: backend.Undo{context.Release}, gpu: d.hardware.Device, context: context}
+	b := &beacon{Undo: backend.Undo{context.Release}, gpu: d.hardware.Device, context: context, interrupted: interrupted}
 	if err := b.light(); err != nil {
 		return nil, errors.Join(asRefusal(err), b.Close())
 	}
@@ -44,7 +46,7 @@ func (d *device) NewBeacon() (backend.Beacon, error) {
 
 func (b *beacon) light() error {
 	var memory cuda.Memory
-	err := patiently(func() (err error) {
+	err := patiently(b.interrupted, func() (err error) {
 		memory, err = b.context.CreateMemory(beaconBytes, cuda.FabricExport)
 		return err
 	})
@@ -56,7 +58,7 @@ func (b *beacon) light() error {
 		return err
 	}
 	b.Add(func() error { return b.context.Unreserve(b.address, beaconBytes) })
-	return patiently(func() (err error) {
+	return patiently(b.interrupted, func() (err error) {
 		b.handle, err = b.context.ExportFabric(memory)
 		return err
 	})
@@ -66,7 +68,7 @@ func (b *beacon) Handle() backend.FabricHandle { return backend.FabricHandle(b.h
 
 func (b *beacon) Reach(other backend.FabricHandle) error {
 	var memory cuda.Memory
-	err := patiently(func() (err error) {
+	err := patiently(b.interrupted, func() (err error) {
 		memory, err = b.context.ImportFabric(cuda.FabricHandle(other))
 		return err
 	})

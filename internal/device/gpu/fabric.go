@@ -120,7 +120,7 @@ func (v *fabricView) fitLimits() error {
 		e.Shift = min(e.Shift, maxCountedShift)
 	}
 	err = v.each(func(plan endpointPlan) error {
-		return patiently(func() error {
+		return patiently(v.interrupted, func() error {
 			alignment, largest, err := plan.context.EndpointLimits(plan.kind)
 			if err != nil {
 				return err
@@ -161,7 +161,7 @@ func (v *fabricView) adopt(plan endpointPlan, handles []backend.FabricHandle) er
 
 // own makes a call that gives an id its endpoint, which the view then has to destroy.
 func (v *fabricView) own(plan endpointPlan, call func() error) error {
-	err := patiently(call)
+	err := patiently(v.interrupted, call)
 	if err == nil {
 		v.Add(func() error { return plan.context.DestroyEndpoint(plan.id) })
 	}
@@ -170,14 +170,14 @@ func (v *fabricView) own(plan endpointPlan, call func() error) error {
 
 // join adds this process's GPUs to a multicast endpoint.
 func (v *fabricView) join(plan endpointPlan) error {
-	return plan.group.join(func(context *cuda.Context) error { return context.JoinEndpoint(plan.id) })
+	return plan.group.join(v.interrupted, func(context *cuda.Context) error { return context.JoinEndpoint(plan.id) })
 }
 
 func (v *fabricView) awaitReady(ctx context.Context) error {
 	deadline := time.Now().Add(v.timeout)
 	return v.each(func(plan endpointPlan) error {
 		return backend.Poll(ctx, func() (ready bool, err error) {
-			err = patiently(func() (err error) {
+			err = patiently(v.interrupted, func() (err error) {
 				ready, err = plan.context.EndpointReady(plan.id)
 				return err
 			})
@@ -211,7 +211,7 @@ func (v *fabricView) rangeBinder(offset, bytes int64, multicast bool) func(int, 
 			ids = append(ids, cuda.Endpoint(e.Next(v.groupIndex(rank)).Multicast))
 		}
 		for _, id := range ids {
-			switch err := patiently(func() error { return context.BindEndpoint(id, offset, handle, bytes) }); {
+			switch err := patiently(v.interrupted, func() error { return context.BindEndpoint(id, offset, handle, bytes) }); {
 			case err != nil && id != ids[0]:
 				return classifyMulticast(err)
 			case err != nil:

@@ -56,7 +56,7 @@ func (o *multicastObject) tryBind() error {
 
 func (o *multicastObject) create(undo *backend.Undo) error {
 	context := o.group.contexts[0]
-	err := patiently(func() (err error) {
+	err := patiently(o.interrupted, func() (err error) {
 		o.handle, err = context.CreateMulticast(o.members, o.bytes, o.export)
 		return err
 	})
@@ -78,7 +78,7 @@ func (o *multicastObject) adopt(from []backend.Handles, undo *backend.Undo) (err
 }
 
 func (o *multicastObject) join() error {
-	return o.group.join(func(context *cuda.Context) error { return context.JoinMulticast(o.handle) })
+	return o.group.join(o.interrupted, func(context *cuda.Context) error { return context.JoinMulticast(o.handle) })
 }
 
 // mapAll lets the group's GPUs reach the object, and no others.
@@ -88,7 +88,7 @@ func (o *multicastObject) mapAll(undo *backend.Undo) error {
 	for _, gpu := range o.group.gpus {
 		users = append(users, gpu.hardware.Device)
 	}
-	if err := patiently(func() error { return context.Map(address, o.bytes, o.handle, users) }); err != nil {
+	if err := patiently(o.interrupted, func() error { return context.Map(address, o.bytes, o.handle, users) }); err != nil {
 		return err
 	}
 	undo.Add(func() error { return context.Unmap(address, o.bytes) })
@@ -96,7 +96,7 @@ func (o *multicastObject) mapAll(undo *backend.Undo) error {
 }
 
 func (o *multicastObject) bind(context *cuda.Context, memory cuda.Memory, bytes int64, undo *backend.Undo) error {
-	if err := patiently(func() error { return context.BindMulticast(o.handle, memory, bytes) }); err != nil {
+	if err := patiently(o.interrupted, func() error { return context.BindMulticast(o.handle, memory, bytes) }); err != nil {
 		return err
 	}
 	undo.Add(func() error { return context.UnbindMulticast(o.handle, bytes) })

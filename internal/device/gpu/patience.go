@@ -35,14 +35,18 @@ func retry(patience time.Duration, passing func(error) bool, call func() error) 
 	return err
 }
 
-// patiently makes a call that needs the fabric manager, which may be starting or busy. It retries for up to the set-up timeout.
-func patiently(call func() error) error {
+// patiently makes a call that needs the fabric manager, which may be starting or busy. It retries for up to the set-up timeout,
+// or until interrupted returns an error.
+func patiently(interrupted, call func() error) error {
 	patience, _ := backend.SetupTimeout() // Set-up has refused a bad value already.
 	if last := gaveUpAt.Load(); last != nil && time.Since(*last) < timeoutsPresumedDown*patience {
 		patience = min(patience, briefPatience)
 	}
-	err := retry(patience, stalled, call)
+	err := retry(patience, func(err error) bool { return stalled(err) && interrupted() == nil }, call)
 	if stalled(err) {
+		if cause := interrupted(); cause != nil {
+			return fmt.Errorf("%w while retrying: %w", cause, err)
+		}
 		gaveUpAt.Store(new(time.Now()))
 		return fmt.Errorf("%w, also when retried for %v; check that nvidia-fabricmanager is running", err, patience)
 	}

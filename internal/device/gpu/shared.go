@@ -16,6 +16,7 @@ func (d *device) teamView(team backend.Team, spec backend.ViewSpec) *view {
 		group:     group{gpus: []*device{d}, ranks: make([]int, len(team.IDs)), names: team.IDs, cliques: map[string]uint32{}},
 		endpoints: backend.Endpoints{Shift: spec.Shift, Mode: spec.Mode},
 		rank:      team.Rank, members: cmp.Or(spec.Mode.GroupSize, len(team.IDs)), export: cuda.DescriptorExport, granularity: d.traits.Granularity,
+		interrupted: spec.Interrupted,
 	}
 	v.endpoints.GroupStart = v.rank - v.rank%v.members
 	if spec.Mode.Transport == backend.Fabric || !team.OneHost() {

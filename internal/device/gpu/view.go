@@ -39,13 +39,14 @@ type view struct {
 	endpoints   backend.Endpoints
 	granularity int64
 	members     int // of a multicast group
+	interrupted func() error
 	// Between processes, how memory is shared and which rank this is.
 	export cuda.Export
 	rank   int
 }
 
 func (d *device) NewView(ctx context.Context, ranks []backend.Device, spec backend.ViewSpec) (_ backend.View, err error) {
-	v := &view{group: groupOf(ranks), endpoints: backend.Endpoints{Shift: spec.Shift, Mode: spec.Mode}}
+	v := &view{group: groupOf(ranks), endpoints: backend.Endpoints{Shift: spec.Shift, Mode: spec.Mode}, interrupted: spec.Interrupted}
 	defer v.CloseIfFailed(&err)
 	v.members = cmp.Or(spec.Mode.GroupSize, len(v.gpus))
 	if err := v.retain(); err != nil {
@@ -104,9 +105,9 @@ func (v *view) groups() (groups []multicastGroup) {
 func (v *view) groupIndex(rank int) int { return v.ranks[rank] / v.members }
 
 // join adds the group's GPUs to a multicast object or endpoint.
-func (g multicastGroup) join(add func(*cuda.Context) error) error {
+func (g multicastGroup) join(interrupted func() error, add func(*cuda.Context) error) error {
 	for i, context := range g.contexts {
-		if err := patiently(func() error { return add(context) }); err != nil {
+		if err := patiently(interrupted, func() error { return add(context) }); err != nil {
 			return fmt.Errorf("on %v: %w", g.gpus[i].hardware, err)
 		}
 	}
