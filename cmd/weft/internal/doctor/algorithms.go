@@ -33,6 +33,7 @@ func (e *exam) algorithms(ctx context.Context) {
 		}
 		e.add(c)
 	}
+	e.otherTeams(ctx)
 }
 
 // callsOf lists every collective that an algorithm serves, by every protocol that it can use.
@@ -63,18 +64,22 @@ func (w *worker) runAlgorithm(ctx context.Context, r request, o *outcome) error 
 	if err := w.connect(ctx, r, o); err != nil {
 		return err
 	}
+	var more []exercise.Case
+	if r.Algorithm == collectives.AutoAlgorithm {
+		more = []exercise.Case{{Name: "Barrier", Run: w.checkBarrier}, {Name: fmt.Sprintf("SendRecv round a ring, %v", shapes[1]), Run: w.checkSendRecv}}
+	}
+	return w.runCalls(ctx, callsOf(r.Algorithm), more...)
+}
+
+func (w *worker) runCalls(ctx context.Context, calls []call, more ...exercise.Case) error {
 	w.begin(slow, "the allocation of buffers")
 	if err := w.allocate(ctx); err != nil {
 		return err
 	}
 	var cases []exercise.Case
-	for i, c := range callsOf(r.Algorithm) {
-		seed := uint64(r.Algorithm)<<32 | uint64(i) // What an earlier call left in scratch space must not pass this one.
+	for i, c := range calls {
+		seed := uint64(c.algorithm)<<32 | uint64(i) // What an earlier call left in scratch space must not pass this one.
 		cases = append(cases, exercise.Case{Name: c.String(), Run: func(ctx context.Context) error { return w.check(ctx, c, seed) }})
 	}
-	if r.Algorithm == collectives.AutoAlgorithm {
-		cases = append(cases, exercise.Case{Name: "Barrier", Run: w.checkBarrier},
-			exercise.Case{Name: fmt.Sprintf("SendRecv round a ring, %v", shapes[1]), Run: w.checkSendRecv})
-	}
-	return w.runCases(ctx, cases)
+	return w.runCases(ctx, append(cases, more...))
 }

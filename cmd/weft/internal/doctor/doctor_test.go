@@ -26,6 +26,10 @@ func TestTheDeviceUnderTestPassesEveryProbe(t *testing.T) {
 	v.has(Operations, "reductions", Pass, "^179 operations")
 	v.has(Algorithms, "one-shot", Pass, "^72 calls")
 	v.has(Algorithms, "hierarchical", Pass, "^27 calls")
+	v.has(Algorithms, "large team", Pass, "^36 calls")
+	if config.Devices[0] == "cpu" {
+		v.has(Algorithms, "multicast groups", Pass, "^18 calls")
+	}
 	assert.Len(t, v.P2P.Cells, 2)
 	assert.Equal(t, "cuda", v.Workers[0].Role)
 	assert.Contains(t, v.Workers[0].Probes, string(probeAlgorithm), "one worker serves a healthy machine")

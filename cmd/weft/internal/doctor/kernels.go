@@ -102,15 +102,11 @@ func (w *worker) loadingPace(t rankState) pace {
 }
 
 // connect makes the communicator, unless this worker has it already.
-func (w *worker) connect(ctx context.Context, r request, o *outcome) (err error) {
+func (w *worker) connect(ctx context.Context, r request, o *outcome) error {
 	if err := w.prepare(ctx, r, o); err != nil || w.comms != nil {
 		return err
 	}
-	w.begin(w.loadingPace(r.State), "the making of a communicator")
-	// A kernel must time out, and name the rank that it waited for, before the parent kills the worker as hung.
-	w.comms, err = collectives.NewLocal(ctx, w.ranks, collectives.WithTransport(collectives.Transport(r.State.Mode.Transport)),
-		collectives.WithTimeout(r.Stall/2), collectives.WithGroupSize(exercise.SmallestGroup(len(w.ranks))))
-	if err != nil {
+	if err := w.open(ctx, r, collectives.WithGroupSize(exercise.SmallestGroup(len(w.ranks)))); err != nil {
 		return err
 	}
 	info := w.comms[0].TransportInfo()
@@ -120,6 +116,17 @@ func (w *worker) connect(ctx context.Context, r request, o *outcome) (err error)
 	}
 	if got != r.State.Mode {
 		return fmt.Errorf("it got %v, and the choice was %v a moment ago: %q", got, r.State.Mode, info.Skipped)
+	}
+	return nil
+}
+
+// open makes a communicator of the worker's ranks, and a stream for each.
+func (w *worker) open(ctx context.Context, r request, options ...collectives.Option) (err error) {
+	w.begin(w.loadingPace(r.State), "the making of a communicator")
+	// A kernel must time out, and name the rank that it waited for, before the parent kills the worker as hung.
+	options = append(options, collectives.WithTransport(collectives.Transport(r.State.Mode.Transport)), collectives.WithTimeout(r.Stall/2))
+	if w.comms, err = collectives.NewLocal(ctx, w.ranks, options...); err != nil {
+		return err
 	}
 	for _, d := range w.ranks {
 		s, err := d.NewStream()

@@ -355,6 +355,12 @@ func idleKernels(t *testing.T) {
 		v.has(Operations, suite, Fail, "gave wrong results")
 	}
 	v.has(Algorithms, "ring", Fail, "^45 of 45 calls", "ring AllReduce by protocol packet")
+	v.has(Algorithms, "large team", Fail, "^36 of 36 calls")
+
+	config := lowerLayers()
+	config.Skip = []string{string(P2P), string(Operations)}
+	on(t, blackwell, config, "FAKE_CUDA_GPUS=4").has(Algorithms, "multicast groups", Fail, "^18 of 18 calls")
+	on(t, nil, config, "CUDA_DEVICE_MAX_CONNECTIONS=2").has(Algorithms, "large team", Unknown, "hardware queue each, and there are 8")
 }
 
 // The pretend driver aborts on a collective's kernel.

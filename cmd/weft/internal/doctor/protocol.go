@@ -29,6 +29,8 @@ const (
 	probeCommunicator probe = "communicator"
 	probeOperations   probe = "operations"
 	probeAlgorithm    probe = "algorithm"
+	probeGroups       probe = "groups"
+	probeLargeTeam    probe = "large team"
 )
 
 // request is a probe with its arguments. It repeats all earlier findings, because the worker may be a new one.
@@ -98,7 +100,7 @@ type outcome struct {
 	NoNVML   bool               `json:",omitempty"`
 	Ranks    int                `json:",omitempty"`
 	IMEX     imexFacts          `json:",omitzero"`
-	Refusal  string             `json:",omitempty"` // why a mode is not claimed
+	Refusal  string             `json:",omitempty"` // why a mode is not claimed, or a team cannot be made
 	Found    transport.Findings `json:",omitzero"`
 	Helper   string             `json:",omitempty"` // its path
 	Choice   choiceFacts        `json:",omitzero"`

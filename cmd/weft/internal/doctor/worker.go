@@ -41,7 +41,7 @@ func (w *worker) handle(ctx context.Context, r request) *outcome {
 		probeDriver: w.readDriver, probeCompiler: w.readCompiler, probeNCCL: w.readNCCL, probeTopology: w.readTopology,
 		probeDevices: w.openDevices, probeIMEX: w.tryIMEX, probeMode: w.tryMode, probeChoice: w.choose, probeP2P: w.measureP2P,
 		probeBuild: w.build, probeCommunicator: w.connect, probeOperations: w.runSuite, probeAlgorithm: w.runAlgorithm,
-		probeHelper: w.tryHelper,
+		probeHelper: w.tryHelper, probeGroups: w.runGroups, probeLargeTeam: w.runLargeTeam,
 	}[r.Probe]
 	o := &outcome{}
 	if err := run(ctx, r, o); err != nil {
