@@ -59,7 +59,8 @@ type Scenario struct {
 	Count int
 	// Symmetric says that both buffers are symmetric and aligned.
 	Symmetric, InPlace bool
-	// Hidden, if not 0, makes an AllReduce's sum a [Comm.AllReduceRMSNorm] with rows of so many elements.
+	// Hidden, if not 0, makes an AllReduce a [Comm.AllReduceRMSNorm] with rows of so many elements. Count is then
+	// whole rows, Op is [Sum], and DType is float32, float16 or bfloat16.
 	Hidden int
 }
 
