@@ -186,8 +186,9 @@ func TestCountsThatAreScaledUpMatchThoseOfTheWholeCall(t *testing.T) {
 func TestTheCostModelChargesForWhatIsCounted(t *testing.T) {
 	needCounts(t)
 	for _, call := range []countedCall{countedAllReduce, countedAllGather, countedReduceScatter} {
+		// The direct calls give each warp whole turns, since scaling up counts a part of one as a part.
 		for _, s := range []collectives.Scenario{
-			call.of(8, 256<<20, true), call.of(8, 256<<20, false), call.of(24, 256<<20, true), call.of(24, 256<<20, false),
+			call.of(2, 192<<20, true), call.of(8, 256<<20, true), call.of(8, 256<<20, false), call.of(24, 192<<20, true), call.of(24, 256<<20, false),
 		} {
 			r, name := made(collectives.CountWithin(t.Context(), "nvl72", s, 16<<20))(t), fmt.Sprintf("%+v", s)
 			assert.Equal(t, r.MessagesSent, r.Expected.Messages, name)

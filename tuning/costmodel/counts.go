@@ -10,6 +10,9 @@ import (
 // A warp moves blocks of 512 bytes, and has up to eight in flight.
 const blockBytes, portDepth = 512, 8
 
+// stagedPairDepth is the blocks that the staged direct kernel takes from each of two sources at once.
+const stagedPairDepth = 6
+
 // Stage stands for Steps steps of a rank that have the same shape.
 type Stage struct {
 	Steps, Moves int
@@ -99,10 +102,17 @@ func (s *Stage) waits(l *Launch) (trips, transfers int64) {
 	switch {
 	case l.Specialised && l.Protocol == tuning.Packet: // A warp sends a batch of moves at once, and other CTAs the rest.
 		transfers, moves, depth = transfers*min(moves, portDepth), min(moves, 1), 1
-	case l.Specialised: // A block is sent while the next is fetched, and staged blocks are twice as long.
-		if depth = min(depth, portDepth/2); l.Submits {
+	case l.Specialised: // Staged blocks are twice as long, but for a pair's.
+		if depth = min(depth, portDepth/2); l.Submits && s.Sources == 2 {
+			depth = stagedPairDepth
+		} else if l.Submits {
 			depth *= 2
 		}
+		if s.Sources > portDepth { // A large team sends a block only between its batches of sources.
+			each = ceilDiv(int64(s.Sources), portDepth) + submits
+			break
+		}
+		// A block is sent while the next is fetched.
 		return turns(depth)*max(batches, submits) + min(batches, submits), turns(depth) * transfers
 	case l.Protocol == tuning.Packet:
 		depth = 1

@@ -113,6 +113,9 @@ func (r *Request) shrink(call engine.Call, launch engine.Launch) engine.Cut {
 	if call.Protocol == engine.Packet {
 		leastPiece = leastPiece / 4 * 3 // Whole packets, whether they hold 12 bytes or 8.
 	}
+	if r.Ranks == 2 {
+		leastPiece *= 3 // The direct kernel takes a pair's inputs 3 KiB at a time.
+	}
 	for dimension, least := range [dimensions]int64{4, leastPiece, 2} {
 		for at := extent(&cut, dimension); *at > least && r.bytes(call.Sample(cut)) > sampled; {
 			lower := least
