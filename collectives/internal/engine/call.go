@@ -65,8 +65,7 @@ type Choice struct {
 type Window struct {
 	Allocation uint32
 	Offset     int64
-	// NoMulticast is set if the switch had no object left for the memory, so that only unicast reaches it. It follows
-	// from Allocation, so ranks need not compare it.
+	// NoMulticast is set if the switch had no object left for the memory, so that only unicast reaches it.
 	NoMulticast bool
 }
 

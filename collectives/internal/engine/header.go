@@ -41,8 +41,8 @@ var _ [unsafe.Sizeof(headerPackets{})]byte = [unsafe.Sizeof(Header{})]byte{}
 
 func (h *Header) packets() *headerPackets { return (*headerPackets)(unsafe.Pointer(h)) }
 
-func (d *Descriptor) flags() [6]*bool {
-	return [...]*bool{&d.InKernel, &d.InPlace, &d.Grouped, &d.Deterministic, &d.OffWords, &d.Scaled}
+func (d *Descriptor) flags() [8]*bool {
+	return [...]*bool{&d.InKernel, &d.InPlace, &d.Grouped, &d.Deterministic, &d.OffWords, &d.Scaled, &d.Src.NoMulticast, &d.Dst.NoMulticast}
 }
 
 // offsetBits hold any offset in an endpoint. The low bits of the allocation's number take the rest of a word.
@@ -56,11 +56,11 @@ func (w Window) pack(grouped bool) uint64 {
 	return uint64(w.Offset) | uint64(w.Allocation)<<offsetBits
 }
 
-func unpackWindow(word uint64, grouped bool) Window {
+func unpackWindow(word uint64, grouped bool) (allocation uint32, offset int64) {
 	if grouped {
-		return Window{Allocation: uint32(word & 1), Offset: int64(word &^ 1)}
+		return uint32(word & 1), int64(word &^ 1)
 	}
-	return Window{Allocation: uint32(word >> offsetBits), Offset: int64(word % (1 << offsetBits))}
+	return uint32(word >> offsetBits), int64(word % (1 << offsetBits))
 }
 
 // Header encodes the call.
@@ -88,6 +88,7 @@ func (h *Header) Descriptor() Descriptor {
 	for i, set := range d.flags() {
 		*set = h.flags>>i&1 != 0
 	}
-	d.Src, d.Dst = unpackWindow(h.src, d.Grouped), unpackWindow(h.dst, d.Grouped)
+	d.Src.Allocation, d.Src.Offset = unpackWindow(h.src, d.Grouped)
+	d.Dst.Allocation, d.Dst.Offset = unpackWindow(h.dst, d.Grouped)
 	return d
 }
