@@ -86,11 +86,10 @@ func bindingsFor(s *topology.Snapshot, p *topology.Placement, allowed cpuset.CPU
 		}
 		// Ranks poll, so a distant CPU is better than a shared one.
 		if near = near.Intersection(allowed); near.Size() >= sharing[seat.CPUs] {
-			binding.CPUs = near
+			seat.CPUs, binding.BindCPUs = near.String(), func() (func(), error) { return cpulist.Bind(near) }
 		} else if seat.CPUs != "" {
-			seat.CPUReason = "too few of those near the GPU are allowed"
+			seat.CPUs, seat.CPUReason = "", "too few of those near the GPU are allowed"
 		}
-		seat.CPUs = binding.CPUs.String()
 		binding.Env = slices.Clone(common)
 		if os.Getenv("NCCL_IB_HCA") != "" {
 			seat.NIC, seat.NICReason = "", "NCCL_IB_HCA is set"

@@ -8,9 +8,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-	"k8s.io/utils/cpuset"
-
-	"github.com/weft-gpu/weft/internal/sys/cpulist"
 )
 
 // A rank is one process that Run started.
@@ -23,7 +20,7 @@ type rank struct {
 	how    string // how it ended
 }
 
-func startRank(number int, cmd *exec.Cmd, cpus cpuset.CPUSet) (_ *rank, err error) {
+func startRank(number int, cmd *exec.Cmd, bindCPUs func() (func(), error)) (_ *rank, err error) {
 	r := &rank{number: number, cmd: cmd}
 	var ends [2]*os.File
 	defer func() {
@@ -43,9 +40,9 @@ func startRank(number int, cmd *exec.Cmd, cpus cpuset.CPUSet) (_ *rank, err erro
 	// In its own session a rank gets Ctrl-C only from the launcher. Unlike a background process group, it can
 	// still read the terminal.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
-	if !cpus.IsEmpty() {
+	if bindCPUs != nil {
 		// The rank inherits this thread's CPUs, so it is bound before it makes a thread or counts them.
-		restore, err := cpulist.Bind(cpus)
+		restore, err := bindCPUs()
 		if err != nil {
 			return nil, err
 		}

@@ -14,8 +14,6 @@ import (
 	"sync"
 	"syscall"
 	"time"
-
-	"k8s.io/utils/cpuset"
 )
 
 const (
@@ -46,8 +44,9 @@ type Config struct {
 
 // Binding ties a rank to a part of the machine.
 type Binding struct {
-	Env  []string      // NAME=value
-	CPUs cpuset.CPUSet // empty for any
+	Env []string // NAME=value
+	// BindCPUs, unless it is nil, keeps the calling thread to the rank's CPUs until restore is called.
+	BindCPUs func() (restore func(), err error)
 }
 
 // ExitError reports a job that failed, by the first of its ranks to fail.
@@ -127,7 +126,7 @@ func (s *supervisor) start() error {
 		if i == 0 && s.Stdin != nil {
 			cmd.Stdin = s.Stdin
 		}
-		r, err := startRank(i, cmd, binding.CPUs)
+		r, err := startRank(i, cmd, binding.BindCPUs)
 		if err != nil {
 			for _, started := range s.ranks {
 				started.signal(syscall.SIGKILL)
