@@ -14,7 +14,7 @@ class Pair {
   // The ranks first wait for each other, with no fence, so that neither ends before the other begins.
   explicit Pair(const Args& args)
       : context{{args.endpoint, args.endpoint + 2, 0, 2, static_cast<u32>(args.rank),
-                 kHardwareMulticast | kHardwareCounting | kOwnAccess},
+                 kHardwareMulticast | kHardwareCounting | kOwnAccess | kMulticastAsked},
                 args.watcher(),
                 {args.home, 0, kReady},
                 1,

@@ -26,6 +26,10 @@ inline void giveOperands(const Args& args) {
   if (p.errs(11)) isa::tryPut<true>(strangers, p.tile, 16, p.barrier, {});  // 11: endpoint-kind
   if (p.errs(12)) p.queue.putCounted(there, 8, p.tile, 16);  // 12: counter-placement
   if (p.errs(13)) p.queue.putCounted(there, kData + 256, p.tile, kBytes);  // 13: counter-placement
+  Context unasked = p.context;
+  unasked.endpoints.capabilities &= ~(kOwnAccess | kMulticastAsked);
+  if (p.errs(14)) unasked.at(unasked.reserved, 0, unasked.rank());  // 14: missing-need
+  if (p.errs(15)) unasked.everyone(unasked.reserved, 0);  // 15: missing-need
 }
 
 inline void pullWithAWarp(const Args& args) {
