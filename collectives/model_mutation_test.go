@@ -94,6 +94,7 @@ func (s scenario) play(t *testing.T, seed uint64, skipped cpurt.Step) (steps []c
 	t.Run("", func(t *testing.T) { // Ends the communicator's life.
 		s.team.model.Seed = seed
 		b := s.team.open(t, collectives.WithSkipped(skipped))
+		b.awaitsInputs = skipped != cpurt.Step{} // A damaged kernel may race with an upload, which the model does not follow.
 		err = b.attempt(s.trial, s.earlier...)
 		steps = b.comms[0].CheckingModel().Steps()
 	})

@@ -93,7 +93,9 @@ func (b *bench) attempt(tr trial, earlier ...route) (failure error) {
 	inputs := b.randomInputs(tr)
 	stages := make([]staged, len(b.comms))
 	for rank := range b.comms {
-		stages[rank] = b.stage(tr, rank, inputs[rank])
+		if stages[rank] = b.stage(tr, rank, inputs[rank]); b.awaitsInputs {
+			require.NoError(b.t, b.streams[rank].Sync(b.t.Context()))
+		}
 	}
 	for _, call := range append(calls, tr) {
 		for rank, c := range b.comms {

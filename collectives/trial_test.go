@@ -175,6 +175,8 @@ type bench struct {
 	*team
 	arenas map[bool][2][]cftdev.Buffer
 	random *rand.Rand
+	// awaitsInputs makes attempt launch nothing until every upload has ended.
+	awaitsInputs bool
 }
 
 // newBench makes room for buffers of up to maxBytes.
