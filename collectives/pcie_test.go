@@ -70,7 +70,7 @@ func TestWholePacketsDoNotSurviveTearing(t *testing.T) {
 	needsCPU(t)
 	tm := newTeam(t, 2, collectives.WithModel(collectives.Model{Seed: 1}), collectives.WithTearing())
 	buffers, ones := tm.alloc(false, cftdev.Int32, 3000), slices.Repeat([]int32{1}, 3000)
-	tm.each(func(rank int, c *collectives.Comm, s *cftdev.Stream) error {
+	tm.each(func(rank int, _ *collectives.Comm, s *cftdev.Stream) error {
 		return cftdev.Upload(s, buffers[rank], ones)
 	})
 	const calls = 8

@@ -76,7 +76,7 @@ class Scheduler : public Machine {
     Stack stack;
     void* context = nullptr;
     bool votes = true;  // of the last sync
-    u32 offered = 0;      // in a shuffle
+    u32 offered = 0;    // in a shuffle
   };
 
   // The threads of one warp or CTA that have reached a sync.

@@ -1,6 +1,10 @@
 package costmodel
 
-import "github.com/weft-gpu/weft/collectives/plan"
+import (
+	"slices"
+
+	"github.com/weft-gpu/weft/collectives/plan"
+)
 
 // OverPCIe returns the profile of GPUs whose links have no atomics.
 // It has NCCL's tuning constants for PCIe 4.0 x16: 24 GB/s, and a step of 1 us by packets or 5.7 us fenced.
@@ -49,7 +53,7 @@ func PCIeLoad(p *plan.Plan, links [][]float64) int {
 		}
 	}
 	most := 0
-	for _, load := range append(ranks, groups...) {
+	for _, load := range slices.Concat(ranks, groups) {
 		most = max(most, load.Sent, load.Received)
 	}
 	return most

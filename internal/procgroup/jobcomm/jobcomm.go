@@ -22,4 +22,3 @@ func Join(ctx context.Context, dev *cftdev.Device, via collectives.Transport, ti
 	defer cancel()
 	return collectives.Join(ctx, dev, collectives.FromEnv(), options...)
 }
-

@@ -110,8 +110,8 @@ func (r *Rig) Reserve(ctx context.Context, needs collectives.Needs) error {
 // Args returns args with one rank's context and windows.
 func (r *Rig) Args(rank int, args Args) (Args, error) {
 	own := r.ranks[rank]
-	var inErr, sharedErr, outErr error
-	reaching, err := device.Context(own.context), error(nil)
+	var err, inErr, sharedErr, outErr error
+	reaching := device.Context(own.context)
 	for _, b := range []cftdev.Buffer{own.in, own.shared, own.out} {
 		if reaching, err = reaching.Reaching(device.Buffer(b)); err != nil {
 			return args, err
