@@ -210,7 +210,7 @@ func (f *benchFlags) declare(cmd *cobra.Command) {
 	flags.BoolVar(&c.Floor, "floor", false, "also time the floor and a memory copy of the same traffic, as --vs does")
 	flags.BoolVar(&c.HostTime, "host-time", false, "also time the host's part of one call with no graph, beside a bare kernel launch")
 	flags.BoolVar(&c.Percentiles, "percentiles", false, "also time single calls, and show their p50 and p99")
-	flags.StringVar(&c.Between, "between", "", "put a `kernel` before each call: empty, or data to write its input and read its last output")
+	flags.StringVar(&c.Between, "between", "", "put a `kernel` before each call: empty; data, which writes its input and reads its last output; or overlap, an empty one with programmatic dependent launch")
 	flags.BoolVar(&c.BesideCompute, "beside-compute", false, "keep a compute-bound kernel on the SMs that --max-ctas leaves")
 	f.plot.declare(cmd, "that of -J, or "+defaultPlotPrefix)
 	flags.StringVar(&f.versus, "vs", "", "compare with this `library`: nccl")

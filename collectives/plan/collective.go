@@ -53,7 +53,7 @@ type traits struct {
 var table = [...]traits{
 	AllReduce: {
 		name: "AllReduce", summary: "every rank gets the reduction of all inputs", reduces: true,
-		algorithms: Algorithms(), direct: []Algorithm{TwoShot, Ring, Multimem},
+		algorithms: Algorithms(), direct: []Algorithm{OneShot, TwoShot, Ring, Multimem},
 	},
 	AllGather: {
 		name: "AllGather", summary: "every rank gets all inputs, in rank order", output: Buffer{PerRank: true},

@@ -73,7 +73,7 @@ type Request struct {
 	Ranks      int
 	// Root is the root of a collective that has one.
 	Root int
-	// Direct asks for a plan that reaches into the peers' own buffers. A direct AllToAll cannot be in place.
+	// Direct asks for a plan that reaches into the peers' own buffers. See [Request.OutOfPlaceOnly].
 	Direct    bool
 	Reduction Reduction
 	// Depth, if not 0, is how many slices a Ring may have in flight on a link, from 2 up. It then reuses that
@@ -89,7 +89,9 @@ type Request struct {
 func (r *Request) InPlaceOnly() bool { return r.Algorithm == Ring && r.Reduction == ByRed }
 
 // OutOfPlaceOnly reports whether the plan needs its output to be apart from its input.
-func (r *Request) OutOfPlaceOnly() bool { return r.Collective == AllToAll && r.Direct }
+func (r *Request) OutOfPlaceOnly() bool {
+	return r.Direct && (r.Collective == AllToAll || r.Collective == AllReduce && r.Algorithm == OneShot)
+}
 
 // Check says why New would refuse the request. It does not look at a plan's steps: [Verify] does.
 func (r *Request) Check() error {

@@ -92,6 +92,13 @@ func (b *builder) scatter(s stage) holdings {
 	return contributions
 }
 
+// directOneShot is an AllReduce in which every rank reads all inputs, and writes nothing of a peer's.
+func (b *builder) directOneShot(s stage) {
+	for rank := range s.team {
+		b.step(rank, Move{Sources: b.onEach(s.team, b.input(rank, 0)), Destinations: b.places.of(s.to(rank, 0))})
+	}
+}
+
 // directTwoShot needs no mailboxes: a slice's owner reads the peers' inputs and writes their outputs.
 func (b *builder) directTwoShot(c Collective, s stage) {
 	for rank := range s.team {

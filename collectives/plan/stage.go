@@ -37,6 +37,8 @@ func (b *builder) schedule(c Collective, a Algorithm, s stage) {
 		b.doublingGather(s)
 	case a == Tree:
 		b.halvingScatter(s)
+	case a == OneShot && c == AllReduce && b.plan.Direct:
+		b.directOneShot(s)
 	case a == OneShot && c == AllReduce:
 		b.oneShot(s)
 	case b.plan.Direct:

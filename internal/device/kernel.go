@@ -101,7 +101,7 @@ type Launch struct {
 	Args []byte
 	// Short says that Args is only the start of the parameter, and that the kernel reads no more.
 	Short bool
-	// Overlap asks for a programmatic dependent launch where the device and its path have them.
+	// Overlap says that the kernel waits for the one before it by itself, and may let the next start early. See [Stream.SetOverlap].
 	Overlap bool
 	// Check, if set, runs the kernel under a checking model. Only cpu has one.
 	Check *cpurt.Check
@@ -160,7 +160,7 @@ func (q *queue) launchKernel(l *Launch, captured bool, wait backend.Event) (err 
 		SharedBytes: l.SharedBytes,
 		Args:        q.args[:copy(q.args, l.Args)],
 		Short:       l.Short,
-		Overlap:     l.Overlap,
+		Overlap:     q.overlaps(l),
 		Wait:        wait,
 		Record:      tail,
 	}

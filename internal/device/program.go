@@ -195,6 +195,7 @@ func (a *Arguments) Launch(s *Stream, g Grid) error {
 		return err
 	}
 	l := Launch{Kernel: &k.kernel, CTAs: g.CTAs, Threads: g.Threads, SharedBytes: g.SharedBytes, Args: a.bytes[:k.signature.Bytes]}
+	l.Overlap = s.queue.overlapsAlways() // WEFT_KERNEL waits for the kernel before.
 	if k.comm != nil {
 		l.Check = k.comm.Check
 	}

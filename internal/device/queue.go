@@ -20,6 +20,7 @@ type queue struct {
 	// exposed is set once work or a capture may reach the stream by some way other than this package.
 	exposed atomic.Bool
 	closed  atomic.Bool // set under mu
+	overlap atomic.Uint32
 	// pendingRecord, which is set under mu, is an Order whose event has yet to be recorded after the stream's last work.
 	pendingRecord atomic.Pointer[Order]
 
@@ -27,8 +28,10 @@ type queue struct {
 	capture *capture
 	dirty   bool          // work was queued since the last mark
 	tail    backend.Event // follows the last work of a foreign or closed stream
-	launch  backend.Launch
-	args    []byte // launch's arguments, here so that the caller's stay on its stack
+	// admitsNext says that the last kernel had Launch.Overlap.
+	admitsNext bool
+	launch     backend.Launch
+	args       []byte // launch's arguments, here so that the caller's stay on its stack
 
 	progress progress
 	history  history

@@ -90,8 +90,8 @@ type Config struct {
 	Percentiles bool `json:"percentiles,omitempty"`
 	// BesideCompute times every repeat while a compute-bound kernel fills the SMs that the CTA budget leaves.
 	BesideCompute bool `json:"beside_compute,omitempty"`
-	// Between, if set, puts a kernel before every subject's calls, and its time in theirs. It is "empty", or "data" for
-	// one that writes the call's input and reads its last output.
+	// Between, if set, puts a kernel before every subject's calls, and its time in theirs. It is "empty"; "overlap" for an
+	// empty one with programmatic dependent launch; or "data" for one that writes the call's input and reads its last output.
 	Between string `json:"between,omitempty"`
 	// Timestamps ends each printed row with the local time.
 	Timestamps bool `json:"-"`

@@ -51,7 +51,7 @@ func (c *Config) checkLimits(mostRanks int) error {
 		problems = append(problems, OneOf("collective", name, Benchmarks()...))
 	}
 	if c.Between != "" {
-		problems = append(problems, OneOf("--between", c.Between, BetweenEmpty, BetweenData))
+		problems = append(problems, OneOf("--between", c.Between, BetweenEmpty, BetweenData, BetweenOverlap))
 	}
 	if c.HostTime && c.Between != "" {
 		problems = append(problems, errors.New("--host-time: times one call's launch, so it cannot have --between"))

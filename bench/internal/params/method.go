@@ -16,8 +16,9 @@ const Slowest = "max"
 
 // The values of [Config.Between].
 const (
-	BetweenEmpty = "empty"
-	BetweenData  = "data"
+	BetweenEmpty   = "empty"
+	BetweenData    = "data"
+	BetweenOverlap = "overlap"
 )
 
 // The values of [Config.Blocking] say what the ranks do once they have waited for a call.

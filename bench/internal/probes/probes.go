@@ -130,6 +130,17 @@ func Empty() device.KernelSource {
 	return device.KernelSource{Name: "empty", Text: text, Threads: 1, Host: cpurt.NewEntry(C.weft_probe_empty)}
 }
 
+// Overlapping is Empty with the hooks of programmatic dependent launch, as a model's kernels may have.
+func Overlapping() device.KernelSource {
+	source := Empty()
+	source.Text = `#include "weft/coop.cuh"
+extern "C" __global__ void empty(unsigned long long) {
+  weft::Grid::admitNext();
+  weft::Grid::awaitEarlier();
+}`
+	return source
+}
+
 // Touch is the kernel that reads one buffer and rewrites another.
 func Touch() device.KernelSource {
 	return device.KernelSource{Name: "touch", Text: touchText, Threads: TouchThreads, Host: cpurt.NewEntry(C.weft_probe_touch)}

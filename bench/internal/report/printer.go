@@ -321,6 +321,8 @@ func describeBetween(c *params.Config) string {
 		return "back to back"
 	case params.BetweenEmpty:
 		return "an empty kernel before each call"
+	case params.BetweenOverlap:
+		return "an empty kernel that overlaps its neighbours before each call"
 	default:
 		return "a kernel that writes the input and reads the output before each call"
 	}

@@ -2,6 +2,7 @@ package sweep
 
 import (
 	"context"
+	"errors"
 
 	"github.com/weft-gpu/weft/bench/internal/params"
 	"github.com/weft-gpu/weft/bench/internal/probes"
@@ -17,18 +18,25 @@ func (d *driver) loadBetween(ctx context.Context) (err error) {
 	switch d.w.Between {
 	case params.BetweenEmpty:
 		d.between, err = d.team.load(ctx, "empty kernel", probes.Empty())
+	case params.BetweenOverlap:
+		for _, r := range d.team.Ranks {
+			err = errors.Join(err, r.Stream.SetOverlap(true))
+		}
+		if err == nil {
+			d.between, err = d.team.load(ctx, "overlapping kernel", probes.Overlapping())
+		}
 	case params.BetweenData:
 		d.between, err = d.team.load(ctx, "kernel between calls", probes.Touch())
 	}
 	return err
 }
 
-// enqueueBetween launches the kernel that comes before a call, if any. Like most of a model's, it overlaps nothing.
+// enqueueBetween launches the kernel that comes before a call, if any.
 func (d *driver) enqueueBetween(r *rig.Rank, dst, src cftdev.Buffer) error {
 	if d.w.Between == "" {
 		return nil
 	}
-	launch := device.Launch{Kernel: d.between[r.Slot], CTAs: 1, Threads: 1, Args: make([]byte, 8)}
+	launch := device.Launch{Kernel: d.between[r.Slot], CTAs: 1, Threads: 1, Args: make([]byte, 8), Overlap: d.w.Between == params.BetweenOverlap}
 	if d.w.Between == params.BetweenData {
 		var args probes.TouchArgs
 		args.Input, args.InputUnits = wholeUnits(src)

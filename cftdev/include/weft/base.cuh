@@ -20,6 +20,9 @@
 #define WEFT_NO_UNROLL
 #endif
 
+// Moves the code behind a condition out of the way of the rest.
+#define WEFT_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+
 #ifndef WEFT_MAPPED
 #define WEFT_MAPPED 0
 #endif

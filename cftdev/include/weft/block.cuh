@@ -32,8 +32,8 @@ struct Block {
 #else
     WEFT_UNROLL
     for (u32 slot = 0; slot < kSlots; ++slot) {
-      const u32 unit = slot * kWarpThreads + Warp::rank();
-      if (unit < units) visit(slot, unit);
+      if (static_cast<i32>(units - Warp::rank()) > static_cast<i32>(slot * kWarpThreads))
+        visit(slot, slot * kWarpThreads + Warp::rank());
     }
 #endif
   }
@@ -56,6 +56,13 @@ struct Block {
 #endif
   }
 
+  // Where a slot of this lane lies in a block that starts at a place. The slots share one address in a
+  // register.
+  template <class Place>
+  WEFT_FN static Place placeOf(u32 slot, Place start) {
+    return start + Warp::rank() * kUnitBytes + slot * Warp::size() * kUnitBytes;
+  }
+
   // Span is Local or Shared, aligned to 16 bytes.
   template <class Span>
   WEFT_FN void load(Span from, u32 units, Site site = {}) {
@@ -64,8 +71,7 @@ struct Block {
       return cpu::machine->copy(reinterpret_cast<u8*>(slots), bytesAt(from), units * kUnitBytes,
                                 stream(from));
 #endif
-    eachUnit(units,
-             [&](u32 slot, u32 unit) { slots[slot] = (from + unit * kUnitBytes).template load<Unit>(site); });
+    eachUnit(units, [&](u32 slot, u32) { slots[slot] = placeOf(slot, from).template load<Unit>(site); });
   }
 
   template <class Span>
@@ -75,17 +81,17 @@ struct Block {
       return cpu::machine->copy(bytesAt(to), reinterpret_cast<const u8*>(slots), units * kUnitBytes,
                                 stream(to));
 #endif
-    eachUnit(units, [&](u32 slot, u32 unit) { (to + unit * kUnitBytes).store(slots[slot], site); });
+    eachUnit(units, [&](u32 slot, u32) { placeOf(slot, to).store(slots[slot], site); });
   }
 
   WEFT_FN void loadOnce(Local from, u32 units, Site site = {}) {
     if constexpr (WEFT_CPU) return load(from, units, site);
-    eachUnit(units, [&](u32 slot, u32 unit) { slots[slot] = (from + unit * kUnitBytes).loadOnce(site); });
+    eachUnit(units, [&](u32 slot, u32) { slots[slot] = placeOf(slot, from).loadOnce(site); });
   }
 
   WEFT_FN void storeOnce(Local to, u32 units, Site site = {}) const {
     if constexpr (WEFT_CPU) return store(to, units, site);
-    eachUnit(units, [&](u32 slot, u32 unit) { (to + unit * kUnitBytes).storeOnce(slots[slot], site); });
+    eachUnit(units, [&](u32 slot, u32) { placeOf(slot, to).storeOnce(slots[slot], site); });
   }
 
   // As load and store, for any length and alignment.

@@ -72,6 +72,10 @@ struct Warp {
   static T shuffle(T value, u32 lane, Site site = {}) {
     return bitCast<T>(cpu::machine->shuffle(bitCast<u32>(value), lane, site));
   }
+  template <class T>
+  static T shuffleXor(T value, u32 mask, Site site = {}) {
+    return shuffle(value, rank() ^ mask, site);
+  }
 };
 
 struct Grid {
@@ -105,6 +109,11 @@ struct Warp {
   template <class T>
   WEFT_FN static T shuffle(T value, u32 lane, Site = {}) {
     return bitCast<T>(__shfl_sync(~0u, bitCast<u32>(value), lane));
+  }
+  // The same, from lane rank() ^ mask.
+  template <class T>
+  WEFT_FN static T shuffleXor(T value, u32 mask, Site = {}) {
+    return bitCast<T>(__shfl_xor_sync(~0u, bitCast<u32>(value), mask));
   }
 };
 
@@ -155,7 +164,7 @@ template <class T, class Combine>
 WEFT_FN T acrossWarp(T value, Combine combine, Site site = {}) {
   WEFT_UNROLL
   for (u32 distance = kWarpThreads / 2; distance != 0; distance /= 2) {
-    if (distance < Warp::size()) value = combine(value, Warp::shuffle(value, Warp::rank() ^ distance, site));
+    if (distance < Warp::size()) value = combine(value, Warp::shuffleXor(value, distance, site));
   }
   return value;
 }

@@ -50,6 +50,11 @@ WEFT_FN void releaseTransfers(Site site = {}) {
   fence<Proxy::kFabric, Proxy::kGeneric, Order::kRelease>(site);
 }
 
+// The same after gets alone, once their data has been used. A load that has returned needs no fence.
+WEFT_FN void releaseGets(Site site = {}) {
+  if constexpr (!WEFT_AS_MAPPED) releaseTransfers(site);
+}
+
 // After such a flag or a counter was seen, before the memory is used by pointer.
 WEFT_FN void acquireTransfers(Site site = {}) {
   fence<Proxy::kFabric, Proxy::kGeneric, Order::kAcquire>(site);

@@ -111,6 +111,8 @@ class Local {
   // Relaxed atomics among this device's threads. Both return the earlier value.
   WEFT_FN u64 fetchAdd(u64 amount, Site = {}) const;
   WEFT_FN u64 compareSwap(u64 expected, u64 desired, Site = {}) const;
+  // As fetchAdd, but the thread does not wait for it.
+  WEFT_FN void add(u64 amount, Site = {}) const;
 
  private:
   template <class T>
@@ -176,6 +178,8 @@ inline u64 Local::fetchAdd(u64 amount, Site site) const {
   cpu::observe(cpu::Access::kAtomic, pointer<u8>(), sizeof(u64), site);
   return __atomic_fetch_add(pointer<u64>(), amount, __ATOMIC_ACQ_REL);
 }
+
+inline void Local::add(u64 amount, Site site) const { fetchAdd(amount, site); }
 
 inline u64 Local::compareSwap(u64 expected, u64 desired, Site site) const {
   cpu::observe(cpu::Access::kAtomic, pointer<u8>(), sizeof(u64), site);
@@ -244,6 +248,10 @@ WEFT_FN u64 Local::fetchAdd(u64 amount, Site) const {
                : "l"(address_), "l"(amount)
                : "memory");
   return earlier;
+}
+
+WEFT_FN void Local::add(u64 amount, Site) const {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address_), "l"(amount) : "memory");
 }
 
 WEFT_FN u64 Local::compareSwap(u64 expected, u64 desired, Site) const {

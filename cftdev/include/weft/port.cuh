@@ -249,8 +249,8 @@ class BasicPort {
     impl::route<impl::kSwitchWrites<R>>(endpoints_, to, [&](Remote place, auto multimem) {
       constexpr bool kMultimem = decltype(multimem)::kIs;
       if constexpr (kMultimem) fenceAliases();
-      block.eachUnit(units, [&](u32 slot, u32 unit) {
-        impl::writeUnit<R, kMultimem>(place + unit * kUnitBytes, block.slots[slot]);
+      block.eachUnit(units, [&](u32 slot, u32) {
+        impl::writeUnit<R, kMultimem>(block.placeOf(slot, place), block.slots[slot]);
       });
       if constexpr (kMultimem) fenceAliases();
     });

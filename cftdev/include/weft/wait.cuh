@@ -113,7 +113,7 @@ struct Watch {
     WEFT_NO_UNROLL
     for (u32 spins = 1; !ready(); ++spins) {
       pause(spins > 1);
-      if (spins % kSpinsPerLook != 0) continue;
+      if (!WEFT_RARELY(spins % kSpinsPerLook == 0)) continue;
       if (kHeedsFailures && (Local(error).poll() != 0 || !peersAlive())) return false;
       const u32 now = ticks() | 1;
       if (started == 0) started = now;

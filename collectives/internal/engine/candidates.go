@@ -58,7 +58,7 @@ func (d *Descriptor) elements() tuning.Elements {
 
 func (d *Descriptor) buffers(m *Machine) tuning.Buffers {
 	shot := plan.OneShot
-	if !plan.CanBeDirect(d.Collective, shot) {
+	if d.Collective == plan.AllReduce { // Its direct one-shot cannot be in place.
 		shot = plan.TwoShot
 	}
 	if d.canGoDirect(m, shot, Bulk) {

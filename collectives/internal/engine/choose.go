@@ -19,6 +19,9 @@ import (
 // ranks sharing a Hopper GPU.
 const (
 	oneShotLimit = 32 << 10
+	pullLimit    = 112 << 10
+	// Where ranks share a GPU, reading the peers' inputs beats packets past this many bytes from all CTAs together.
+	sharedPullFrom = 640 << 10
 	// The direct kernel for the common sums and for copies starts sooner than the others.
 	packetLimitLean   = 30 << 10
 	packetLimitDirect = 56 << 10
@@ -184,6 +187,9 @@ func (d *Descriptor) canGoDirect(m *Machine, a plan.Algorithm, p Protocol) bool 
 	if !c.MovesData() { // Direct plans fence their headers.
 		return true
 	}
+	if c == plan.AllReduce && a == plan.OneShot && (d.Src == d.Dst || d.Grouped) { // A group's digests do not show what is in place.
+		return false
+	}
 	// A rank reduces by reading its peers' inputs, and delivers by writing their outputs.
 	reads, writes := c.Reduces(), !c.Reduces() || !c.PerRank() && !c.Rooted()
 	return (!reads || d.Src.reachable()) && (!writes || d.Dst.reachable()) && (!c.PerRank() || d.inUnits()) &&
@@ -224,6 +230,7 @@ func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
 	case !plan.Serves(plan.Ring, d.Collective):
 	case !d.Collective.Rooted() && d.suitsRing(m):
 		return plan.Ring
+	case d.suitsPull(m):
 	case d.Collective == plan.AllReduce:
 		// Two ranks send as much in one shot as in two, so only going direct is a reason for the second.
 		goesDirect := d.canGoDirect(m, plan.TwoShot, Bulk) && (d.Protocol == Bulk || d.Protocol == 0 && sent > d.packetLimit(true))
@@ -242,6 +249,21 @@ func (d *Descriptor) defaultAlgorithm(m *Machine) plan.Algorithm {
 	return plan.OneShot
 }
 
+// suitsPull reports whether the call should be a direct one-shot AllReduce. That needs no fence, but from three ranks
+// on it reads more than two shots move, which only ranks that share a GPU can afford.
+func (d *Descriptor) suitsPull(m *Machine) bool {
+	if d.Collective != plan.AllReduce || m.Profile.Host || d.Protocol != 0 && d.Protocol != Bulk || !d.canGoDirect(m, plan.OneShot, Bulk) {
+		return false
+	}
+	sent, least := d.sent(m, plan.OneShot), d.packetLimit(true)
+	if m.Sharing == m.Ranks {
+		least = min(least, sharedPullFrom)
+	} else if m.Ranks > 2 {
+		return false
+	}
+	return (sent > least || d.Protocol == Bulk) && sent <= int64(d.Channels)*pullLimit
+}
+
 func (d *Descriptor) suitsRing(m *Machine) bool {
 	return m.Ranks > 1 && m.Ranks <= ringMostRanks && d.Bytes(m.Ranks) >= ringFromBytes &&
 		d.buffers(m) == tuning.Plain && d.elements() < tuning.General32 && d.Protocol != Packet && !d.Grouped && d.mayChoose(m, plan.Ring)
@@ -252,7 +274,7 @@ func (d *Descriptor) defaultProtocol(m *Machine) Protocol {
 	// A ring gives up CTAs to keep few counters live, and the CTAs of a one-shot or two-shot plan share them.
 	crowded := m.Counts && d.Channels*(m.Ranks-1) > LiveCounters && d.Algorithm != plan.Ring && !d.Algorithm.IsShot()
 	switch {
-	case !d.Collective.MovesData():
+	case !d.Collective.MovesData(), d.Algorithm == plan.OneShot && d.suitsPull(m):
 		return Bulk
 	case m.Ranks > 1 && d.sent(m, d.Algorithm) <= d.packetLimit(direct) && !m.multimemIn(d.Algorithm):
 		return Packet

@@ -50,16 +50,16 @@ func (r *Rank) prepareFused(call *Call, o *Operands) {
 	g := r.team.geometry(call, mail)
 	a := &r.fusedArgs
 	*a = C.struct_weft_fused_args{input_type: kernelType(o.Input.DType()), scale: C.ulonglong(o.Scale.Ptr())}
-	kernel, warps := r.kernels.interpreter(call), int64(0)
+	kernel, warps, byRows := r.kernels.interpreter(call), int64(0), false
 	if call.Fusion == Norm {
 		a.normed, a.normed_type, a.weight = C.ulonglong(o.Normed.Ptr()), kernelType(o.Normed.DType()), C.ulonglong(o.Weight.Ptr())
-		a.hidden, a.rows, a.epsilon = C.uint(call.Hidden), C.ulonglong(call.Count/int64(call.Hidden)), C.float(o.Epsilon)
+		a.hidden, a.rows, a.epsilon = C.uint(call.Hidden), C.ulonglong(call.rows()), C.float(o.Epsilon)
 		a.per_element, warps = C.float(1/float32(call.Hidden)), C.WEFT_MAX_THREADS/warpThreads
 		switch specialised := r.kernels.specialised(call, len(r.team.Ranks), &g); {
 		case specialised == nil:
 		case call.form.direct:
-			if !r.interprets {
-				kernel = specialised
+			if byRows = call.rowBytes()%unitBytes == 0 && call.Count != 0; byRows {
+				kernel, g.channels = specialised, ceilDiv(call.rows(), ceilDiv(call.rows(), g.channels))
 			}
 		case r.cutRows(call, mail, &g, &a.cut):
 			// There is a warp for each block to sum and each factor to find, or for each block to normalise.
@@ -69,12 +69,31 @@ func (r *Rank) prepareFused(call *Call, o *Operands) {
 	}
 	r.setArgs(call, &g, mail)
 	ctas := g.channels
+	if call.Fusion == Norm {
+		a.cta_rows = C.ulonglong(ceilDiv(call.rows(), ctas))
+	}
+	if byRows {
+		r.shareRows(call, int64(a.cta_rows)*call.rowBytes())
+	}
 	if a.cut.blocks != 0 {
 		ctas, warps = r.spread(call, &g), max(warps, r.exchangeWarps(&g))
 	}
 	a.common = r.args
 	r.setLaunch(kernel, ctas, cmp.Or(warps, r.interpreterWarps(call, &g)))
 	r.launch.Args = bytesOf(a)
+}
+
+func (d *Descriptor) rows() int64 { return d.Count / int64(d.Hidden) }
+
+func (d *Descriptor) rowBytes() int64 { return int64(d.Hidden * d.DType.Size()) }
+
+// shareRows gives each channel of a direct norm so many bytes of whole rows, which the plan's slices then divide.
+// An interpreter's channels differ, so every rank must do it or none.
+func (r *Rank) shareRows(call *Call, bytes int64) {
+	a, slices := &r.args, call.program.slices
+	piece := roundUp(ceilDiv(bytes, slices), sliceAlignment)
+	own := min(int64(r.index)%slices*piece, bytes)
+	a.own_start, a.own_stride, a.own_end, a.piece_bytes = C.ulonglong(own), C.ulonglong(bytes), a.message_bytes, C.uint(min(piece, bytes-own))
 }
 
 // cutRows replaces a call's geometry with one whose rows are whole blocks, if a specialised kernel can serve it.
@@ -85,13 +104,12 @@ func (r *Rank) cutRows(call *Call, mail area, g *geometry, cut *C.struct_weft_cu
 	if !r.gpu {
 		units *= hostBlockScale
 	}
-	rowBytes := int64(call.Hidden * call.DType.Size())
-	// It adds a row's squares in an order of its own.
-	if call.Deterministic || call.OffWords || call.Count == 0 {
+	rowBytes := call.rowBytes()
+	if call.OffWords || call.Count == 0 {
 		return false
 	}
 	rowBlocks := ceilDiv(rowBytes, units*payload)
-	blocks := call.Count / int64(call.Hidden) * rowBlocks
+	blocks := call.rows() * rowBlocks
 	sliceBlocks := ceilDiv(blocks, p.slices)
 	pieceBlocks := ceilDiv(sliceBlocks, min(r.team.channels(call), ceilDiv(sliceBlocks*p.moves, r.team.machine.packetBlocks())))
 	channels, sliceBits := ceilDiv(sliceBlocks, pieceBlocks), bits.Len64(uint64(p.slices-1))

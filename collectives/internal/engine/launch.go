@@ -124,6 +124,8 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 	a.input_offset, a.output_offset = C.ulonglong(call.Src.Offset), C.ulonglong(call.Dst.Offset)
 	a.message_bytes, a.slice_bytes = C.ulonglong(g.messageBytes), C.ulonglong(g.sliceBytes)
 	a.piece_bytes, a.rounds = C.uint(g.pieceBytes), C.uint(g.rounds)
+	own := int64(r.index) % p.slices * g.sliceBytes
+	a.own_start, a.own_stride, a.own_end = C.ulonglong(own), C.ulonglong(g.pieceBytes), C.ulonglong(min(own+g.sliceBytes, g.messageBytes))
 	a.slots, a.slot_bytes = C.uint(p.slots), C.uint(g.slotBytes)
 	a.set_mask = C.uint(p.sets - 1)
 	a.mail, a.mail_half = C.uint(mail.offset), C.uint(mail.half)
@@ -153,7 +155,7 @@ func (r *Rank) setArgs(call *Call, g *geometry, mail area) {
 		flagIf(call.form.direct, C.WEFT_DIRECT) |
 		flagIf((a.input|a.output|a.slice_bytes)%unitBytes != 0, C.WEFT_MISALIGNED) |
 		flagIf(p.slots > 0 && g.rounds > 1, C.WEFT_STREAMS) |
-		flagIf(!call.Collective.Output().PerRank && call.Collective.Input().PerRank, C.WEFT_SCATTERS) |
+		flagIf(p.sends, C.WEFT_SENDS) |
 		flagIf(p.fetches, C.WEFT_FETCHES) |
 		flagIf(call.form.accumulates(), C.WEFT_ACCUMULATES) |
 		flagIf(call.InPlace || call.Input == call.Output, C.WEFT_IN_PLACE)

@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"runtime"
+	"slices"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -56,7 +57,9 @@ type shape struct {
 	// partials is set if a partial result is rounded to the element type on its way.
 	partials bool
 	// offloads is set if it has reds or pullReds, or multicasts and reduces nothing.
-	offloads, multicasts, fetches bool
+	offloads, multicasts bool
+	// fetches is set if a rank reads a peer's memory, and sends if it writes one's.
+	fetches, sends bool
 	// signalsOnce is set for a direct plan in which only a rank's first step signals, and with no credit.
 	signalsOnce bool
 	// sharesCounters is set if the ranks deliver in at most two exchanges, each of which a rank awaits in one step.
@@ -81,6 +84,7 @@ func shapeOf(p *plan.Plan) shape {
 				for _, from := range move.Sources {
 					s.fetches, s.partials = s.fetches || from.Rank != rank, s.partials || from.Partial
 				}
+				s.sends = s.sends || slices.ContainsFunc(move.Destinations, func(to plan.Place) bool { return to.Rank != rank })
 				s.multicasts = s.multicasts || move.Destinations[0].Rank == plan.Everyone
 			}
 		}

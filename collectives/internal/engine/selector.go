@@ -119,7 +119,9 @@ func (s *selector) pickCapped(d *Descriptor, c tuning.Case, bytes int64) {
 
 func (d *Descriptor) take(m *Machine, r *tuning.Range) bool {
 	for _, c := range [...]*tuning.Choice{&r.Choice, &r.Fallback} {
-		if c.Algorithm != 0 && c.CTAs <= d.Channels && d.mayChoose(m, c.Algorithm) {
+		// Choices are made for calls out of place, whose direct one-shot is nothing like one through mailboxes.
+		lostPull := c.Algorithm == plan.OneShot && Protocol(c.Protocol) == Bulk && d.buffers(m) == tuning.Symmetric && !d.canGoDirect(m, plan.OneShot, Bulk)
+		if c.Algorithm != 0 && !lostPull && c.CTAs <= d.Channels && d.mayChoose(m, c.Algorithm) {
 			d.Force(*c)
 			return true
 		}

@@ -98,6 +98,10 @@ func (t *TrialRunner) open(r *Rank) (err error) {
 		return err
 	}
 	t.cleanUps = append(t.cleanUps, r.stream.Close)
+	// A model's kernels come between its calls, so those do not overlap.
+	if err := r.stream.SetOverlap(false); err != nil {
+		return err
+	}
 	for _, event := range []**cftdev.Event{&r.start, &r.stop} {
 		if *event, err = d.NewEvent(); err != nil {
 			return err

@@ -29,13 +29,31 @@ class Direct : public DefaultBody {
 
   WEFT_FN static bool isDirect(const weft_args&) { return true; }
 
-  WEFT_FN bool run(Channel& channel) const {
+  WEFT_FN void begin() {
+    const i64 left = args_.own_end - args_.own_start - inOwn();
+    bytes_ = left > 0 ? static_cast<u32>(lesser<i64>(left, args_.piece_bytes)) : 0;
+    computeNow(bytes_);
+  }
+
+  WEFT_FN bool run(Channel& channel) const { return moveAndSignal(channel) && awaitPeers(channel); }
+
+ protected:
+  WEFT_FN bool sends() const { return args_.flags & WEFT_SENDS; }
+
+  // All of the CTA's threads give the same answer.
+  WEFT_FN bool moveAndSignal(Channel& channel) const {
     const bool agreed = !channel.ownsHeaders() || channel.checkHeaders();
-    const bool gathers = !Fusion::kAddsOutput && !(args_.flags & WEFT_FETCHES);
     const bool moved =
-        gathers ? move<4, 1, WEFT_BATCH_RANKS>(channel.port, agreed) : reduceAll(channel.port, agreed);
+        gathers() ? move<4, 1, WEFT_BATCH_RANKS>(channel.port, agreed) : reduceAll(channel.port, agreed);
     if (!Cta::all(channel.port.healthy() && moved)) return false;
-    if (!channel.signal(args_.ranks - 1, [&](u32 i) { return after(i + 1); }, 0, 0)) return false;
+    const auto peer = [&](u32 i) { return after(i + 1); };
+    if (sends()) return channel.signal(args_.ranks - 1, peer, 0, 0);
+    channel.signalGets(args_.ranks - 1, peer);
+    return true;
+  }
+
+  WEFT_FN bool awaitPeers(const Channel& channel) const {
+    if (!sends() && Cta::rank() == 0 && !channel.watch().peersAlive()) return false;
     WEFT_NO_UNROLL
     for (u32 distance = Cta::size() - Cta::rank(); distance < args_.ranks; distance += Cta::size()) {
       if (!channel.awaitSignal(WEFT_SIGNAL_AT, after(distance), 0, 0)) return false;
@@ -51,18 +69,17 @@ class Direct : public DefaultBody {
     u32 bytes;
   };
 
-  WEFT_FN bool scatters() const { return args_.flags & WEFT_SCATTERS; }
+  WEFT_FN bool gathers() const { return !Fusion::kAddsOutput && !(args_.flags & WEFT_FETCHES); }
 
   WEFT_FN u32 after(u32 distance) const {
     const u32 rank = args_.rank + distance;
     return rank >= args_.ranks ? rank - args_.ranks : rank;
   }
 
+  WEFT_FN u64 inOwn() const { return Cta::index() * args_.own_stride; }
+
   WEFT_FN Piece ownPiece(bool gathers) const {
-    const u64 inSlice = u64{Cta::index()} * args_.piece_bytes, slice = args_.rank * args_.slice_bytes;
-    const i64 left = lesser<i64>(args_.message_bytes - slice, args_.slice_bytes) - inSlice;
-    return {(gathers ? 0 : slice) + inSlice, (scatters() ? 0 : slice) + inSlice,
-            left > 0 ? static_cast<u32>(lesser<i64>(left, args_.piece_bytes)) : 0};
+    return {(gathers ? 0 : args_.own_start) + inOwn(), (sends() ? args_.own_start : 0) + inOwn(), bytes_};
   }
 
   // Some units of the piece, from a byte on.
@@ -82,10 +99,28 @@ class Direct : public DefaultBody {
     return lesser((piece.bytes + turns * round - 1) / (turns * round) * Block<1>::kBytes, most);
   }
 
+  // Code for kRanks ranks serves a small team only if that has more than half as many.
+  template <u32 kRanks>
+  WEFT_FN static bool isPresent(const weft_args& args, u32 rank) {
+    return (!kLarge && rank <= kRanks / 2) || rank < args.ranks;
+  }
+
+  // Calls visit(i, place) for the same offset in kRanks endpoints. One addition finds each.
+  template <u32 kRanks, class Visit>
+  WEFT_FN static void eachEndpoint(const weft_args& args, Remote first, Visit visit) {
+    u64 place = first.handle(), stride = endpointsOf(args).beyond(Remote(0), 1).handle();
+    computeNow(stride);
+    WEFT_UNROLL
+    for (u32 i = 0; i < kRanks; ++i, place += stride) visit(i, Remote(place));
+  }
+
   // A span of the inputs of kSources ranks from `first` on. One source is this rank.
   template <u32 kSources, u32 kDepth>
   struct Inputs {
-    WEFT_FN explicit Inputs(const weft_args& args) : args(args) {}
+    WEFT_FN explicit Inputs(const weft_args& args) : args(args) {
+      for (auto& block : of) block.clear();
+      output.clear();
+    }
 
     const weft_args& args;
     u32 first = 0;
@@ -115,16 +150,15 @@ class Direct : public DefaultBody {
 
     WEFT_FN void take(Port& port, u64 offset, u32 units) {
       if (!WEFT_STAGED && units == 0) return;
-      WEFT_UNROLL
-      for (u32 i = 0; i < kSources; ++i) {
-        of[i].clear();
-        port.takeOr(isOwn(i), own, Local(args.input) + offset, of[i], i, at(i, offset),
-                    first + i < args.ranks ? units : 0);
-      }
-      if constexpr (Fusion::kAddsOutput) {
-        output.clear();
+      eachEndpoint<kSources>(args, at(0, offset), [&](u32 i, Remote from) {
+        // Over mapped memory a load reaches the rank's own endpoint too, which spares a choice for each
+        // source.
+        const bool local = kSources == 1 || (WEFT_STAGED && isOwn(i));
+        port.takeOr(local, own, Local(args.input) + offset, of[i], i, from,
+                    isPresent<kSources>(args, first + i) ? units : 0);
+      });
+      if constexpr (Fusion::kAddsOutput)
         port.takeOr(true, nextOutput, Local(args.output) + offset, output, 0, at(0, offset), units);
-      }
     }
 
     WEFT_FN bool read(Port& port, u64 offset, u32 units) {
@@ -185,11 +219,11 @@ class Direct : public DefaultBody {
       Block<kDepth> out;
       const auto fetch = [&] {
         in.fetch(port, offset, next.units);
-        if (scatters()) in.preload(port, offset, next.units);
+        if (!sends()) in.preload(port, offset, next.units);
       };
       const auto reduce = [&] {
-        // g++ vectorises the sum only if it knows the count.
-        if (WEFT_CPU && args_.ranks == kSources) {
+        // With a known count the sum has no branches, and g++ vectorises it.
+        if (kSources <= 2 || args_.ranks == kSources) {
           out.eachSlot(span.units, [&](u32 slot) { out.slots[slot] = in.sum(slot, kSources); });
         } else {
           out.eachSlot(span.units, [&](u32 slot) { out.slots[slot] = in.sum(slot, args_.ranks); });
@@ -198,7 +232,7 @@ class Direct : public DefaultBody {
       const auto send = [&] {
         // The bay that the rank's own input would take is free.
         write<kRanks>(port, out, kSources == 1 ? 0 : args_.rank, piece.inOutput + span.at, span.units);
-        if (!scatters()) in.preload(port, offset, next.units);
+        if (sends()) in.preload(port, offset, next.units);
       };
       if (!port.exchanging(fetch, reduce, send, [&] { in.take(port, offset, next.units); })) return false;
       span = next;
@@ -232,7 +266,7 @@ class Direct : public DefaultBody {
   template <u32 kRanks, u32 kDepth>
   WEFT_FN void write(Port& port, const Block<kDepth>& out, u32 bay, u64 offset, u32 units) const {
     const Endpoints team = endpointsOf(args_);
-    if (!scatters()) {
+    if (sends()) {
       port.stage(out, bay, units);
       // Stores gain from unrolling. Transfers are issued one by one, so the ranks start on different peers.
       if constexpr (kRanks == 2) {
@@ -242,16 +276,16 @@ class Direct : public DefaultBody {
         for (u32 distance = 1; distance < args_.ranks; ++distance)
           port.send(team.at(after(distance), args_.output_offset + offset), out, units, bay);
       } else {
-        const Remote first = team.at(0, args_.output_offset + offset);
-        WEFT_UNROLL
-        for (u32 rank = 0; rank < kRanks; ++rank)
-          port.send(team.beyond(first, rank), out, rank != args_.rank && rank < args_.ranks ? units : 0);
+        eachEndpoint<kRanks>(args_, team.at(0, args_.output_offset + offset), [&](u32 rank, Remote to) {
+          port.send(to, out, rank != args_.rank && rank < args_.ranks ? units : 0);
+        });
       }
     }
     out.store(Local(args_.output) + offset, units);
   }
 
   const weft_args& args_;
+  u32 bytes_;
 };
 
 }  // namespace weft::kernels

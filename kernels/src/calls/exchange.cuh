@@ -68,29 +68,40 @@ class EvenCut {
   u32 start_;
 };
 
+// What a warp sends first to a batch of ranks.
+template <Shape kShape>
+struct Outgoing {
+  static constexpr bool kScatters = kShape == Shape::kTwoShot || kShape == Shape::kScatter;
+
+  Block<1> blocks[kScatters ? WEFT_BATCH_RANKS : 1];
+  u32 packets[WEFT_BATCH_RANKS];
+  // The handles of the places that they go to in an even call.
+  u64 to[WEFT_BATCH_RANKS];
+};
+
 // For up to kRanks ranks, or if kLarge for any number in batches of so many. Every loop over a batch is
 // unrolled and free of branches: an absent rank, or this one, only switches instructions off.
 template <Shape kShape, class Reducer, class Fusion, class Cut, u32 kRanks, bool kLarge>
 class ExchangeAmong {
  public:
   using Lanes = Block<1>;
-  static constexpr bool kScatters = kShape == Shape::kTwoShot || kShape == Shape::kScatter;
-  // The input that a warp sends first.
-  using Outgoing = Lanes[kScatters ? WEFT_BATCH_RANKS : 1];
+  using First = Outgoing<kShape>;
+  static constexpr bool kScatters = First::kScatters;
 
   WEFT_FN explicit ExchangeAmong(const weft_args& args) : args_(args) {}
 
-  WEFT_FN void loadFirst(Outgoing& outgoing) const { load(outgoing, firstOwner(), firstBlock(kSends)); }
+  WEFT_FN void begin(First& outgoing) const {
+    if (!sends()) return;
+    prepare(outgoing, firstOwner(), firstBlock(kSends));
+    eachRank([&](u32 i) { computeNow(outgoing.packets[i], outgoing.to[i]); });
+  }
 
-  WEFT_FN bool run(Channel& channel, Outgoing& outgoing) const {
-    eachBlock(kSends, [&](u32 block) {
-      const auto send = [&](u32 first) {
-        if (block != firstBlock(kSends) || first != firstOwner()) load(outgoing, first, block);
-        sendFirst(channel, outgoing, first, block);
-        return true;
-      };
-      return kScatters ? eachOwnBatch(send) : !ownsSlice() || send(firstOwner());
-    });
+  WEFT_FN bool run(Channel& channel, First& outgoing) const {
+    if (sends()) {
+      sendFirst(channel, outgoing, firstBlock(kSends));
+      if (WEFT_RARELY(kLarge || (firstBlock(kSends) + Warp::count()) * kBlockPayload < args_.piece_bytes))
+        sendRest(channel);
+    }
     if (!channel.port.healthy()) return false;
     if (channel.ownsHeaders() && !Warp::all(channel.checkHeaders())) return false;  // redundant: vote
     if (kReduces && ownsSlice() && !eachBlock(kSums, [&](u32 block) { return reduce(channel, block); }))
@@ -119,7 +130,11 @@ class ExchangeAmong {
   }
 
   WEFT_FN u32 firstOwner() const { return Part<kLarge>::firstSlice(args_); }
+  WEFT_FN u32 endOwner() const { return lesser(firstOwner() + args_.part_ranks, args_.ranks); }
   WEFT_FN bool ownsSlice() const { return Part<kLarge>::serves(args_, args_.rank); }
+  WEFT_FN bool sends() const {
+    return (kScatters || ownsSlice()) && firstBlock(kSends) * kBlockPayload < args_.piece_bytes;
+  }
 
   // Calls visit(first) for each batch of some ranks, until one returns false.
   template <class Visit>
@@ -135,21 +150,50 @@ class ExchangeAmong {
 
   template <class Visit>
   WEFT_FN bool eachOwnBatch(Visit visit) const {
-    return eachBatch(firstOwner(), lesser(firstOwner() + args_.part_ranks, args_.ranks), visit);
+    return eachBatch(firstOwner(), endOwner(), visit);
   }
 
-  WEFT_FN void load(Outgoing& outgoing, u32 first, u32 block) const {
+  WEFT_FN void prepare(First& outgoing, u32 first, u32 block) const {
     if constexpr (kScatters) {
       eachRank([&](u32 i) {
-        loadBlock(outgoing[i], args_.input, first + i, block,
-                  isPeer(first + i) ? bytesFrom(first + i, block) : 0);
+        const i32 bytes = isPeer(first, i) ? bytesFrom(first + i, block) : 0;
+        loadBlock(outgoing.blocks[i], args_.input, first + i, block, bytes);
+        outgoing.packets[i] = packetsIn(bytes);
       });
     } else {
-      loadBlock(outgoing[0], args_.input, 0, block, ownsSlice() ? bytesFrom(0, block) : 0);
+      const i32 bytes = bytesFrom(0, block);
+      loadBlock(outgoing.blocks[0], args_.input, 0, block, bytes);
+      eachRank([&](u32 i) { outgoing.packets[i] = kLarge || isPeer(0, i) ? packetsIn(bytes) : 0; });
     }
+    const Endpoints team = endpointsOf(args_);
+    Remote to = team.at(first, mailOf(0, block) + args_.rank * args_.slot_bytes);
+    eachRank([&](u32 i) {
+      outgoing.to[i] = to.handle() - (first + i < args_.rank ? args_.slot_bytes : 0);
+      to = team.beyond(to, 1);
+    });
   }
 
-  WEFT_FN bool isPeer(u32 rank) const { return (rank != args_.rank) & (rank < args_.ranks); }
+  // All but the warp's first batch.
+  WEFT_FN void sendRest(Channel& channel) const {
+    eachBlock(kSends, [&](u32 block) {
+      const auto send = [&](u32 first) {
+        if (block == firstBlock(kSends) && first == firstOwner()) return true;
+        First outgoing;
+        prepare(outgoing, first, block);
+        sendFirst(channel, outgoing, block);
+        return true;
+      };
+      return kScatters ? eachOwnBatch(send) : send(firstOwner());
+    });
+  }
+
+  // A bit for each rank of a batch that is present and is not this one.
+  WEFT_FN u32 peersFrom(u32 first) const {
+    const u32 present = kLarge ? lesser(args_.ranks - first, kRanks) : args_.ranks, own = args_.rank - first;
+    return ((1u << present) - 1) & ~(!kLarge || own < kRanks ? 1u << own : 0);
+  }
+
+  WEFT_FN bool isPeer(u32 first, u32 i) const { return peersFrom(first) >> i & 1; }
   WEFT_FN static u32 packetsIn(i32 bytes) {
     return (static_cast<u32>(bytes > 0 ? bytes : 0) + kPayload - 1) / kPayload;
   }
@@ -209,19 +253,25 @@ class ExchangeAmong {
   }
 
   // All of a batch's blocks take one submit.
-  WEFT_FN void sendFirst(Channel& channel, Outgoing& outgoing, u32 first, u32 block) const {
-    if constexpr (kScatters) {
-      const auto packetsFor = [&](u32 owner) {
-        return isPeer(owner) ? packetsIn(bytesFrom(owner, block)) : 0;
-      };
-      eachRank([&](u32 i) { stage(channel, outgoing[i], i, packetsFor(first + i)); });
-      channel.port.sendingPackets([&] {
-        eachRank([&](u32 i) { send(channel, outgoing[i], i, packetsFor(first + i), 0, first + i, block); });
-      });
+  WEFT_FN void sendFirst(Channel& channel, First& outgoing, u32 block) const {
+    if constexpr (kLarge && !kScatters) {
+      sendToAll(channel, outgoing.blocks[0], outgoing.packets[0], mailOf(0, block), [](u32, bool) {});
     } else {
-      sendToAll(channel, outgoing[0], packetsIn(bytesFrom(0, block)), 0, block, [](u32) {});
-      if constexpr (kShape == Shape::kGather) storeBlock(outgoing[0], args_.rank, block, bytesFrom(0, block));
+      if constexpr (kScatters) {
+        eachRank([&](u32 i) { stage(channel, outgoing.blocks[i], i, outgoing.packets[i]); });
+      } else {
+        stage(channel, outgoing.blocks[0], 0, outgoing.packets[0] | outgoing.packets[1]);
+      }
+      channel.port.sendingPackets([&] {
+        eachRank([&](u32 i) {
+          const u32 bay = kScatters ? i : 0;
+          channel.port.sendPackets(Remote(outgoing.to[i]) + channel.parity() * args_.mail_half,
+                                   outgoing.blocks[bay], outgoing.packets[i], bay);
+        });
+      });
     }
+    if constexpr (kShape == Shape::kGather)
+      storeBlock(outgoing.blocks[0], args_.rank, block, bytesFrom(0, block));
   }
 
   WEFT_FN bool reduce(Channel& channel, u32 block) const {
@@ -236,11 +286,12 @@ class ExchangeAmong {
     Lanes::eachUnit(packetsIn(bytes), [&](u32 slot, u32 unit) {
       auto state = reducer.start();
       eachBatch(0, args_.ranks, [&](u32 first) {
+        // An absent rank adds what changes no sum, so that the additions need no branch.
         Unit packets[kRanks];
-        arrived = arrived && receive(channel, packets, first, 0, block, unit,
-                                     [&](u32 sender) { return isPeer(sender); });
+        eachRank([&](u32 i) { packets[i] = reducer.result(reducer.start()); });
+        arrived = arrived && receive(channel, packets, first, 0, block, unit, peersFrom(first));
         eachRank([&](u32 i) { packets[i] = first + i == args_.rank ? result.slots[slot] : packets[i]; });
-        reducer.fold(state, packets, args_.ranks - first, 0);
+        reducer.fold(state, packets, kRanks, 0);
         return arrived;
       });
       if constexpr (Fusion::kAddsOutput) addTerm(reducer, state, output.slots[slot]);
@@ -259,40 +310,44 @@ class ExchangeAmong {
     [[maybe_unused]] Lanes attached;
     [[maybe_unused]] u32 at = 0;
     if constexpr (Fusion::kAttaches) {
-      const Attachment attachment = Fusion(args_).attachment(channel, sums, packets, slice, block);
+      const Attachment attachment = Fusion(args_).attachment(channel, sums, slice, block);
       attached.slots[0] = attachment.packet;
       at = attachment.at;
       if (Warp::rank() == 0) (Local(args_.home) + at).postUnit(attachment.packet);
       if (kShape == Shape::kTwoShot) channel.port.stagePackets(attached, 1, 1);
     }
     if constexpr (kShape == Shape::kTwoShot) {
-      sendToAll(channel, sums, packets, args_.ranks - 1, block, [&](u32 receiver) {
-        if (Fusion::kAttaches)
-          channel.port.sendPackets(channel.at(receiver, at), attached, isPeer(receiver), 1);
+      sendToAll(channel, sums, packets, mailOf(args_.ranks - 1, block), [&](u32 receiver, bool wanted) {
+        if (Fusion::kAttaches) channel.port.sendPackets(channel.at(receiver, at), attached, wanted, 1);
       });
     }
   }
 
   WEFT_FN bool collect(Channel& channel, u32 first, u32 block) const {
     const u32 firstSlot = kShape == Shape::kTwoShot ? args_.ranks - 1 : 0;
-    const auto bytesOf = [&](u32 owner) { return isPeer(owner) ? bytesFrom(owner, block) : 0; };
+    const auto bytesOf = [&](u32 owner) {
+      return isPeer(first, owner - first) ? bytesFrom(owner, block) : 0;
+    };
     bool arrived = true;
     Lanes::eachUnit(Lanes::kUnits, [&](u32, u32 unit) {
-      Unit packets[kRanks];
-      arrived = arrived && receive(channel, packets, first, firstSlot, block, unit,
-                                   [&](u32 owner) { return reaches(bytesOf(owner), unit, 0); });
+      Unit packets[kRanks] = {};
+      u32 senders = 0;
+      eachRank([&](u32 i) { senders |= reaches(bytesOf(first + i), unit, 0) << i; });
+      arrived = arrived && receive(channel, packets, first, firstSlot, block, unit, senders);
       if (kShape == Shape::kGather && arrived && unit == 0) admitNextIfLight();
       if (arrived) eachRank([&](u32 i) { store(packets[i], first + i, block, unit, bytesOf(first + i)); });
     });
     return Warp::all(arrived);  // redundant: vote
   }
 
-  // A receiver's slots for one exchange are in the senders' order, from firstSlot on.
-  WEFT_FN u32 mailbox(const Channel& channel, u32 firstSlot, u32 sender, u32 receiver, u32 block) const {
-    const u32 first = args_.mail + channel.parity() * args_.mail_half +
-                      (Part<kLarge>::channel(args_) * args_.slots + firstSlot) * args_.slot_bytes +
-                      block * Lanes::kBytes;
-    return first + (sender - (sender > receiver)) * args_.slot_bytes;
+  WEFT_FN u32 mailOf(u32 slot, u32 block) const {
+    return args_.mail + (Part<kLarge>::channel(args_) * args_.slots + slot) * args_.slot_bytes +
+           block * Lanes::kBytes;
+  }
+
+  // A receiver's slots for one exchange are in the senders' order, from `mail` on.
+  WEFT_FN u32 mailbox(const Channel& channel, u32 mail, u32 sender, u32 receiver) const {
+    return mail + channel.parity() * args_.mail_half + (sender - (sender > receiver)) * args_.slot_bytes;
   }
 
   WEFT_FN static void stage(Channel& channel, Lanes& block, u32 bay, u32 packets) {
@@ -300,40 +355,34 @@ class ExchangeAmong {
     channel.port.stagePackets(block, bay, packets);
   }
 
-  WEFT_FN void send(Channel& channel, const Lanes& staged, u32 bay, u32 packets, u32 firstSlot, u32 receiver,
-                    u32 block) const {
-    channel.port.sendPackets(channel.at(receiver, mailbox(channel, firstSlot, args_.rank, receiver, block)),
-                             staged, packets, bay);
-  }
-
-  // It calls also(receiver) after each send.
+  // It calls also(receiver, whether that is a peer) after each send.
   template <class Also>
-  WEFT_FN void sendToAll(Channel& channel, Lanes& data, u32 packets, u32 firstSlot, u32 block,
-                         Also also) const {
+  WEFT_FN void sendToAll(Channel& channel, Lanes& data, u32 packets, u32 mail, Also also) const {
     stage(channel, data, 0, packets);
     channel.port.sendingPackets([&] {
       eachBatch(0, args_.ranks, [&](u32 first) {
         eachRank([&](u32 i) {
-          send(channel, data, 0, isPeer(first + i) ? packets : 0, firstSlot, first + i, block);
-          also(first + i);
+          channel.port.sendPackets(channel.at(first + i, mailbox(channel, mail, args_.rank, first + i)), data,
+                                   isPeer(first, i) ? packets : 0);
+          also(first + i, isPeer(first, i));
         });
         return true;
       });
     });
   }
 
-  // Polls for a packet from every rank of a batch that sends(rank) one, all at once.
-  template <class Sends>
+  // Polls for a packet from each rank of a batch whose bit is set, all at once.
   WEFT_FN bool receive(const Channel& channel, Unit (&packets)[kRanks], u32 first, u32 firstSlot, u32 block,
-                       u32 unit, Sends sends) const {
+                       u32 unit, u32 senders) const {
     const u32 flag = channel.packetFlag(0);
-    eachRank([&](u32 i) { packets[i] = {0, 0, 0, sends(first + i) ? 0 : flag}; });
+    u32 at[kRanks] = {mailbox(channel, mailOf(firstSlot, block), first, args_.rank) + unit * kUnitBytes};
+    eachRank([&](u32 i) {
+      packets[i].words[3] = senders >> i & 1 ? 0 : flag;
+      if (i > 0) at[i] = at[i - 1] + (first + i - 1 == args_.rank ? 0 : args_.slot_bytes);
+    });
     const auto allArrived = [&] {
-      eachRank([&](u32 i) {
-        const Local at = Local(args_.home) +
-                         (mailbox(channel, firstSlot, first + i, args_.rank, block) + unit * kUnitBytes);
-        at.pollPacketIf(packets[i].words[3] != flag, packets[i]);
-      });
+      eachRank(
+          [&](u32 i) { (Local(args_.home) + at[i]).pollPacketIf(packets[i].words[3] != flag, packets[i]); });
       return allCarry(packets, flag);
     };
     return channel.watch().await(allArrived, [&] { return first + firstLate(packets, flag); });
@@ -351,22 +400,29 @@ class Exchange : public DefaultBody {
   WEFT_FN explicit Exchange(const weft_args& args) : args_(args) {}
 
   // Reads the first block while the call is being admitted.
-  WEFT_FN void begin() { Among<WEFT_BATCH_RANKS>(args_).loadFirst(outgoing_); }
+  WEFT_FN void begin() {
+    forTeam([&](auto among) { return among.begin(outgoing_); });
+  }
 
   WEFT_FN bool run(Channel& channel) {
-    if constexpr (!kLarge) {
-      if (args_.ranks <= 2) return Among<2>(args_).run(channel, outgoing_);
-      if (args_.ranks <= 4) return Among<4>(args_).run(channel, outgoing_);
-    }
-    return Among<WEFT_BATCH_RANKS>(args_).run(channel, outgoing_);
+    return forTeam([&](auto among) { return among.run(channel, outgoing_); });
   }
 
  private:
   template <u32 kRanks>
   using Among = ExchangeAmong<kShape, Reducer, Fusion, Cut, kRanks, kLarge>;
 
+  template <class Visit>
+  WEFT_FN auto forTeam(Visit visit) const {
+    if constexpr (!kLarge) {
+      if (args_.ranks <= 2) return visit(Among<2>(args_));
+      if (args_.ranks <= 4) return visit(Among<4>(args_));
+    }
+    return visit(Among<WEFT_BATCH_RANKS>(args_));
+  }
+
   const weft_args& args_;
-  typename Among<WEFT_BATCH_RANKS>::Outgoing outgoing_;
+  Outgoing<kShape> outgoing_;
 };
 
 }  // namespace weft::kernels

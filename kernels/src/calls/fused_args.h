@@ -32,8 +32,8 @@ struct weft_fused_args {
   struct weft_args common;
   struct weft_cut cut;
   unsigned long long normed, weight;
-  unsigned long long scale;  // the address of a float32, or 0
-  unsigned long long rows;
+  unsigned long long scale;           // the address of a float32, or 0
+  unsigned long long rows, cta_rows;  // each CTA normalises so many in a row
   unsigned int hidden;
   float per_element;  // 1 / hidden
   float epsilon;

@@ -29,7 +29,7 @@ class NormAfter : public Fused<AllReduce> {
   WEFT_FN bool run(Channel& channel) {
     if (!Cta::all(AllReduce::run(channel)) || !Cta::all(Cta::rank() != 0 || meetOwnCtas(channel)))
       return false;
-    Norm<Floats>(fusedOf(channel.args)).allRows();
+    Norm<Floats>(fusedOf(channel.args)).ownRows();
     return true;
   }
 
@@ -54,8 +54,28 @@ template <class Floats>
 using NormPackets = NormAfter<Floats, Interpreter<Packets<Floats, AddResidual>>>;
 template <class Floats>
 using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidual>>>>;
+
+// The norm in a direct plan. Each channel has whole rows, so its CTAs need not meet.
 template <class Floats, bool kLarge = false>
-using NormDirect = NormAfter<Floats, Direct<Floats, kLarge, AddResidual>>;
+class NormDirect : public Fused<Direct<Floats, kLarge, AddResidual>> {
+ public:
+  using Fused<Direct<Floats, kLarge, AddResidual>>::Fused;
+
+  WEFT_FN bool run(Channel& channel) const {
+    const weft_fused_args& args = fusedOf(channel.args);
+    // In one shot the rows are complete already, and only a dst that the peers are reading must wait.
+    const bool waitsFirst = this->sends() || args.normed == args.common.input;
+    if (!this->moveAndSignal(channel) || (waitsFirst && !Cta::all(this->awaitPeers(channel)))) return false;
+    Norm<Floats>(args).ownRows();
+    return waitsFirst || this->awaitPeers(channel);
+  }
+};
+
+// After the frame, shared memory holds the factors of a CTA's rows, and then room for each warp's
+// packetSquares.
+constexpr u32 kFactorsEnd = WEFT_FRAME_BYTES + WEFT_MAX_FACTORS * sizeof(float);
+static_assert(kFactorsEnd + WEFT_MAX_THREADS / kWarpThreads / (kBlockScale > 1 ? 2 : 1) * kRegroupBytes <=
+              WEFT_PORTS_AT);
 
 // Also attaches each block's sum of squares to it.
 template <class Floats, bool kLarge>
@@ -63,15 +83,11 @@ struct ShareSquares : AddResidual {
   static constexpr bool kAttaches = true;
   using AddResidual::AddResidual;
 
-  WEFT_FN Attachment attachment(const Channel& channel, Block<1>& sums, u32 packets, u32 slice,
-                                u32 block) const {
-    float squares = 0;
-    Block<1>::eachUnit(packets, [&](u32 slot, u32) {
-      sums.slots[slot].words[3] = 0;
-      squares = Floats(args_).addSquares(squares, sums.slots[slot]);
-    });
+  WEFT_FN Attachment attachment(const Channel& channel, const Block<1>& sums, u32 slice, u32 block) const {
+    const Shared memory = Shared::base() + (kFactorsEnd + Warp::index() * kRegroupBytes);
+    const float squares = packetSquares(Floats(args_), sums, memory);
     const RowCut<kLarge> rows(args_);
-    return {{bitCast<u32>(warpSum(squares)), 0, 0, channel.packetFlag(0)},
+    return {{bitCast<u32>(squares), 0, 0, channel.packetFlag(0)},
             rows.squaresAt(channel.parity(), rows.number(slice, block))};
   }
 };
@@ -149,7 +165,7 @@ class NormExchange : public Exchange<kShape, Floats, kLarge, ShareSquares<Floats
         return allCarry(packets, flag);
       };
       if (!channel.watch().await(allArrived, [] { return kNoRank; })) return false;
-      squares += bitCast<float>(packets[0].words[0]) + bitCast<float>(packets[1].words[0]);
+      squares = squares + bitCast<float>(packets[0].words[0]) + bitCast<float>(packets[1].words[0]);
     }
     return true;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "src/calls/fused.cuh"
+#include "src/calls/norm_squares.cuh"
 #include "src/reduce/float_sum.cuh"
 
 namespace weft::kernels {
@@ -14,21 +15,10 @@ class Norm {
 
   WEFT_FN explicit Norm(const weft_fused_args& args) : args_(args), floats_(args.common) {}
 
-  // The whole CTA normalises its share of the rows, with some warps for each. A row's squares are added up
-  // block by block and then over the blocks, so its bits depend neither on how many warps share it nor on the
-  // other rows.
-  WEFT_FN void allRows() const {
-    u32 together = 1;
-    while (2 * together <= Warp::count() && u64{together} * Cta::count() < args_.rows) together *= 2;
-    const u32 warps = Warp::count() / together, seat = Warp::index() / warps;
+  // The whole CTA normalises its rows.
+  WEFT_FN void ownRows() const {
     const bool whole = (args_.common.output | args_.normed | args_.weight | rowBytes()) % kUnitBytes == 0;
-    WEFT_NO_UNROLL
-    for (u64 first = Cta::index() * together; first < args_.rows; first += Cta::count() * together) {
-      const bool present = seat < together && first + seat < args_.rows;
-      const Share share{first + seat, present ? rowBytes() : 0, seat, Warp::index() % warps, warps};
-      whole ? normalise<true, 4 * kStagedScale>(share) : normalise<false, 1>(share);
-      Cta::sync();
-    }
+    whole ? eachRow<true, 2 * kStagedScale>() : eachRow<false, 1>();
   }
 
   WEFT_FN float factor(float squares) const {
@@ -59,85 +49,104 @@ class Norm {
  private:
   using Lanes = Block<1>;
 
-  // After the frame, shared memory holds the sums of the blocks of each row in hand.
-  static constexpr u32 kSumsBytes = WEFT_MAX_HIDDEN * sizeof(float) / Lanes::kBytes * sizeof(float);
-  static_assert(WEFT_FRAME_BYTES + WEFT_MAX_THREADS / kWarpThreads * kSumsBytes <= WEFT_PORTS_AT);
+  // Shared memory holds the line sums of the rows in hand, in two sets so that a turn needs only one sync.
+  // Where ports are deep they lie in the second warp's staging, since the first warp may still be signalling.
+  static constexpr u32 kSumsAt = 128 + portBytes(kStagedScale * kPortDepth);
+  static constexpr u32 kSetBytes = WEFT_MAX_HIDDEN * sizeof(float) / kLineBytes * sizeof(float);
+  static_assert(2 * kSetBytes <= kPortDepth * Lanes::kBytes && kSumsAt + 2 * kSetBytes <= WEFT_PORTS_AT);
 
-  // A warp's part in a row. A warp that has none has no bytes.
-  struct Share {
-    u64 row;
-    u32 bytes, seat, member, members;
-  };
-
-  WEFT_FN u32 widthShift() const { return args_.common.type == WEFT_FLOAT32 ? 2 : 1; }
+  WEFT_FN u32 widthShift() const { return floats_.type() == WEFT_FLOAT32 ? 2 : 1; }
   WEFT_FN u32 rowBytes() const { return args_.hidden << widthShift(); }
   WEFT_FN bool narrows() const { return args_.normed_type != args_.common.type; }
 
-  template <bool kWhole, u32 kDepth>
-  WEFT_FN void normalise(const Share& share) const {
-    const Local residual = Local(args_.common.output) + share.row * rowBytes();
-    const Shared sums = Shared::base() + WEFT_FRAME_BYTES + share.seat * kSumsBytes;
-    eachBatch<kDepth>(share, [&](u32 first) {
-      Lanes in[kDepth];
-      load<kWhole>(in, residual, share, first);
+  // A row has as many warps as can hold it and its weights in registers, kHeld blocks each. They load their
+  // next row while they work on this one. What they cannot hold is loaded twice.
+  template <bool kWhole, u32 kHeld>
+  WEFT_FN void eachRow() const {
+    const u64 first = u64{Cta::index()} * args_.cta_rows;
+    const i64 rows = lesser<i64>(args_.rows - first, args_.cta_rows);
+    u32 shift = 0;
+    WEFT_NO_UNROLL
+    while (kHeld * Lanes::kBytes << shift < rowBytes() && 2u << shift <= Warp::count()) ++shift;
+    const u32 together = Warp::count() >> shift, seat = Warp::index() >> shift,
+              held = kHeld * Lanes::kBytes << shift;
+    // Offsets and lengths are from `start` on in a row. A warp that has no row has no bytes.
+    const u32 start = Warp::index() * kHeld * Lanes::kBytes & (held - 1);
+    const auto bytesIf = [&](i64 left) -> i32 {
+      return left > seat && seat < together ? rowBytes() - start : 0;
+    };
+    const auto eachHeld = [](auto visit) {
       WEFT_UNROLL
-      for (u32 i = 0; i < kDepth; ++i) {
-        const u32 block = first + i * share.members;
-        float squares = 0;
-        eachPart(share, block,
-                 [&](u32 slot, u32, u32) { squares = floats_.addSquares(squares, in[i].slots[slot]); });
-        squares = warpSum(squares);
-        if (Warp::rank() == 0 && block * Lanes::kBytes < share.bytes)
-          (sums + block * sizeof(float)).store(squares);
-      }
+      for (u32 i = 0; i < kHeld; ++i) visit(i, i * Lanes::kBytes);
+    };
+    const auto eachBeyond = [&](i32 bytes, auto visit) {
+      if (!WEFT_RARELY(held < rowBytes())) return;
+      WEFT_NO_UNROLL
+      for (i32 at = held - start + start / kHeld; at < bytes; at += held / kHeld) visit(at);
+    };
+
+    const Local residual(args_.common.output), weight = Local(args_.weight) + start;
+    u64 offset = (first + seat) * rowBytes() + start;
+    Lanes now[kHeld], next[kHeld], weights[kHeld];
+    eachHeld([&](u32 i, i32 at) {
+      next[i] = load<kWhole>(residual + offset, at, bytesIf(rows));
+      weights[i] = load<kWhole>(weight, at, bytesIf(rows));
     });
     const float byScale = unscale();
-    Cta::sync();
-
-    float squares = 0;
+    u32 set = 0;
     WEFT_NO_UNROLL
-    for (u32 block = Warp::rank(); block * Lanes::kBytes < share.bytes; block += Warp::size())
-      squares += (sums + block * sizeof(float)).template load<float>();
-    const float byRow = factor(warpSum(squares));
-    eachBatch<kDepth>(share, [&](u32 first) {
-      Lanes in[kDepth], weights[kDepth];
-      load<kWhole>(weights, Local(args_.weight), share, first);
-      load<kWhole>(in, residual, share, first);
-      WEFT_UNROLL
-      for (u32 i = 0; i < kDepth; ++i) {
-        eachPart(share, first + i * share.members, [&](u32 slot, u32 at, u32 bytes) {
-          emit<kWhole>(share.row * rowBytes() + at,
-                       scaled(in[i].slots[slot], weights[i].slots[slot], byRow, byScale), bytes);
+    for (i64 left = rows; left > 0; left -= together, offset += together * rowBytes(), set ^= kSetBytes) {
+      const i32 bytes = bytesIf(left);
+      const Shared sums = Shared::base() + (kSumsAt + set + seat * held / kLineBytes * sizeof(float));
+      const auto square = [&](const Lanes& block, i32 at) {
+        if (WEFT_CPU && at >= bytes) return;
+        const u32 units = WEFT_CPU ? unitsIn(lesser<u32>(bytes - at, Lanes::kBytes)) : Lanes::kUnits;
+        storeLineSquares(floats_, block, units,
+                         sums + start / kLineBytes * sizeof(float) + at / kLineBytes * sizeof(float));
+      };
+      eachHeld([&](u32 i, i32 at) {
+        now[i] = next[i];
+        next[i] = load<kWhole>(residual + (offset + together * rowBytes()), at, bytesIf(left - together));
+      });
+      eachHeld([&](u32 i, i32 at) { square(now[i], at); });
+      eachBeyond(bytes, [&](i32 at) { square(load<kWhole>(residual + offset, at, bytes), at); });
+      Cta::sync();
+      if (bytes <= 0) continue;
+
+      const float byRow = factor(rowSquares(sums, (rowBytes() + kLineBytes - 1) / kLineBytes));
+      const auto finish = [&](Lanes block, Lanes weights, i32 at) {
+        // Otherwise the compiler keeps them as floats, which take twice the registers.
+        for (u32 word = 0; word < 4; ++word)
+          computeNow(block.slots[0].words[word], weights.slots[0].words[word]);
+        eachPart(at, bytes, [&](u32 slot, u32 length) {
+          emit<kWhole>(Lanes::placeOf(slot, offset) + at,
+                       scaled(block.slots[slot], weights.slots[slot], byRow, byScale), length);
         });
-      }
-    });
-  }
-
-  template <u32 kDepth, class Visit>
-  WEFT_FN static void eachBatch(const Share& share, Visit visit) {
-    WEFT_NO_UNROLL
-    for (u32 first = share.member; first * Lanes::kBytes < share.bytes; first += kDepth * share.members)
-      visit(first);
-  }
-
-  // Calls visit(slot, offset in the row, bytes) for each of this lane's units of a block.
-  template <class Visit>
-  WEFT_FN static void eachPart(const Share& share, u32 block, Visit visit) {
-    const u32 start = lesser(block * Lanes::kBytes, share.bytes);
-    Lanes::eachUnit(unitsIn(lesser(share.bytes - start, Lanes::kBytes)), [&](u32 slot, u32 unit) {
-      const u32 at = start + unit * kUnitBytes;
-      visit(slot, at, lesser(share.bytes - at, kUnitBytes));
-    });
-  }
-
-  template <bool kWhole, u32 kDepth>
-  WEFT_FN static void load(Lanes (&into)[kDepth], Local row, const Share& share, u32 first) {
-    WEFT_UNROLL
-    for (u32 i = 0; i < kDepth; ++i) {
-      into[i].clear();
-      eachPart(share, first + i * share.members,
-               [&](u32 slot, u32 at, u32 bytes) { into[i].slots[slot] = loadPart<kWhole>(row + at, bytes); });
+      };
+      eachHeld([&](u32 i, i32 at) { finish(now[i], weights[i], at); });
+      eachBeyond(bytes, [&](i32 at) {
+        finish(load<kWhole>(residual + offset, at, bytes), load<kWhole>(weight, at, bytes), at);
+      });
     }
+  }
+
+  // Calls visit(slot, length) for each of this lane's units of the block at an offset, among so many bytes.
+  template <class Visit>
+  WEFT_FN static void eachPart(i32 at, i32 bytes, Visit visit) {
+    Lanes::eachUnit(Lanes::kUnits, [&](u32 slot, u32 unit) {
+      const i32 left = bytes - static_cast<i32>(unit * kUnitBytes);
+      if (left > at) visit(slot, lesser<u32>(left - at, kUnitBytes));
+    });
+  }
+
+  template <bool kWhole>
+  WEFT_FN static Lanes load(Local from, i32 at, i32 bytes) {
+    Lanes block;
+    block.clear();
+    eachPart(at, bytes, [&](u32 slot, u32 length) {
+      block.slots[slot] = loadPart<kWhole>(Lanes::placeOf(slot, from) + at, kWhole ? kUnitBytes : length);
+    });
+    return block;
   }
 
   WEFT_FN Unit narrowed(const Values& values) const {

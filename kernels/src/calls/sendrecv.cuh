@@ -12,9 +12,15 @@ class Transfers {
  public:
   static constexpr bool kNumbered = false;
 
+  // Its headers depend on the numbers that admit takes.
+  struct Early {
+    WEFT_FN explicit Early(const weft_args&) {}
+    WEFT_FN static void send(Shared) {}
+  };
+
   // Only a launch that is alone may take numbers and tiles.
-  WEFT_FN static Sequencer::Ticket enter(const weft_args& common) {
-    Sequencer::Ticket ticket = Sequencer::enter(common, kNumbered);
+  WEFT_FN static Sequencer::Ticket admit(const weft_args& common, const Sequencer::Entry& entry) {
+    Sequencer::Ticket ticket = Sequencer::admit(common, entry, kNumbered);
     if (ticket.status != Sequencer::Ticket::kAdmitted) return ticket;
     // A closed rank has no scratch space, so this comes after the sequencer. It is in flight with the
     // tickets.

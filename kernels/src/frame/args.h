@@ -21,9 +21,11 @@ enum {
   WEFT_MAX_SEGMENTS = 64,
 };
 
-// Shared memory holds a frame, then two 8-byte entries per program word, then a port per warp.
+// Shared memory holds a frame, then two 8-byte entries per program word, then a port per warp. The frame is
+// the call's ticket and then its header.
 enum {
-  WEFT_FRAME_BYTES = 16,
+  WEFT_TICKET_BYTES = 32,
+  WEFT_FRAME_BYTES = WEFT_TICKET_BYTES + 16 * WEFT_HEADER_PACKETS,
   WEFT_BYTES_PER_WORD = 16,
   WEFT_PORTS_AT = 128 + WEFT_MAX_PROGRAM_WORDS * WEFT_BYTES_PER_WORD,
   WEFT_GPU_PORT_BYTES = 4096 + 128,
@@ -89,8 +91,8 @@ enum weft_flag {
   WEFT_FETCHES = 8,       // the plan has gets or pullReds
   WEFT_ACCUMULATES = 16,  // the slots are accumulators
   WEFT_IN_PLACE = 32,
-  WEFT_STREAMS = 64,    // the caller's buffers should not push the mailboxes out of the cache
-  WEFT_SCATTERS = 128,  // the call is a ReduceScatter
+  WEFT_STREAMS = 64,  // the caller's buffers should not push the mailboxes out of the cache
+  WEFT_SENDS = 128,   // the plan has puts or reds
   WEFT_MULTICASTS = 256,
 };
 
@@ -119,39 +121,43 @@ enum weft_offload {
 // A rank's state in device memory. A running total for each counter follows it.
 struct weft_state {
   unsigned long long words[7];  // see RankState
+  unsigned long long apart[9];  // keeps the atomics off the line that every CTA reads
   unsigned long long sequencer;
   unsigned long long arrivals;  // of the CTAs of fused kernels, where they meet
   unsigned long long finished;  // of the CTAs of a call that signals once for all of them
 };
 
-// Fields that the first instructions need come first, to share a line of the constant cache.
+// Each line of the constant cache that a call first touches costs it a miss, so fields are in order of need.
 struct weft_args {
-  unsigned long long state, program;
-  unsigned int program_words, launch_id;
-  unsigned long long input, output;
-  unsigned long long message_bytes, slice_bytes;
-  unsigned int piece_bytes, rounds;
-
-  unsigned long long endpoint_base;
-  unsigned long long home;      // the local address of offset 0 of this rank's endpoint, for scratch space
+  unsigned long long state;
   unsigned long long failures;  // see RankState
-  unsigned int endpoint_shift, rank, ranks, flags;
-  unsigned int slots, slot_bytes;
-  unsigned int capabilities;  // see Endpoints
+  unsigned int launch_id, ranks, rank, piece_bytes;
+  unsigned long long input, message_bytes;
+
+  unsigned long long slice_bytes, output, endpoint_base;
+  unsigned long long home;  // the local address of offset 0 of this rank's endpoint, for scratch space
+  unsigned int endpoint_shift, flags, slots, slot_bytes;
+  // Offsets in every rank's endpoint. A call uses the half of each area that its number's parity picks.
+  unsigned int mail, mail_half, signals, signals_half;
+
+  unsigned int header[WEFT_HEADER_PACKETS][3];
+  unsigned long long program;
+  unsigned int program_words, rounds;
+
+  unsigned long long input_offset, output_offset;
+  // In a specialised direct kernel, channel c takes a piece of the message from own_start + c * own_stride
+  // on, and nothing from own_end on.
+  unsigned long long own_start, own_stride, own_end;
+  unsigned int signal_mask;  // of a CTA's index: 0 if the last one to finish signals for all
+  unsigned short type, op;
   // An Exchange gives each channel `parts` CTAs, each for so many ranks' slices. Others have one.
   unsigned int channels, parts, part_ranks;
   unsigned int parts_reciprocal;  // rounded up
-  unsigned int signal_mask;       // of a CTA's index: 0 if the last one to finish signals for all
 
-  // Offsets in every rank's endpoint. A call uses the half of each area that its number's parity picks.
-  unsigned int mail, mail_half, signals, signals_half, counters;
-  unsigned long long input_offset, output_offset;
-
+  unsigned int counters;      // an offset in every rank's endpoint
+  unsigned int capabilities;  // see Endpoints
   unsigned long long report;
-  unsigned long long scale;  // a pre-scaled sum's factor, in the type that the elements are computed in
-  unsigned short type, op;
-  unsigned int header[WEFT_HEADER_PACKETS][3];
-
+  unsigned long long scale;      // a pre-scaled sum's factor, in the type that the elements are computed in
   unsigned long long multicast;  // see Endpoints
   // An accumulator holds its value xor the reduction's identity, so that it can rest at zero.
   unsigned long long identity;

@@ -37,7 +37,47 @@ class Channel {
  public:
   static constexpr bool kNumbered = true;
 
-  WEFT_FN static Sequencer::Ticket enter(const weft_args& args) { return Sequencer::enter(args, kNumbered); }
+  // The last warp makes one while it waits for the sequencer. It copies the header to the frame, which hides
+  // a cache miss. Where a store for each lane sends the header, it has that ready to go before the CTA's
+  // first sync.
+  class Early {
+   public:
+    WEFT_FN explicit Early(const weft_args& args)
+        : args_(args), packet_(packetOf(Warp::rank() % WEFT_HEADER_PACKETS)) {
+      const Endpoints team = endpointsOf(args);
+      const u32 at = args.signals + args.rank * WEFT_SIGNAL_SLOT_BYTES + WEFT_HEADER_AT;
+      const u32 peer = Warp::rank() / WEFT_HEADER_PACKETS;
+      to_ = team.at(impl::nthPeer(team, peer), at + Warp::rank() % WEFT_HEADER_PACKETS * kUnitBytes).handle();
+      wanted_ = (Cta::index() == 0) & maySendEarly(args) & (peer + 1 < args.ranks);
+      if (WEFT_MAPPED) computeNow(to_, wanted_);
+    }
+
+    WEFT_FN void send([[maybe_unused]] Shared frame) const {
+      Block<1>::eachUnit(WEFT_HEADER_PACKETS,
+                         [&](u32, u32 i) { headerAt(i).store(WEFT_CPU ? packetOf(i) : packet_); });
+#if WEFT_MAPPED
+      Warp::sync();
+      const auto [call, status] = frame.load<Sequencer::Ticket>();
+      isa::storeWholeIf(wanted_ & (status == Sequencer::Ticket::kAdmitted) & !mayScrub(call),
+                        Remote(to_) + (call & 1) * args_.signals_half,
+                        {packet_.words[0], packet_.words[1], packet_.words[2], flagOf(call)});
+#endif
+    }
+
+   private:
+    WEFT_FN Unit packetOf(u32 i) const {
+      return {args_.header[i][0], args_.header[i][1], args_.header[i][2], 0};
+    }
+
+    const weft_args& args_;
+    Unit packet_;
+    u64 to_;
+    u32 wanted_;
+  };
+
+  WEFT_FN static Sequencer::Ticket admit(const weft_args& args, const Sequencer::Entry& entry) {
+    return Sequencer::admit(args, entry, kNumbered);
+  }
 
   // Where `direct` is a constant the fences that it rules out are not compiled. Even switched off, one
   // was seen to add half a microsecond to a call.
@@ -48,7 +88,7 @@ class Channel {
         port(Shared::base() + (WEFT_PORTS_AT - kStagedWarps * (portBytes(portDepth) - kPortBytes)) +
                  Warp::index() * portBytes(portDepth),
              endpointsOf(args), watchOf(args), portDepth),
-        flag_(impl::toFlag(call << 2 | 1)),
+        flag_(flagOf(call)),
         direct_(direct) {}
 
   const weft_args& args;
@@ -70,8 +110,12 @@ class Channel {
 
   // The whole CTA begins an admitted call with it.
   WEFT_FN void open(u64 call) {
-    const u32 period = impl::flagPeriod(WEFT_SCRUB_PERIOD);
-    if (call >= period && (call & (period - 1)) < 2 && Cta::index() == 0) scrub();
+    if (WEFT_RARELY(mayScrub(call))) {
+      computeNow(call);
+      if (call > 1 && Cta::index() == 0) scrub();
+    } else if (maySendEarly(args)) {
+      return;
+    }
     if (Cta::index() != 0 || !ownsHeaders()) return;
     if (isDirect()) releaseEarlierKernels();  // redundant: kernelEnd
     // A Barrier also vouches for what earlier kernels wrote to a third rank.
@@ -110,6 +154,15 @@ class Channel {
     return true;
   }
 
+  // The same after gets alone. Nothing that was read reaches a peer, so the caller may look at the abort flag
+  // later.
+  template <class Peer>
+  WEFT_FN void signalGets(u32 count, Peer peer) {
+    if (Warp::index() != 0) return;
+    releaseGets();
+    if (signalsForAll()) post(WEFT_SIGNAL_AT, count, peer, 0, 0);
+  }
+
   WEFT_FN bool awaitSignal(u32 offset, u32 peer, u32 pass, u32 step) const {
     const Local at = slotOf(peer, signalChannel()) + offset;
     const auto reached = [&] {
@@ -130,6 +183,14 @@ class Channel {
   }
 
  private:
+  WEFT_FN static u32 flagOf(u32 call) { return impl::toFlag(call << 2 | 1); }
+  WEFT_FN static bool mayScrub(u32 call) { return (call & (impl::flagPeriod(WEFT_SCRUB_PERIOD) - 1)) < 2; }
+
+  // A Barrier fences first.
+  WEFT_FN static bool maySendEarly(const weft_args& args) {
+    return WEFT_MAPPED && (args.ranks <= kWarpThreads / WEFT_HEADER_PACKETS) & (args.message_bytes != 0);
+  }
+
   // Wipes the half of the packet area that no peer can write to until it has this call's header.
   WEFT_FN void scrub() const {
     const Local idle = Local(args.home) + args.signals + (parity() ^ 1) * args.signals_half;
@@ -146,15 +207,18 @@ class Channel {
   WEFT_FN bool signalsForAll() const {
     if (args.signal_mask != 0) return true;
     const bool last = Warp::rank() == 0 && arriveAt(Local(args.state + kFinishedAt)) % kMeeting == 0;
-    if (last) {
-      acquireTransfers();
-      releaseTransfers();
-    }
-    return !Warp::all(!last);
+    if (last) acquireTransfers();
+    if (Warp::all(!last)) return false;
+    releaseTransfers();
+    return true;
   }
 
+  WEFT_FN static Shared headerAt(u32 i) { return Shared::base() + (WEFT_TICKET_BYTES + i * kUnitBytes); }
+
   WEFT_FN Unit headerPacket(u32 i) const {
-    return {args.header[i][0], args.header[i][1], args.header[i][2], flag_};
+    Unit packet = headerAt(i).load<Unit>();
+    packet.words[3] = flag_;
+    return packet;
   }
 
   WEFT_FN u32 slot(u32 sender, u32 channel) const {

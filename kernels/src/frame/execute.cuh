@@ -40,31 +40,43 @@ template <class Body>
 WEFT_FN void execute(const weft_args& args) {
   using Link = typename Body::Link;
   using Ticket = Sequencer::Ticket;
-  // The last thread visits the sequencer, while the first ones fetch the program.
-  const bool sequences = Cta::rank() == Cta::size() - 1;
-  const Shared frame = Shared::base();
+  // The last warp visits the sequencer, while the first ones fetch the program.
+  const bool lastWarp = Warp::index() == Warp::count() - 1;
+  const Shared frame = Shared::base(), leaving = frame + sizeof(Ticket);
   Body body(args);
   Grid::awaitEarlier();
-  if (sequences) frame.store(Link::enter(args));
+  if (lastWarp) {
+    Sequencer::Entry entry;
+    if (isElected<Warp>()) entry = Sequencer::enter(args, Link::kNumbered);
+    if (!WEFT_CPU) Warp::sync();  // It keeps the work below from being moved ahead of the atomic.
+    const typename Link::Early early(args);
+    if (isElected<Warp>()) {
+      leaving.store(Sequencer::leavingShare(args, Link::kNumbered));
+      frame.store(Link::admit(args, entry));
+    }
+    early.send(frame);
+  }
   body.begin();
   Cta::sync();
 
-  const auto [call, status] = frame.load<Ticket>();
-  if (status != Ticket::kFailedBefore) {
+  auto [call, status] = frame.load<Ticket>();
+  computeNow(call, status);
+  if (!WEFT_RARELY(status == Ticket::kFailedBefore)) {
     Link link(args, static_cast<u32>(call), Body::isDirect(args));
     bool ok = status == Ticket::kAdmitted;
-    if (ok) {
+    if (!WEFT_RARELY(!ok)) {
       link.open(call);
       ok = body.run(link);
     }
-    if (!Cta::all(link.port.close() && ok)) {  // redundant: vote
+    if (WEFT_RARELY(!Cta::all(link.port.close() && ok))) {  // redundant: vote
       impl::announceFailure(watchOf(args), endpointsOf(args), Shared::base() + WEFT_PORTS_AT,
                             [&](const impl::Report& report) { link.describe(report, frame.load<Ticket>()); });
       if (Cta::rank() == 0) publishFailure(args, frame.load<Ticket>().call);
       Cta::sync();
     }
   }
-  if (sequences) Sequencer::leave(args, frame.load<Ticket>().call, Link::kNumbered);
+  if (lastWarp && isElected<Warp>())
+    Sequencer::leave(args, frame.load<Ticket>().call, leaving.load<u64>(), Link::kNumbered);
 }
 
 }  // namespace weft::kernels

@@ -14,7 +14,7 @@ namespace weft::kernels {
 
 // Offsets in weft_state. NVRTC has no offsetof.
 constexpr u64 kErrorAt = impl::RankState::kErrorAt, kNextCallAt = impl::RankState::kNextCallAt,
-              kSequencerAt = 56, kArrivalsAt = 64, kFinishedAt = 72;
+              kSequencerAt = 128, kArrivalsAt = 136, kFinishedAt = 144;
 #if WEFT_CPU
 static_assert(kSequencerAt == __builtin_offsetof(weft_state, sequencer));
 static_assert(impl::RankState::kPageAt + sizeof(u64) == sizeof(weft_state::words));
@@ -32,6 +32,18 @@ WEFT_FN Endpoints endpointsOf(const weft_args& args) {
   return {args.endpoint_base, args.multicast, args.endpoint_shift, args.ranks, args.rank, args.capabilities};
 }
 
+// Keeps the compiler from putting off some values until they are used, when a call may be waiting for them.
+template <class... T>
+WEFT_FN void computeNow([[maybe_unused]] T&... values) {
+#if !WEFT_CPU
+  const auto pin = [](auto& value) {
+    if constexpr (sizeof value == 8) asm volatile("" : "+l"(value));
+    if constexpr (sizeof value == 4) asm volatile("" : "+r"(value));
+  };
+  (pin(values), ...);
+#endif
+}
+
 // One thread of each CTA adds to a word, and the launch adds kMeeting in all. It returns the word's new
 // value.
 constexpr u64 kMeeting = WEFT_MAX_CHANNELS;
@@ -43,27 +55,36 @@ WEFT_FN u64 arriveAt(Local word, Site site = {}) {
 // One thread of each CTA uses it.
 class Sequencer {
  public:
-  struct alignas(WEFT_FRAME_BYTES) Ticket {
+  struct alignas(kUnitBytes) Ticket {
     // A launch that takes no number gets that of the collective before it.
     u64 call;
     // After kFailedNow the fault has been recorded, and the CTA announces it.
-    enum : u64 { kAdmitted, kFailedBefore, kFailedNow } status;
+    enum : u64 { kAdmitted, kFailedBefore, kFailedNow };
+    u64 status;
   };
 
-  WEFT_FN static Ticket enter(const weft_args& args, bool numbered) {
-    if (!numbered) stateOf(args).takeTicket();
-    const u64 word = Local(args.state + kSequencerAt).fetchAdd(share(args));
-    const u64 near = Local(args.state + kNextCallAt).poll();
-    const auto now = stateOf(args).read();
+  // What a CTA finds as it enters. Other work can be done while it is in flight.
+  struct Entry {
+    u64 word, near;
+    impl::RankState::Snapshot now;
+  };
 
+  WEFT_FN static Entry enter(const weft_args& args, bool numbered) {
+    if (!numbered) stateOf(args).takeTicket();
+    return {Local(args.state + kSequencerAt).fetchAdd(share(args)), Local(args.state + kNextCallAt).poll(),
+            stateOf(args).read()};
+  }
+
+  WEFT_FN static Ticket admit(const weft_args& args, const Entry& entry, bool numbered) {
+    const auto& [word, near, now] = entry;
     // CTA 0 may have left already, so the full number is only near; the sequencer's bits are exact.
     const u64 call = near + static_cast<signed char>((word >> WEFT_SEQUENCE_SHIFT) - near) - !numbered;
-    const i64 inside = static_cast<i64>(word << (64 - WEFT_SEQUENCE_SHIFT)) >> (64 - WEFT_SEQUENCE_SHIFT);
-    const u64 magnitude = inside < 0 ? -inside : inside;
-    const bool alone = magnitude == magnitude % kMultiples * share(args);
-    if (alone & ((now.error | now.stopped | (now.failures ^ now.failuresSeen)) == 0))
+    const i64 multiple = static_cast<i32>(word << (32 - kMultipleBits)) >> (32 - kMultipleBits);
+    const u64 strangers = (word - multiple * share(args)) << (64 - WEFT_SEQUENCE_SHIFT);
+    if (!WEFT_RARELY(strangers | now.error | now.stopped | (now.failures ^ now.failuresSeen)))
       return {call, Ticket::kAdmitted};
 
+    const bool alone = strangers == 0;
     if (now.error | now.stopped) {
       if (now.stopped == 0 && Watch::faultOf(now.error) == Fault::kOverlap) return {call, Ticket::kFailedNow};
       stateOf(args).skip(now, call);
@@ -74,15 +95,21 @@ class Sequencer {
     return {call, Ticket::kFailedNow};
   }
 
-  WEFT_FN static void leave(const weft_args& args, u64 call, bool numbered) {
-    if (numbered && Cta::index() == 0) Local(args.state + kNextCallAt).post(call + 1);
+  // What the CTA adds as it leaves.
+  WEFT_FN static u64 leavingShare(const weft_args& args, bool numbered) {
     const u64 rest = (u64{numbered} << WEFT_SEQUENCE_SHIFT) - (2 * Cta::count() - 1) * share(args);
-    Local(args.state + kSequencerAt).fetchAdd(Cta::index() == 0 ? rest : share(args));
+    return Cta::index() == 0 ? rest : share(args);
+  }
+
+  WEFT_FN static void leave(const weft_args& args, u64 call, u64 share, bool numbered) {
+    const bool carries = share >> (WEFT_SEQUENCE_SHIFT - 1);
+    if (numbered && carries) Local(args.state + kNextCallAt).post(call + 1);
+    Local(args.state + kSequencerAt).add(share);
   }
 
  private:
-  static constexpr u32 kMultiples = 1024;
-  static_assert(2 * WEFT_MAX_CHANNELS <= kMultiples);
+  static constexpr u32 kMultipleBits = 10, kMultiples = 1 << kMultipleBits;
+  static_assert(4 * WEFT_MAX_CHANNELS <= kMultiples);
 
   // The grid's id tells apart two instances of one captured launch.
   WEFT_FN static u64 share(const weft_args& args) {

@@ -52,7 +52,7 @@ struct Unfused {
   }
 
   // In an Exchange, whether each block of sums gets one more packet: on the rank that summed it, and on those
-  // that it is sent to. A warp calls attachment(channel, sums, packets, slice, block) for it.
+  // that it is sent to. A warp calls attachment(channel, sums, slice, block) for it.
   static constexpr bool kAttaches = false;
 };
 

@@ -15,6 +15,8 @@ class FloatSum {
 
   WEFT_FN explicit FloatSum(const weft_args& args) : args_(args) {}
 
+  WEFT_FN u32 type() const { return kType != 0 ? kType : args_.type; }
+
   // All that is asked is whether it is 8.
   WEFT_FN static u32 elementBytes() { return 4; }
 
@@ -72,8 +74,9 @@ class FloatSum {
  private:
   template <class Visit>
   WEFT_FN void withElement(Visit visit) const {
-    const u32 type = kType != 0 ? kType : args_.type;
-    type == WEFT_BFLOAT16 ? visit(BFloat16{}) : type == WEFT_FLOAT16 ? visit(Float16{}) : visit(Float32{});
+    type() == WEFT_BFLOAT16  ? visit(BFloat16{})
+    : type() == WEFT_FLOAT16 ? visit(Float16{})
+                             : visit(Float32{});
   }
 
   const weft_args& args_;

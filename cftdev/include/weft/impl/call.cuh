@@ -16,7 +16,7 @@ WEFT_FN u32 nthPeer(const Endpoints& team, u32 i) {
 }
 
 WEFT_FN bool sameArguments(const Unit& a, const Unit& b) {
-  return a.words[0] == b.words[0] && a.words[1] == b.words[1] && a.words[2] == b.words[2];
+  return ((a.words[0] ^ b.words[0]) | (a.words[1] ^ b.words[1]) | (a.words[2] ^ b.words[2])) == 0;
 }
 
 // A warp sends the header to every peer. A transfer that fails records its fault, which the next wait finds.
@@ -33,19 +33,19 @@ WEFT_FN bool checkHeaders(const Watch& watch, const Endpoints& team, From from, 
   WEFT_NO_UNROLL
   for (u32 index = Warp::rank(); arrived && index < team.ranks * kPackets; index += Warp::size()) {
     const u32 peer = index / kPackets, packet = index % kPackets;
-    if (peer == team.rank) {
-      if (packet == 0 && peersMustLive) arrived = watch.peersAlive();
-      continue;
-    }
-    const Local at = from(peer) + packet * kUnitBytes;
+    // The lanes of the rank's own place read the abort flag by the same instruction, so that none waits
+    // twice.
+    const bool isOwn = peer == team.rank;
+    const Local at = isOwn ? Local(watch.peerAbort) : from(peer) + packet * kUnitBytes;
     const Unit mine = own(packet);
     Unit theirs;
-    arrived =
-        watch.await([&] { return (theirs = at.pollUnit()).words[3] == mine.words[3]; }, [&] { return peer; });
-    agreed &= sameArguments(theirs, mine);
+    arrived = watch.await([&] { return ((theirs = at.pollUnit()).words[3] == mine.words[3]) | isOwn; },
+                          [&] { return peer; });
+    if (WEFT_RARELY(peersMustLive && isOwn && theirs.words[3] != 0)) arrived = watch.peersAlive();
+    agreed &= isOwn | sameArguments(theirs, mine);
   }
   if (!Warp::all(arrived)) return false;  // redundant: vote
-  return agreed || watch.fail(Fault::kMismatch, kNoRank);
+  return !WEFT_RARELY(!agreed) || watch.fail(Fault::kMismatch, kNoRank);
 }
 
 // A rank's weft_report, which starts at its Watch's host control word.

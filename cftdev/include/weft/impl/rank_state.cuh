@@ -33,9 +33,7 @@ struct RankState {
   }
 
   // One thread of each CTA calls it, in a launch that takes no call number. A launch adds kTicket in all.
-  WEFT_FN void takeTicket() const {
-    at(kTicketsAt).fetchAdd(Cta::index() == 0 ? kTicket + 1 - Cta::count() : 1);
-  }
+  WEFT_FN void takeTicket() const { at(kTicketsAt).add(Cta::index() == 0 ? kTicket + 1 - Cta::count() : 1); }
 
   // Whether the launch follows a failed call, or may follow a retired rank's.
   WEFT_FN bool followsFailure(const Snapshot& now) const {

@@ -63,6 +63,7 @@ struct Members {
   const Watch* watch;
 
   WEFT_FN bool admitsLaunch() const {
+    Grid::awaitEarlier();
     return !(kSame<T, Context> || ...) || Cta::all(Cta::rank() != 0 || watch->admitsLaunch());
   }
 
