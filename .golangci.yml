@@ -143,6 +143,7 @@ linters:
             - github.com/weft-gpu/weft/internal/cpurt
             - github.com/weft-gpu/weft/internal/device
             - github.com/weft-gpu/weft/internal/job
+            - github.com/weft-gpu/weft/internal/selftest/readback
             - github.com/weft-gpu/weft/internal/selftest/reference
             - github.com/weft-gpu/weft/internal/sys
             - github.com/weft-gpu/weft/internal/transport

@@ -98,8 +98,21 @@ func (b *fusedBench) randomNormData(tr normTrial) normData {
 // norm makes the call, and returns the result, which it requires all ranks to share.
 func (b *fusedBench) norm(tr normTrial, data normData) (result normResult) {
 	b.t.Helper()
+	residuals, outputs, err := b.attemptNorm(tr, data)
+	require.NoError(b.t, err, "%+v", tr)
+	for rank := range b.comms {
+		own := normResult{b.take(residuals[rank], rank), b.take(outputs[rank], rank)}
+		if rank == 0 {
+			result = own
+		}
+		require.NoError(b.t, errors.Join(sameBytes(own.residual, result.residual, "rank 0's"), sameBytes(own.normed, result.normed, "rank 0's")), "%+v", tr)
+	}
+	return result
+}
+
+func (b *fusedBench) attemptNorm(tr normTrial, data normData) (residuals, outputs []guarded, err error) {
+	b.t.Helper()
 	n := tr.rows * tr.hidden
-	var residuals, outputs []guarded
 	for rank, c := range b.comms {
 		src := b.put(b.place(rank, 0, tr.summed, tr.dtype, n), rank, data.inputs[rank])
 		residual := b.put(b.place(rank, 1, tr.summed, tr.dtype, n), rank, data.residual)
@@ -109,20 +122,13 @@ func (b *fusedBench) norm(tr normTrial, data normData) (result normResult) {
 			dst = src
 		}
 		norm := collectives.RMSNorm{Residual: residual.buffer, Weight: weight.buffer, Epsilon: testEpsilon, Scale: b.scale(rank, tr.scale)}
-		require.NoError(b.t, c.AllReduceRMSNorm(b.streams[rank], dst.buffer, src.buffer, norm, tr.options()...), "%+v", tr)
+		err = errors.Join(err, c.AllReduceRMSNorm(b.streams[rank], dst.buffer, src.buffer, norm, tr.options()...))
 		residuals, outputs = append(residuals, residual), append(outputs, dst)
 	}
 	for rank := range b.comms {
-		require.NoError(b.t, b.outcome(rank), "%+v", tr)
+		err = errors.Join(err, b.outcome(rank))
 	}
-	for rank := range b.comms {
-		own := normResult{b.take(residuals[rank], rank), b.take(outputs[rank], rank)}
-		if rank == 0 {
-			result = own
-		}
-		require.NoError(b.t, errors.Join(sameBytes(own.residual, result.residual, "rank 0's"), sameBytes(own.normed, result.normed, "rank 0's")), "%+v", tr)
-	}
-	return result
+	return residuals, outputs, err
 }
 
 func valueAt(data []byte, dtype cftdev.DType, i int) float64 {
@@ -219,28 +225,43 @@ func TestFusedCallsMatchTheirReferences(t *testing.T) {
 	}
 }
 
-// Rank 1 follows the plan itself, so the direct kernel must also send just what that says.
+// In float32 a change to the last bit of a row's factor shows in its output.
 func TestARowsBitsDependOnlyOnItsValues(t *testing.T) {
-	const rows, hidden, maxBytes = 19, 2880, 19 * 2880 * 2
-	tm := newTeam(t, 3, collectives.WithMaxCTAs(4), collectives.WithHostThreads(64), collectives.WithInterpreters(1), collectives.WithDeterministic(true))
-	b := newFusedBench(newBench(tm, maxBytes), maxBytes)
-	batch := normTrial{dtype: cftdev.BFloat16, out: cftdev.BFloat16, rows: rows, hidden: hidden}
-	data := b.randomNormData(batch)
-	want := b.norm(batch, data)
-	require.NoError(t, batch.verify(data, want))
-	for i, r := range fusedRoutes {
-		for _, symmetric := range []bool{false, true} {
-			batch.route, batch.summed.symmetric = r, symmetric
-			require.Equal(t, want, b.norm(batch, data), "%+v", batch)
+	testdev.Parallel(t)
+	for i, batch := range []normTrial{
+		{dtype: cftdev.BFloat16, rows: 19, hidden: 2880},
+		{dtype: cftdev.Float32, rows: 19, hidden: 1000},
+		{dtype: cftdev.Float32, rows: 7, hidden: 1001},
+		{dtype: cftdev.Float32, rows: 3, hidden: 16384},
+	} {
+		rowBytes := batch.hidden * batch.dtype.Size()
+		tm := newTeam(t, 3, collectives.WithMaxCTAs(4), collectives.WithHostThreads([]int{64, 4, 96, 1}[i]))
+		b := newFusedBench(newBench(tm, batch.rows*rowBytes), batch.rows*rowBytes)
+		batch.out = batch.dtype
+		data := b.randomNormData(batch)
+		want := b.norm(batch, data)
+		require.NoError(t, batch.verify(data, want))
+		for j, r := range fusedRoutes {
+			for _, batch.summed = range []placement{{offset: j % 2}, {symmetric: true}} {
+				batch.route = r
+				require.Equal(t, want, b.norm(batch, data), "%+v", batch)
 
-			row := func(data []byte) []byte { return data[i*2*hidden:][:2*hidden] }
-			alone, its := batch, normData{residual: row(data.residual), weight: data.weight}
-			for _, input := range data.inputs {
-				its.inputs = append(its.inputs, row(input))
+				row := func(data []byte) []byte { return data[j%batch.rows*rowBytes:][:rowBytes] }
+				alone, its := batch, normData{residual: row(data.residual), weight: data.weight}
+				for _, input := range data.inputs {
+					its.inputs = append(its.inputs, row(input))
+				}
+				alone.rows = 1
+				require.Equal(t, normResult{row(want.residual), row(want.normed)}, b.norm(alone, its), "%+v", alone)
 			}
-			alone.rows = 1
-			require.Equal(t, normResult{row(want.residual), row(want.normed)}, b.norm(alone, its), "%+v", alone)
 		}
+	}
+}
+
+func directNorm(a collectives.Algorithm, inPlace bool) normTrial {
+	return normTrial{
+		route: route{a, collectives.Bulk}, dtype: cftdev.Float16, out: cftdev.Float16, rows: 5, hidden: 2400,
+		summed: placement{symmetric: true}, inPlace: inPlace,
 	}
 }
 
@@ -257,10 +278,9 @@ func TestFusedCallsPassTheModel(t *testing.T) {
 				b.checkNorm(b.sampleNorm(r, modelBytes/4))
 			}
 			b.checkCast(fusedRoutes[seed%len(fusedRoutes)], modelBytes/4)
-			b.checkNorm(normTrial{
-				route: route{collectives.TwoShot, collectives.Bulk}, dtype: cftdev.Float16, out: cftdev.Float16, rows: 5, hidden: 2400,
-				summed: placement{symmetric: true}, inPlace: true,
-			})
+			for _, algorithm := range []collectives.Algorithm{collectives.OneShot, collectives.TwoShot} {
+				b.checkNorm(directNorm(algorithm, seed%2 == 0))
+			}
 		})
 	}
 }

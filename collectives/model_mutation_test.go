@@ -39,6 +39,8 @@ type scenario struct {
 	team    checkedTeam
 	trial   trial
 	earlier []route
+	// norm, if it has rows, takes the place of the calls.
+	norm normTrial
 }
 
 func mutationScenarios() (scenarios []scenario) {
@@ -47,7 +49,7 @@ func mutationScenarios() (scenarios []scenario) {
 		return trial{collective: c, dtype: cftdev.Float32, op: collectives.Sum, count: count, algorithm: a, protocol: p, src: at, dst: at}
 	}
 	add := func(team checkedTeam, tr trial, earlier ...route) {
-		scenarios = append(scenarios, scenario{team, tr, earlier})
+		scenarios = append(scenarios, scenario{team: team, trial: tr, earlier: earlier})
 	}
 	roomy := checkedTeam{ranks: 3, ctas: 1, counts: true, mailBytes: 16 * smallMail}
 	cramped := checkedTeam{ranks: 3, ctas: 1, counts: true, mailBytes: smallMail}
@@ -86,7 +88,7 @@ func mutationScenarios() (scenarios []scenario) {
 	add(combining, floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 9000, true), bulk)
 	add(scrubbing, small, packets, packets, packets)
 	add(scrubbing, floats(plan.AllReduce, collectives.TwoShot, collectives.Packet, 1, false), packets, packets, packets)
-	return scenarios
+	return append(scenarios, scenario{team: roomy, norm: directNorm(collectives.OneShot, true)}, scenario{team: roomy, norm: directNorm(collectives.TwoShot, false)})
 }
 
 // play runs the scenario with one step left out, or none, and returns the steps that it came to.
@@ -95,7 +97,12 @@ func (s scenario) play(t *testing.T, seed uint64, skipped cpurt.Step) (steps []c
 		s.team.model.Seed = seed
 		b := s.team.open(t, collectives.WithSkipped(skipped))
 		b.awaitsInputs = skipped != cpurt.Step{} // A damaged kernel may race with an upload, which the model does not follow.
-		err = b.attempt(s.trial, s.earlier...)
+		if s.norm.rows == 0 {
+			err = b.attempt(s.trial, s.earlier...)
+		} else {
+			fused := newFusedBench(b, modelBytes)
+			_, _, err = fused.attemptNorm(s.norm, fused.randomNormData(s.norm))
+		}
 		steps = b.comms[0].CheckingModel().Steps()
 	})
 	return steps, err

@@ -87,8 +87,8 @@ func TestATunedTableSteersTheNextCommunicator(t *testing.T) {
 func TestTheTunerNoticesAWrongElement(t *testing.T) {
 	tm := newTeam(t, 2, twoCTAs)
 	for _, c := range tuning.Cases() {
-		// An output of the second size is checked only in part.
-		for bytes, element := range map[int64]int{4096: 300, 512 << 10: 3} {
+		// Most of an output of the second size is checked on the device.
+		for bytes, element := range map[int64]int{4096: 300, 1 << 20: 77777} {
 			if c.Elements <= tuning.Sum32 {
 				trial := tuning.Trial{Case: c, Bytes: bytes, Choice: choice(plan.OneShot, tuning.Bulk, 2, 0)}
 				assert.ErrorIs(t, collectives.MeasureDamaged(t.Context(), tm.comms, trial, element), tuning.ErrWrongResult, "%v", trial)

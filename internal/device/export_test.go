@@ -22,3 +22,6 @@ func (d *Device) TrackedStreams() int { return len(d.trackedQueues()) }
 
 // SetStagingLimit replaces the 1 GiB limit.
 func (d *Device) SetStagingLimit(bytes int64) { d.staging.limit = bytes }
+
+// Overlaps decides, as a launch does, whether the stream's next kernel gets a programmatic dependent launch.
+func (s *Stream) Overlaps(able bool) bool { return s.queue.overlaps(&Launch{Overlap: able}) }

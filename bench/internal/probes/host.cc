@@ -15,12 +15,6 @@ struct FloorArguments {
   uint32_t sourceCount, destinationCount;
 };
 
-struct RepeatsArguments {
-  const uint8_t* data;
-  uint64_t* matches;
-  uint64_t bytes, period;
-};
-
 struct TouchArguments {
   volatile Unit* input;
   const volatile Unit* output;
@@ -138,12 +132,4 @@ extern "C" void weft_probe_floor(void*, const void* bytes) {
   uint64_t unit = 0;
   for (; unit + 8 <= args.units; unit += 8) sumAt<8>(args, unit);
   for (; unit < args.units; ++unit) sumAt<1>(args, unit);
-}
-
-extern "C" void weft_probe_repeats(void*, const void* bytes) {
-  RepeatsArguments args;
-  std::memcpy(&args, bytes, sizeof args);
-  // Only whether every byte matches is of use.
-  const uint64_t compared = args.bytes - args.period;
-  if (std::memcmp(args.data, args.data + args.period, compared) == 0) *args.matches += compared;
 }

@@ -6,7 +6,6 @@ package probes
 void weft_probe_empty(void* machine, const void* args);
 void weft_probe_floor(void* machine, const void* args);
 void weft_probe_norm(void* machine, const void* args);
-void weft_probe_repeats(void* machine, const void* args);
 void weft_probe_touch(void* machine, const void* args);
 */
 import "C"
@@ -24,8 +23,6 @@ import (
 var (
 	//go:embed floor.cu
 	floorText string
-	//go:embed repeats.cu
-	repeatsText string
 	//go:embed compute.cu
 	computeText string
 	//go:embed norm.cu
@@ -44,7 +41,6 @@ const (
 // The width of each kernel on a GPU. On cpu a launch is one thread.
 const (
 	FloorThreads   = 512
-	RepeatsThreads = 256
 	ComputeThreads = 1024
 	TouchThreads   = 256
 )
@@ -55,12 +51,6 @@ type FloorArgs struct {
 	Units                 uint64
 	// The counts are built into the GPU's kernel, and read only on cpu.
 	SourceCount, DestinationCount uint32
-}
-
-// RepeatsArgs is repeats.cu's Arguments.
-type RepeatsArgs struct {
-	Data, Matches device.Ptr
-	Bytes, Period uint64
 }
 
 // ComputeArgs is compute.cu's Arguments.
@@ -91,7 +81,7 @@ const (
 )
 
 // Bytes returns arguments as a kernel takes them.
-func Bytes[T FloorArgs | RepeatsArgs | ComputeArgs | NormArgs | TouchArgs](args *T) []byte {
+func Bytes[T FloorArgs | ComputeArgs | NormArgs | TouchArgs](args *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(args)), unsafe.Sizeof(*args))
 }
 
@@ -99,11 +89,6 @@ func Bytes[T FloorArgs | RepeatsArgs | ComputeArgs | NormArgs | TouchArgs](args 
 func Floor(sources, destinations int) device.KernelSource {
 	text := fmt.Sprintf("#define SOURCES %d\n#define DESTINATIONS %d\n%s", sources, destinations, floorText)
 	return device.KernelSource{Name: "floor_traffic", Text: text, Threads: FloorThreads, Host: cpurt.NewEntry(C.weft_probe_floor)}
-}
-
-// Repeats is the kernel that counts the bytes which equal the byte a period before.
-func Repeats() device.KernelSource {
-	return device.KernelSource{Name: "count_repeats", Text: repeatsText, Threads: RepeatsThreads, Host: cpurt.NewEntry(C.weft_probe_repeats)}
 }
 
 // NormFormat is norm.cu's name for float32, float16 or bfloat16.
@@ -133,10 +118,10 @@ func Empty() device.KernelSource {
 // Overlapping is Empty with the hooks of programmatic dependent launch, as a model's kernels may have.
 func Overlapping() device.KernelSource {
 	source := Empty()
-	source.Text = `#include "weft/coop.cuh"
-extern "C" __global__ void empty(unsigned long long) {
-  weft::Grid::admitNext();
-  weft::Grid::awaitEarlier();
+	source.Text = `extern "C" __global__ void empty(unsigned long long) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }`
 	return source
 }

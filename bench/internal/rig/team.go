@@ -19,7 +19,6 @@ type Rank struct {
 	Stream             *cftdev.Stream
 	Ready, Start, Stop *cftdev.Event
 	Marks              []*cftdev.Event // between single calls
-	Host               []byte          // receives the chunks that are checked
 	work               chan func()
 }
 

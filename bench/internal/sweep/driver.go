@@ -10,6 +10,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/selftest/readback"
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
@@ -62,10 +63,12 @@ type loop struct {
 }
 
 func newDriver(ctx context.Context, t *team, l library, alloc allocator, arenaBytes int) (*driver, error) {
-	if arenaBytes > chunkBytes {
-		if err := t.addRepeatCounters(ctx); err != nil {
+	for _, r := range t.Ranks {
+		checker, err := readback.New(ctx, (*device.Stream)(r.Stream), arenaBytes)
+		if err != nil {
 			return nil, err
 		}
+		t.checkers = append(t.checkers, checker)
 	}
 	d := &driver{team: t, library: l, arenas: make([]arena, len(t.Ranks))}
 	return d, t.Each(ctx, func(ctx context.Context, r *rig.Rank) (err error) {

@@ -14,6 +14,7 @@ import (
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/compile/kernelcache"
 	"github.com/weft-gpu/weft/internal/device"
+	"github.com/weft-gpu/weft/internal/selftest/readback"
 	"github.com/weft-gpu/weft/internal/sys/nccl"
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
 	"github.com/weft-gpu/weft/internal/testutil/buildtest"
@@ -52,9 +53,11 @@ func TestProbesCompile(t *testing.T) {
 					}
 				}
 				compile(t, library, target, probes.Empty())
+				early, _ := compile(t, library, target, probes.Overlapping())
+				assert.Equal(t, target != "sm_80", strings.Contains(early, "griddepcontrol.launch_dependents"))
 				ptx, _ := compile(t, library, target, probes.Touch())
 				assert.Regexp(t, `(?s)ld\.relaxed.*ld\.relaxed.*st\.global`, ptx)
-				compile(t, library, target, probes.Repeats())
+				compile(t, library, target, readback.Source())
 				_, log := compile(t, library, target, probes.Compute())
 				assert.Regexp(t, `Used (5[7-9]|6[0-4]) registers`, log, "a CTA must take all of an SM's registers")
 			})
@@ -66,7 +69,7 @@ func TestProbesCompile(t *testing.T) {
 func TestFloorMovesEveryByte(t *testing.T) {
 	config := params.Config{
 		Collective: strings.Join(allCollectives, ","), Ranks: 3, Root: 1, DTypes: []string{"int32"},
-		Devices: []string{testdev.Open(t).Info().ID}, Sizes: []int{1000, chunkBytes + 1000}, Calls: 1, Replays: 1, Floor: true,
+		Devices: []string{testdev.Open(t).Info().ID}, Sizes: []int{1000, 4<<20 + 1000}, Calls: 1, Replays: 1, Floor: true,
 	}
 	s := openSweep(t, config)
 	require.Len(t, s.rows, 2*len(allCollectives))

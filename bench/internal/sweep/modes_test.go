@@ -94,7 +94,7 @@ func TestSingleCallsAreEachTimed(t *testing.T) {
 }
 
 func TestLongOutputsAreCheckedThroughout(t *testing.T) {
-	const elements = chunkBytes/4 + 1000
+	const elements = 1<<20 + 1000
 	overwrite := func(first, step int) func(library) library {
 		return tamper(func(inner library, r *rig.Rank, w *workload, dst, src cftdev.Buffer) error {
 			err := inner.enqueue(r, w, dst, src)
@@ -111,22 +111,6 @@ func TestLongOutputsAreCheckedThroughout(t *testing.T) {
 		config.hooks.wrapWeft = fault
 		_, _, err := runSweep(t, config)
 		assert.EqualError(t, err, "wrong elements in Weft's results: "+want)
-	}
-}
-
-func TestRepeatCounter(t *testing.T) {
-	team, err := newTeam([]*cftdev.Device{testdev.Open(t)}, func(error) {})
-	require.NoError(t, err)
-	defer func() { assert.NoError(t, team.close()) }()
-	require.NoError(t, team.addRepeatCounters(t.Context()))
-	r := team.Ranks[0]
-	data, err := r.Device.Alloc(cftdev.Uint8, 3<<20)
-	require.NoError(t, err)
-	require.NoError(t, fill(r, data, []byte("seven b")))
-	for period, want := range map[int]bool{7: true, 7000: true, 8: false} {
-		got, err := team.repeats[0].holds(r, data.Slice(1, data.Len()), period)
-		require.NoError(t, err)
-		assert.Equal(t, want, got, period)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-gpu/weft/bench/internal/report"
 	"github.com/weft-gpu/weft/bench/internal/rig"
+	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
@@ -22,7 +23,7 @@ func (d *driver) normPattern(round uint64) *normPattern {
 		terms.Ranks = 1
 	}
 	terms.Ranks++
-	p := &normPattern{pattern: pattern{d.normTerms.Get(terms.Call, terms.Seed, round), &terms, d.team.repeats}}
+	p := &normPattern{pattern: pattern{d.normTerms.Get(terms.Call, terms.Seed, round), &terms, d.team.checkers}}
 	p.norm = reference.DrawNorm(p.Pattern, terms.Hidden, normEpsilon, rand.New(rand.NewPCG(terms.Seed, round)))
 	return p
 }
@@ -36,13 +37,14 @@ func (p *normPattern) stage(r *rig.Rank, raw bufferPair, m report.Mode) error {
 
 // verify counts the wrong elements of the residual and of the output.
 func (p *normPattern) verify(ctx context.Context, r *rig.Rank, raw bufferPair, m report.Mode) (int, error) {
-	wrong, err := p.countWrong(ctx, r, raw.normOperands(p.w, 0).Residual, p.Tile(0, 0))
+	checker := p.checkers[r.Slot]
+	wrong, err := checker.CountWrong(ctx, p.Pattern, 0, device.Buffer(raw.normOperands(p.w, 0).Residual))
 	if err != nil {
 		return 0, err
 	}
 	dst, _ := raw.place(p.w, r.Index, m, 0)
 	rowBytes := len(p.norm.Weight)
-	n, err := countOnHost(ctx, r, dst, rowBytes, func(chunk []byte, at int) (n int) {
+	n, err := checker.CountOnHost(ctx, device.Buffer(dst), rowBytes, func(chunk []byte, at int) (n int) {
 		for first := 0; first < len(chunk); first += rowBytes {
 			n += p.norm.CountWrongInRow(chunk[first:], (at+first)/rowBytes)
 		}

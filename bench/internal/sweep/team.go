@@ -9,6 +9,7 @@ import (
 	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/procgroup"
+	"github.com/weft-gpu/weft/internal/selftest/readback"
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 )
 
@@ -16,8 +17,8 @@ import (
 type team struct {
 	*rig.Team
 	patterns reference.Cache
-	repeats  []*repeatCounter // by slot, or nil if no output is long
-	compute  []*computeLoad   // by device, if repeats run beside one
+	checkers []*readback.Checker // by slot
+	compute  []*computeLoad      // by device, if repeats run beside one
 }
 
 func newTeam(devices []*cftdev.Device, abort func(cause error)) (*team, error) {

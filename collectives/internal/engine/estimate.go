@@ -177,7 +177,7 @@ func (e *Estimator) best(d Descriptor) (r tuning.Range) {
 		}
 		return c.Predicted
 	}
-	ruled := d
+	asked, ruled := d, d
 	ruled.applyRule(m)
 	limit := score(tuning.Candidate{Choice: ruled.Public(), Predicted: e.Time(ruled)}) * (1 - m.Profile.Margin[d.Collective])
 
@@ -212,13 +212,37 @@ func (e *Estimator) best(d Descriptor) (r tuning.Range) {
 			}
 		})
 	}
+	if m.Profile.LinkRate > 0 && d.Bytes(m.Ranks) >= fewCTAsFrom {
+		exact := asked
+		exact.Deterministic = true
+		if r.Choice = e.fewestCTAs(asked, r.Choice); !r.Choice.RoundsOnce() {
+			r.Fallback = e.fewestCTAs(exact, r.Fallback)
+		}
+	}
 	if r.Fallback == r.Choice {
 		r.Fallback = tuning.Choice{}
 	}
 	return r
 }
 
+// fewestCTAs halves the CTAs of a call's choice, or else of the size rule's, while they still fill the link.
+func (e *Estimator) fewestCTAs(d Descriptor, c tuning.Choice) tuning.Choice {
+	if c.Algorithm != 0 {
+		d.Force(c)
+	}
+	d.applyRule(&e.team.machine)
+	limit := e.Time(d) * fewCTAsWithin
+	for fewer := d; d.Channels > 1; d = fewer {
+		if fewer.Channels /= 2; e.Time(fewer) >= limit {
+			break
+		}
+	}
+	return d.Public()
+}
+
 const (
+	// A call this long leaves the rest of the GPU to the caller, if that is predicted to take under this many times as long.
+	fewCTAsFrom, fewCTAsWithin = 16 << 20, 1.025
 	// A plan whose defaults take longer than this many times the time to beat is not varied.
 	variedWithin = 1.5
 	// A later candidate must take at most this share of an earlier one's time.

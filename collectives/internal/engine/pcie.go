@@ -8,6 +8,8 @@ const (
 	hostPacketLimit = 96 << 10
 	// Past this much, one shot costs more in bytes than it saves in steps.
 	hostOneShotLimit = 48 << 10
+	// Two ranks move as much in two shots as in one, but the middle step reads and writes at once. That pays from here on.
+	hostDuplexFrom = 1 << 20
 	// A CTA writes in some steps and reads in others, so both directions stay busy only if the CTAs are out of step.
 	// That takes several rounds, and so no more CTAs and bytes a step than cover the link's latency.
 	hostCTAsPerLink, hostLeastCTAs = 32, 4
@@ -18,6 +20,8 @@ const (
 func (d *Descriptor) applyHostRule(m *Machine) {
 	if d.Algorithm == 0 {
 		switch d.Algorithm = plan.OneShot; {
+		case m.Ranks == 2 && d.Collective == plan.AllReduce && d.countBytes() >= hostDuplexFrom:
+			d.Algorithm = plan.TwoShot
 		case m.Ranks <= 2 || !plan.Serves(plan.Ring, d.Collective) || d.sent(m, plan.OneShot) <= hostOneShotLimit:
 		case d.Collective.Rooted() && d.mayChoose(m, plan.Ring):
 			d.Algorithm = plan.Ring

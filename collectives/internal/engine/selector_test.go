@@ -43,6 +43,45 @@ func TestALowerCapGetsTheModelsChoiceForItWhateverCameBefore(t *testing.T) {
 	require.NotZero(t, changed)
 }
 
+func TestOnlyCallsOutOfPlacePull(t *testing.T) {
+	m := sharedEstimator(t).WithSelector(16)
+	c := tuning.Case{Collective: plan.AllReduce, Elements: tuning.Sum32, Buffers: tuning.Symmetric}
+	pull := tuning.Choice{Algorithm: plan.OneShot, Protocol: tuning.Bulk, CTAs: 16}
+	m.selector.table[c.Collective][c.Elements][c.Buffers] = []tuning.Range{{Choice: pull}}
+	for name, change := range map[string]func(*Descriptor){
+		"": func(*Descriptor) {}, "in place": func(d *Descriptor) { d.Dst = d.Src }, "a group": func(d *Descriptor) { d.Grouped = true },
+	} {
+		d := Typical(c, 256<<10, m.Ranks, 16)
+		change(&d)
+		f, err := d.choose(&m)
+		require.NoError(t, err)
+		require.Equal(t, name == "", d.Public() == pull, name)
+		require.Equal(t, name == "", f.direct && f.algorithm == plan.OneShot, name)
+	}
+}
+
+func TestLargeCallsOnLinksTakeTheFewestCTAsThatFillThem(t *testing.T) {
+	for _, name := range []string{"a100", "h100", "b200"} {
+		profile, err := costmodel.ProfileNamed(name)
+		require.NoError(t, err)
+		links := Machine{Ranks: 8, Multicasts: true}
+		links.Assume(profile)
+		e, err := NewEstimator(links, 64, true, plan.AllReduce, plan.AllGather)
+		require.NoError(t, err)
+		m := e.WithSelector(64)
+		for _, c := range []tuning.Case{{Collective: plan.AllReduce, Elements: tuning.Sum16}, {Collective: plan.AllGather}} {
+			d := Typical(c, 256<<20, m.Ranks, 64)
+			d.Deterministic = true
+			d.fillIn(&m, false)
+			all, fewer := d, d
+			all.Channels, fewer.Channels = 64, d.Channels/2
+			require.Less(t, d.Channels, 64, name, c)
+			require.Less(t, e.Time(d), fewCTAsWithin*e.Time(all), name, c)
+			require.Greater(t, e.Time(fewer), fewCTAsWithin*e.Time(all), name, c)
+		}
+	}
+}
+
 func BenchmarkWorkingOutTheModel(b *testing.B) {
 	e := sharedEstimator(b)
 	for b.Loop() {

@@ -21,7 +21,7 @@ func measured(t *testing.T) (costmodel.Profile, dataset) {
 }
 
 // If this fails after a change to the plans, the geometry or the size rule, run "go generate ./tuning/costmodel".
-func TestOnTheH100sTimingsTheModelMatchesTheRuleEverywhere(t *testing.T) {
+func TestOnTheH200sTimingsTheModelMatchesTheRuleEverywhere(t *testing.T) {
 	profile, data := measured(t)
 	result, err := judge(profile, data)
 	require.NoError(t, err)

@@ -49,7 +49,7 @@ func run(args []string) error {
 func startingProfile(name string) costmodel.Profile {
 	costs := costmodel.Costs{Launch: 2, Exchange: 1, Step: 0.5, Signal: 0.05, Crowding: 0.005, CTARate: 60, CacheRate: 5000, MemoryRate: 2800, Polling: 0.02}
 	p := costmodel.Profile{
-		Name: name, Basis: "fitted to Weft's timings with 2, 4 and 8 ranks sharing one H100", Ranks: 8,
+		Name: name, Basis: "fitted to Weft's timings with 2, 4 and 8 ranks sharing one H200", Ranks: 8,
 		PerRank: 0.1, GeneralStep: 0.5, General: 1.5, CacheBytes: 30e6, MailCacheBytes: 30e6,
 	}
 	if name == "cpu" {

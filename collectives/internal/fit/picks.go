@@ -82,7 +82,7 @@ const tolerated = 1.05
 func settleMargin(profile *costmodel.Profile, data dataset) (picks, error) {
 	for _, c := range plan.DataCollectives() {
 		own := slices.DeleteFunc(slices.Clone(data), func(p *point) bool { return p.Collective != c })
-		for percent := 5; percent <= 100; percent++ {
+		for percent := 5; percent <= 100 && len(own) > 0; percent++ {
 			profile.Margin[c] = float64(percent) / 100
 			result, err := judge(*profile, own)
 			if err != nil {

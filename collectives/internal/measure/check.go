@@ -1,73 +1,48 @@
 package measure
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"fmt"
 
-	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 	"github.com/weft-gpu/weft/tuning"
 )
 
-// Reading a longer output back would take many times as long as timing it, so each rank checks only four samples of that.
-const wholeCheckBytes, sampleBytes = 128 << 10, 32 << 10
-
-// sample is a range of bytes in a rank's output.
-type sample struct{ Rank, From, To int }
-
-// samples returns a rank's whole output, or its two ends and two ranges at random.
-func (t *TrialRunner) samples(r *Rank) (all []sample) {
-	n := int(device.Buffer(r.typed.dst).Bytes())
-	switch {
-	case !t.pattern.Collective.Output().On(r.Index, t.pattern.Root):
-		return nil
-	case n <= wholeCheckBytes:
-		return []sample{{r.Index, 0, n}}
+// output returns the bytes of a rank's output, if it has one.
+func (t *TrialRunner) output(r *Rank) device.Buffer {
+	var bytes int
+	if t.pattern.Collective.Output().On(r.Index, t.pattern.Root) {
+		bytes = int(device.Buffer(r.typed.dst).Bytes())
 	}
-	last := n - sampleBytes
-	for _, from := range [...]int{0, r.sampler.IntN(last) &^ 15, r.sampler.IntN(last) &^ 15, last} {
-		all = append(all, sample{r.Index, from, from + sampleBytes})
-	}
-	return all
+	return device.Buffer(r.arenas[t.trial.Buffers].dst.Slice(0, bytes))
 }
 
 // check makes just one call of the trial, since a second could repair the first one's output. Its error matches
 // tuning.ErrWrongResult in every process or in none, since the search goes on after that one.
 func (t *TrialRunner) check(ctx context.Context) error {
-	samples, poison := make([][]sample, len(t.ranks)), reference.Poison()
-	output := func(r *Rank, s sample) cftdev.Buffer { return r.arenas[t.trial.Buffers].dst.Slice(s.From, s.To) }
-	err := t.each(ctx, func(r *Rank) (err error) {
-		samples[r.slot] = t.samples(r)
-		for _, s := range samples[r.slot] {
-			err = cmp.Or(err, reference.Fill((*device.Stream)(r.stream), device.Buffer(output(r, s)), poison))
-		}
-		return err
-	})
+	poison := reference.Poison()
+	err := t.each(ctx, func(r *Rank) error { return reference.Fill((*device.Stream)(r.stream), t.output(r), poison) })
 	if err == nil {
 		err = t.run(ctx, t.enqueue)
 	}
 	if err != nil {
 		return err
 	}
-	var wrong *sample
-	err = t.eachLocal(func(r *Rank) error {
-		for _, s := range samples[r.slot] {
-			got := make([]byte, s.To-s.From)
-			if err := cftdev.Download(r.stream, got, output(r, s)); err != nil {
-				return err
-			}
-			if wrong == nil && !bytes.Equal(got, t.pattern.Output(r.Index, s.From, s.To)) {
-				wrong = &s
-			}
+	type finding struct{ Rank, Wrong int }
+	var own finding
+	err = t.eachLocal(func(r *Rank) (err error) {
+		if own.Wrong == 0 {
+			own.Rank = r.Index
+			own.Wrong, err = r.checker.CountWrong(context.WithoutCancel(ctx), t.pattern, r.Index, t.output(r))
 		}
-		return nil
+		return err
 	})
-	all, err := Gather(ctx, t.ranks[0].Rank, "checking a result", wrong, err)
-	if wrong = cmp.Or(all...); err == nil && wrong != nil {
-		return fmt.Errorf("rank %d: %w in bytes %d to %d", wrong.Rank, tuning.ErrWrongResult, wrong.From, wrong.To)
+	all, err := Gather(ctx, t.ranks[0].Rank, "checking a result", own, err)
+	for _, f := range all {
+		if err == nil && f.Wrong != 0 {
+			return fmt.Errorf("rank %d: %w in %d elements", f.Rank, tuning.ErrWrongResult, f.Wrong)
+		}
 	}
 	return err
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/agree"
+	"github.com/weft-gpu/weft/internal/selftest/readback"
 	"github.com/weft-gpu/weft/internal/selftest/reference"
 	"github.com/weft-gpu/weft/tuning"
 )
@@ -36,9 +37,8 @@ type Rank struct {
 	// Enqueue makes a trial's call with exactly its choice.
 	Enqueue func(s *cftdev.Stream, t tuning.Trial, op engine.Op, dst, src cftdev.Buffer) error
 
-	slot int // its index among the local ranks
-	// sampler picks the parts of a long output that the rank checks.
-	sampler     *rand.Rand
+	slot        int // its index among the local ranks
+	checker     *readback.Checker
 	stream      *cftdev.Stream
 	start, stop *cftdev.Event
 	// arenas holds bytes, for each kind of buffer that has been needed. typed is the latest trial's part of one.
@@ -76,13 +76,13 @@ func NewTrialRunner(ctx context.Context, ranks []*Rank, size int, maxBytes int64
 		random: rand.New(rand.NewPCG(1, 2)), graphs: map[tuning.Choice][]*cftdev.Graph{},
 	}
 	for slot, r := range ranks {
-		r.slot, r.sampler, r.arenas = slot, rand.New(rand.NewPCG(3, uint64(r.Index))), map[tuning.Buffers]bufferPair{}
+		r.slot, r.arenas = slot, map[tuning.Buffers]bufferPair{}
 	}
 	barriers := hostLeadInBarriers
 	if t.gpu {
 		barriers = leadInBarriers
 	}
-	err := t.each(ctx, t.open)
+	err := t.each(ctx, func(r *Rank) error { return t.open(ctx, r) })
 	if err == nil {
 		t.leadIn, err = t.capture(ctx, barriers, func(r *Rank) error { return r.Barrier(r.stream) })
 	}
@@ -92,7 +92,7 @@ func NewTrialRunner(ctx context.Context, ranks []*Rank, size int, maxBytes int64
 	return t, nil
 }
 
-func (t *TrialRunner) open(r *Rank) (err error) {
+func (t *TrialRunner) open(ctx context.Context, r *Rank) (err error) {
 	d := (*cftdev.Device)(r.Device)
 	if r.stream, err = d.NewStream(); err != nil {
 		return err
@@ -102,6 +102,10 @@ func (t *TrialRunner) open(r *Rank) (err error) {
 	if err := r.stream.SetOverlap(false); err != nil {
 		return err
 	}
+	if r.checker, err = readback.New(ctx, (*device.Stream)(r.stream), t.maxBytes); err != nil {
+		return err
+	}
+	t.cleanUps = append(t.cleanUps, r.checker.Close)
 	for _, event := range []**cftdev.Event{&r.start, &r.stop} {
 		if *event, err = d.NewEvent(); err != nil {
 			return err

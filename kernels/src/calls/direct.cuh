@@ -57,7 +57,7 @@ class Direct : public DefaultBody {
     WEFT_NO_UNROLL
     for (u32 distance = Cta::size() - Cta::rank(); distance < args_.ranks; distance += Cta::size()) {
       if (!channel.awaitSignal(WEFT_SIGNAL_AT, after(distance), 0, 0)) return false;
-      acquireTransfers();  // redundant: kernelEnd
+      acquireTransfers();
     }
     return true;
   }

@@ -114,7 +114,7 @@ class Norm {
       if (bytes <= 0) continue;
 
       const float byRow = factor(rowSquares(sums, (rowBytes() + kLineBytes - 1) / kLineBytes));
-      const auto finish = [&](Lanes block, Lanes weights, i32 at) {
+      const auto finish = [&](auto&& block, auto&& weights, i32 at) {
         // Otherwise the compiler keeps them as floats, which take twice the registers.
         for (u32 word = 0; word < 4; ++word)
           computeNow(block.slots[0].words[word], weights.slots[0].words[word]);

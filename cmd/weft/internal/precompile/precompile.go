@@ -12,6 +12,7 @@ import (
 	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/device/gpu"
 	"github.com/weft-gpu/weft/internal/selftest/linkspeed"
+	"github.com/weft-gpu/weft/internal/selftest/readback"
 	"github.com/weft-gpu/weft/internal/sys/nvrtc"
 	"github.com/weft-gpu/weft/internal/transport/links"
 	"github.com/weft-gpu/weft/kernels"
@@ -25,7 +26,7 @@ func builtIn(mode device.Mode) []device.KernelSource {
 	}
 	return slices.Concat(
 		append(kernels.Domain(t), kernels.Multinode(t)...).Sources(0, 0), // A launch's shape is no part of the source.
-		[]device.KernelSource{links.Source()},
+		[]device.KernelSource{links.Source(), readback.Source()},
 		linkspeed.Sources(),
 	)
 }
