@@ -36,9 +36,12 @@ func (s *Stream) Handle() StreamHandle { return StreamHandle(s.inner().Handle())
 
 // SetOverlap says whether the collectives and kernels that are queued on s from now on may start while the kernel before
 // them still runs, by programmatic dependent launch. They wait for it before they touch memory, so results do not change.
-// Turn it on if that kernel calls Grid::admitNext(), or CUDA's cudaTriggerProgrammaticLaunchCompletion. After any other
-// it costs time, so by default a collective overlaps only a collective, on a stream that is not wrapped and whose handle was
-// not taken. It has no effect before sm_90, and does not block.
+// Turn it on if that kernel calls Grid::admitNext(), or CUDA's cudaTriggerProgrammaticLaunchCompletion; after any other it
+// costs time. The next kernel may fill the GPU, so one that waits for peers on the same GPU must admit it only once it has
+// heard from them.
+//
+// Until SetOverlap is first called, a collective overlaps only a collective, and only on a stream that is not wrapped and whose
+// handle was not taken. It has no effect before sm_90, and does not block.
 func (s *Stream) SetOverlap(on bool) error { return failed("SetOverlap", s.inner().SetOverlap(on)) }
 
 // Sync blocks until the work queued so far has ended, and returns any fault of the device. If ctx ends

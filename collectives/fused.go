@@ -29,8 +29,8 @@ type RMSNorm struct {
 //	residual = residual + the sum of every rank's src
 //	dst      = residual / sqrt(mean(residual²) + epsilon) * weight / scale
 //
-// The residual is summed in float32 and rounded once, and the norm is of that rounded value. With
-// [WithDeterministic], which is slower for small calls, a row's bits depend on nothing but its values.
+// The residual is summed in float32 and rounded once, and the norm is of that rounded value. A row's bits
+// depend on nothing but its values: not on the other rows, the buffers or the algorithm.
 //
 // src is float32, float16 or bfloat16, and any number of whole rows. dst has its length, and its dtype or an
 // 8-bit float's. dst may be src; nothing else that is written may overlap another buffer. Rows that do not start

@@ -232,7 +232,7 @@ func (e *Estimator) fewestCTAs(d Descriptor, c tuning.Choice) tuning.Choice {
 	}
 	d.applyRule(&e.team.machine)
 	limit := e.Time(d) * fewCTAsWithin
-	for fewer := d; d.Channels > 1; d = fewer {
+	for fewer := d; d.Channels >= 2*fewestLinkCTAs; d = fewer {
 		if fewer.Channels /= 2; e.Time(fewer) >= limit {
 			break
 		}
@@ -243,6 +243,8 @@ func (e *Estimator) fewestCTAs(d Descriptor, c tuning.Choice) tuning.Choice {
 const (
 	// A call this long leaves the rest of the GPU to the caller, if that is predicted to take under this many times as long.
 	fewCTAsFrom, fewCTAsWithin = 16 << 20, 1.025
+	// No real link has been timed, so the prediction is not trusted with fewer.
+	fewestLinkCTAs = 8
 	// A plan whose defaults take longer than this many times the time to beat is not varied.
 	variedWithin = 1.5
 	// A later candidate must take at most this share of an earlier one's time.

@@ -54,6 +54,7 @@ func (r *Rank) prepareFused(call *Call, o *Operands) {
 	if call.Fusion == Norm {
 		a.normed, a.normed_type, a.weight = C.ulonglong(o.Normed.Ptr()), kernelType(o.Normed.DType()), C.ulonglong(o.Weight.Ptr())
 		a.hidden, a.rows, a.epsilon = C.uint(call.Hidden), C.ulonglong(call.rows()), C.float(o.Epsilon)
+		// On a GPU the rows' code needs a power of two of warps.
 		a.per_element, warps = C.float(1/float32(call.Hidden)), C.WEFT_MAX_THREADS/warpThreads
 		switch specialised := r.kernels.specialised(call, len(r.team.Ranks), &g); {
 		case specialised == nil:

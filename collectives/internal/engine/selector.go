@@ -86,9 +86,9 @@ func (s *selector) pick(d *Descriptor, m *Machine, table bool) {
 // cappedKey is all that the model's answer for a call with a lower cap depends on.
 type cappedKey struct {
 	tuning.Case
-	bytes             int64
-	channels          int
-	mayHop, maySwitch bool
+	bytes                      int64
+	channels                   int
+	mayHop, maySwitch, mayPull bool
 }
 
 type cappedAnswer struct {
@@ -103,7 +103,7 @@ func (s *selector) pickCapped(d *Descriptor, c tuning.Case, bytes int64) {
 	bytes = min(max(bytes, smallestModelled), largestModelled)
 	shift := bits.Len64(uint64(bytes)) - sizeBits
 	m := &s.estimator.team.machine
-	key := cappedKey{c, bytes >> shift << shift, d.Channels, d.mayChoose(m, plan.Ring), d.mayChoose(m, plan.Multimem)}
+	key := cappedKey{c, bytes >> shift << shift, d.Channels, d.mayChoose(m, plan.Ring), d.mayChoose(m, plan.Multimem), d.canGoDirect(m, plan.OneShot, Bulk)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	kept := &s.capped[maphash.Comparable(s.seed, key)%uint64(len(s.capped))]

@@ -24,11 +24,13 @@ func TestALowerCapGetsTheModelsChoiceForItWhateverCameBefore(t *testing.T) {
 	m, changed := e.WithSelector(16), 0
 	for range 2 {
 		for _, c := range tuning.Cases() {
-			for bytes := int64(1 << 10); bytes <= largestModelled; bytes *= 4 {
-				for _, deterministic := range []bool{false, true} {
+			for bytes := int64(1 << 10); bytes <= largestModelled; bytes *= 2 {
+				for form := range 4 {
 					d := Typical(c, bytes, m.Ranks, 8)
 					best := e.best(d)
-					d.Deterministic = deterministic
+					if d.Deterministic = form%2 == 1; form >= 2 && c.Collective == plan.AllReduce {
+						d.Dst = d.Src
+					}
 					want := d
 					if want.take(&m, &best) {
 						changed++
@@ -41,6 +43,19 @@ func TestALowerCapGetsTheModelsChoiceForItWhateverCameBefore(t *testing.T) {
 		}
 	}
 	require.NotZero(t, changed)
+}
+
+func TestACappedCallInPlaceDoesNotGetThePullOfOneOutOfPlace(t *testing.T) {
+	e := sharedEstimator(t)
+	// With such costs the model prefers the direct plan with the fewest exchanges.
+	p := &e.team.machine.Profile
+	p.Direct.Exchange, p.Specialised.Launch, p.Packet.Launch, p.Counted.Launch, p.Bulk.Launch = 500, 2000, 2000, 2000, 2000
+	m := e.WithSelector(16)
+	apart := Typical(tuning.Case{Collective: plan.AllReduce, Elements: tuning.Sum32}, 512<<10, m.Ranks, 8)
+	inPlace := apart
+	inPlace.Dst = inPlace.Src
+	require.Equal(t, plan.OneShot, m.Untuned(apart).Algorithm)
+	require.Equal(t, plan.TwoShot, m.Untuned(inPlace).Algorithm)
 }
 
 func TestOnlyCallsOutOfPlacePull(t *testing.T) {
@@ -75,9 +90,11 @@ func TestLargeCallsOnLinksTakeTheFewestCTAsThatFillThem(t *testing.T) {
 			d.fillIn(&m, false)
 			all, fewer := d, d
 			all.Channels, fewer.Channels = 64, d.Channels/2
-			require.Less(t, d.Channels, 64, name, c)
-			require.Less(t, e.Time(d), fewCTAsWithin*e.Time(all), name, c)
-			require.Greater(t, e.Time(fewer), fewCTAsWithin*e.Time(all), name, c)
+			if !profile.Counts { // Where submits block, a warp moves less.
+				require.LessOrEqual(t, d.Channels, 32, "%s, %v", name, c)
+			}
+			require.Less(t, e.Time(d), fewCTAsWithin*e.Time(all), "%s, %v", name, c)
+			require.True(t, d.Channels == fewestLinkCTAs || e.Time(fewer) >= fewCTAsWithin*e.Time(all), "%s, %v", name, c)
 		}
 	}
 }

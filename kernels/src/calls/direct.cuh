@@ -42,13 +42,16 @@ class Direct : public DefaultBody {
 
   // All of the CTA's threads give the same answer.
   WEFT_FN bool moveAndSignal(Channel& channel) const {
-    const bool agreed = !channel.ownsHeaders() || channel.checkHeaders();
-    const bool moved =
-        gathers() ? move<4, 1, WEFT_BATCH_RANKS>(channel.port, agreed) : reduceAll(channel.port, agreed);
+    const bool moved = gathers() ? move<4, 1, WEFT_BATCH_RANKS>(channel) : reduceAll(channel);
+    // Where each lane stores one signal, it finds the place while the other warps finish.
+    constexpr bool kByLane = WEFT_MAPPED && !kLarge;
+    const auto place = [&](u32 i) { return channel.signalTo(WEFT_SIGNAL_AT, after(i + 1)); };
+    u64 own = 0;
+    if (kByLane && Warp::index() == 0) computeNow(own = place(Warp::rank()).handle());
+    const auto to = [&](u32 i) { return kByLane ? Remote(own) : place(i); };
     if (!Cta::all(channel.port.healthy() && moved)) return false;
-    const auto peer = [&](u32 i) { return after(i + 1); };
-    if (sends()) return channel.signal(args_.ranks - 1, peer, 0, 0);
-    channel.signalGets(args_.ranks - 1, peer);
+    if (sends()) return channel.signal(args_.ranks - 1, to, 0, 0);
+    channel.signalGets(args_.ranks - 1, to);
     return true;
   }
 
@@ -189,29 +192,35 @@ class Direct : public DefaultBody {
     }
   };
 
-  WEFT_FN bool reduceAll(Port& port, bool agreed) const {
+  WEFT_FN static bool agree(const Channel& channel) {
+    return Cta::all(!channel.ownsHeaders() || channel.checkHeaders());
+  }
+
+  WEFT_FN bool reduceAll(Channel& channel) const {
     if constexpr (kLarge) {
-      return Cta::all(agreed) && moveInBatches(port);
+      return agree(channel) && moveInBatches(channel.port);
     } else {
       constexpr u32 kPairDepth = Fusion::kHeavy ? 2 : kStagedScale > 1 ? 3 : 4;
-      if (args_.ranks <= 2) return move<kPairDepth, 2, 2>(port, agreed);
-      return args_.ranks <= 4 ? move<Fusion::kHeavy ? 1 : 2, 4, 4>(port, agreed)
-                              : move<1, 8, 8>(port, agreed);
+      if (args_.ranks <= 2) return move<kPairDepth, 2, 2>(channel);
+      return args_.ranks <= 4 ? move<Fusion::kHeavy ? 1 : 2, 4, 4>(channel) : move<1, 8, 8>(channel);
     }
   }
 
   // Each turn reduces and sends one block while it fetches the next. The warps find their first while the
   // headers are being checked.
   template <u32 kShallowDepth, u32 kSources, u32 kRanks>
-  WEFT_FN bool move(Port& port, bool agreed) const {
+  WEFT_FN bool move(Channel& channel) const {
+    Port& port = channel.port;
     constexpr u32 kDepth = kShallowDepth * kStagedScale;
     const Piece piece = ownPiece(kSources == 1);
     const u32 stride = strideOf(piece, Block<kDepth>::kBytes);
     Span span = spanAt(piece, Warp::index() * stride, stride);
-    if (!Cta::all(agreed)) return false;
-    if (span.units == 0) return true;
+    u64 first = piece.inInput + span.at;
+    computeNow(first, span.units);
     Inputs<kSources, kDepth> in(args_);
-    if (!in.read(port, piece.inInput + span.at, span.units)) return false;
+    if (!agree(channel)) return false;
+    if (span.units == 0) return true;
+    if (!in.read(port, first, span.units)) return false;
     WEFT_NO_UNROLL
     while (span.units != 0) {
       const Span next = spanAt(piece, span.at + Warp::count() * stride, stride);

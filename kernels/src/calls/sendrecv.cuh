@@ -14,8 +14,8 @@ class Transfers {
 
   // Its headers depend on the numbers that admit takes.
   struct Early {
-    WEFT_FN explicit Early(const weft_args&) {}
-    WEFT_FN static void send(Shared) {}
+    WEFT_FN static void prepare(const weft_args&) {}
+    WEFT_FN static void send(const weft_args&, Sequencer::Ticket) {}
   };
 
   // Only a launch that is alone may take numbers and tiles.

@@ -37,42 +37,40 @@ class Channel {
  public:
   static constexpr bool kNumbered = true;
 
-  // The last warp makes one while it waits for the sequencer. It copies the header to the frame, which hides
-  // a cache miss. Where a store for each lane sends the header, it has that ready to go before the CTA's
-  // first sync.
+  // The last warp prepares it while it waits for the sequencer. That copies the header to the frame, which
+  // hides a cache miss. Where a store for each lane sends the header, it also has those stores ready.
   class Early {
    public:
-    WEFT_FN explicit Early(const weft_args& args)
-        : args_(args), packet_(packetOf(Warp::rank() % WEFT_HEADER_PACKETS)) {
+    WEFT_FN void prepare(const weft_args& args) {
+      const auto packetOf = [&](u32 i) {
+        return Unit{args.header[i][0], args.header[i][1], args.header[i][2], 0};
+      };
+      // The shuffle keeps the compiler from moving this work ahead of the sequencer's atomic.
+      const u32 lane = WEFT_CPU ? Warp::rank() : Warp::shuffle(Warp::rank(), Warp::rank());
+      const u32 peer = lane / WEFT_HEADER_PACKETS, packet = lane % WEFT_HEADER_PACKETS;
+      packet_ = packetOf(packet);
       const Endpoints team = endpointsOf(args);
-      const u32 at = args.signals + args.rank * WEFT_SIGNAL_SLOT_BYTES + WEFT_HEADER_AT;
-      const u32 peer = Warp::rank() / WEFT_HEADER_PACKETS;
-      to_ = team.at(impl::nthPeer(team, peer), at + Warp::rank() % WEFT_HEADER_PACKETS * kUnitBytes).handle();
-      wanted_ = (Cta::index() == 0) & maySendEarly(args) & (peer + 1 < args.ranks);
-      if (WEFT_MAPPED) computeNow(to_, wanted_);
-    }
-
-    WEFT_FN void send([[maybe_unused]] Shared frame) const {
+      const u32 at = args.signals + args.rank * WEFT_SIGNAL_SLOT_BYTES + WEFT_HEADER_AT + packet * kUnitBytes;
+      const bool wanted = (Cta::index() == 0) & maySendEarly(args) & (peer + 1 < args.ranks);
+      to_ = wanted ? team.at(impl::nthPeer(team, peer), at).handle() : 0;
+      if (WEFT_MAPPED) computeNow(to_);
       Block<1>::eachUnit(WEFT_HEADER_PACKETS,
                          [&](u32, u32 i) { headerAt(i).store(WEFT_CPU ? packetOf(i) : packet_); });
+    }
+
+    WEFT_FN void send([[maybe_unused]] const weft_args& args,
+                      [[maybe_unused]] Sequencer::Ticket ticket) const {
 #if WEFT_MAPPED
-      Warp::sync();
-      const auto [call, status] = frame.load<Sequencer::Ticket>();
-      isa::storeWholeIf(wanted_ & (status == Sequencer::Ticket::kAdmitted) & !mayScrub(call),
-                        Remote(to_) + (call & 1) * args_.signals_half,
+      const u32 call = ticket.call;
+      isa::storeWholeIf((to_ != 0) & (ticket.status == ticket.kAdmitted) & !mayScrub(call),
+                        Remote(to_) + (call & 1) * args.signals_half,
                         {packet_.words[0], packet_.words[1], packet_.words[2], flagOf(call)});
 #endif
     }
 
    private:
-    WEFT_FN Unit packetOf(u32 i) const {
-      return {args_.header[i][0], args_.header[i][1], args_.header[i][2], 0};
-    }
-
-    const weft_args& args_;
     Unit packet_;
     u64 to_;
-    u32 wanted_;
   };
 
   WEFT_FN static Sequencer::Ticket admit(const weft_args& args, const Sequencer::Entry& entry) {
@@ -134,33 +132,34 @@ class Channel {
     return agreed;
   }
 
-  // A warp signals peer(0) to peer(count - 1), at an offset in its slots. A signal only grows within a call.
-  template <class Peer>
-  WEFT_FN void post(u32 offset, u32 count, Peer peer, u32 pass, u32 step) {
-    port.sendToEach<1>(
-        count, [&](u32 i) { return slotAt(peer(i), signalChannel()) + offset; },
-        [&](u32) { return Unit{pass, step, 0, flag_}; });
+  // Where this CTA's signals or credits go at a peer.
+  WEFT_FN Remote signalTo(u32 offset, u32 peer) const { return slotAt(peer, signalChannel()) + offset; }
+
+  // A warp signals at to(0) to to(count - 1). A signal only grows within a call.
+  template <class To>
+  WEFT_FN void post(u32 count, To to, u32 pass, u32 step) {
+    port.sendToEach<1>(count, to, [&](u32) { return Unit{pass, step, 0, flag_}; });
   }
 
   // The whole CTA, just after a sync, tells peers that its transfers are complete.
-  template <class Peer>
-  WEFT_FN bool signal(u32 count, Peer peer, u32 pass, u32 step) {
+  template <class To>
+  WEFT_FN bool signal(u32 count, To to, u32 pass, u32 step) {
     if (Warp::index() == 0) releaseTransfers();
     // What was read from a peer that has failed may be its caller's next data. Another warp looks
     // at the abort flag while the fence is under way.
     // redundant: vote
     if (isDirect() && !Cta::all(Cta::rank() != Cta::size() - 1 || watch().peersAlive())) return false;
-    if (Warp::index() == 0 && signalsForAll()) post(WEFT_SIGNAL_AT, count, peer, pass, step);
+    if (Warp::index() == 0 && signalsForAll()) post(count, to, pass, step);
     return true;
   }
 
   // The same after gets alone. Nothing that was read reaches a peer, so the caller may look at the abort flag
   // later.
-  template <class Peer>
-  WEFT_FN void signalGets(u32 count, Peer peer) {
+  template <class To>
+  WEFT_FN void signalGets(u32 count, To to) {
     if (Warp::index() != 0) return;
     releaseGets();
-    if (signalsForAll()) post(WEFT_SIGNAL_AT, count, peer, 0, 0);
+    if (signalsForAll()) post(count, to, 0, 0);
   }
 
   WEFT_FN bool awaitSignal(u32 offset, u32 peer, u32 pass, u32 step) const {
@@ -205,7 +204,7 @@ class Channel {
 
   // A warp calls it after its release. Where one CTA signals for all, it is true in the last to get here.
   WEFT_FN bool signalsForAll() const {
-    if (args.signal_mask != 0) return true;
+    if (!WEFT_RARELY(args.signal_mask == 0)) return true;
     const bool last = Warp::rank() == 0 && arriveAt(Local(args.state + kFinishedAt)) % kMeeting == 0;
     if (last) acquireTransfers();
     if (Warp::all(!last)) return false;

@@ -45,22 +45,28 @@ WEFT_FN void execute(const weft_args& args) {
   const Shared frame = Shared::base(), leaving = frame + sizeof(Ticket);
   Body body(args);
   Grid::awaitEarlier();
+  // A direct plan waits for the headers, and the others for their data, so that goes first.
+  const bool headerFirst = Body::isDirect(args);
+  typename Link::Early early;
   if (lastWarp) {
     Sequencer::Entry entry;
-    if (isElected<Warp>()) entry = Sequencer::enter(args, Link::kNumbered);
-    if (!WEFT_CPU) Warp::sync();  // It keeps the work below from being moved ahead of the atomic.
-    const typename Link::Early early(args);
     if (isElected<Warp>()) {
-      leaving.store(Sequencer::leavingShare(args, Link::kNumbered));
-      frame.store(Link::admit(args, entry));
+      entry = Sequencer::enter(args, Link::kNumbered);
+      leaving.store(Sequencer::leavingShare(entry, Link::kNumbered));
     }
-    early.send(frame);
+    early.prepare(args);
+    if (isElected<Warp>()) frame.store(Link::admit(args, entry));
+    if (WEFT_MAPPED && headerFirst) {
+      Warp::sync();
+      early.send(args, frame.load<Ticket>());
+    }
   }
   body.begin();
   Cta::sync();
 
   auto [call, status] = frame.load<Ticket>();
   computeNow(call, status);
+  if (lastWarp && !headerFirst) early.send(args, {call, status});
   if (!WEFT_RARELY(status == Ticket::kFailedBefore)) {
     Link link(args, static_cast<u32>(call), Body::isDirect(args));
     bool ok = status == Ticket::kAdmitted;

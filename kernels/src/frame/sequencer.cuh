@@ -65,22 +65,23 @@ class Sequencer {
 
   // What a CTA finds as it enters. Other work can be done while it is in flight.
   struct Entry {
-    u64 word, near;
+    u64 share, word, near;
     impl::RankState::Snapshot now;
   };
 
   WEFT_FN static Entry enter(const weft_args& args, bool numbered) {
     if (!numbered) stateOf(args).takeTicket();
-    return {Local(args.state + kSequencerAt).fetchAdd(share(args)), Local(args.state + kNextCallAt).poll(),
+    const u64 share = shareOf(args);
+    return {share, Local(args.state + kSequencerAt).fetchAdd(share), Local(args.state + kNextCallAt).poll(),
             stateOf(args).read()};
   }
 
   WEFT_FN static Ticket admit(const weft_args& args, const Entry& entry, bool numbered) {
-    const auto& [word, near, now] = entry;
+    const auto& [share, word, near, now] = entry;
     // CTA 0 may have left already, so the full number is only near; the sequencer's bits are exact.
     const u64 call = near + static_cast<signed char>((word >> WEFT_SEQUENCE_SHIFT) - near) - !numbered;
     const i64 multiple = static_cast<i32>(word << (32 - kMultipleBits)) >> (32 - kMultipleBits);
-    const u64 strangers = (word - multiple * share(args)) << (64 - WEFT_SEQUENCE_SHIFT);
+    const u64 strangers = (word - multiple * share) << (64 - WEFT_SEQUENCE_SHIFT);
     if (!WEFT_RARELY(strangers | now.error | now.stopped | (now.failures ^ now.failuresSeen)))
       return {call, Ticket::kAdmitted};
 
@@ -96,9 +97,9 @@ class Sequencer {
   }
 
   // What the CTA adds as it leaves.
-  WEFT_FN static u64 leavingShare(const weft_args& args, bool numbered) {
-    const u64 rest = (u64{numbered} << WEFT_SEQUENCE_SHIFT) - (2 * Cta::count() - 1) * share(args);
-    return Cta::index() == 0 ? rest : share(args);
+  WEFT_FN static u64 leavingShare(const Entry& entry, bool numbered) {
+    const u64 rest = (u64{numbered} << WEFT_SEQUENCE_SHIFT) - (2 * Cta::count() - 1) * entry.share;
+    return Cta::index() == 0 ? rest : entry.share;
   }
 
   WEFT_FN static void leave(const weft_args& args, u64 call, u64 share, bool numbered) {
@@ -112,7 +113,7 @@ class Sequencer {
   static_assert(4 * WEFT_MAX_CHANNELS <= kMultiples);
 
   // The grid's id tells apart two instances of one captured launch.
-  WEFT_FN static u64 share(const weft_args& args) {
+  WEFT_FN static u64 shareOf(const weft_args& args) {
     return u64{args.launch_id * 0x9e3779b1u + static_cast<u32>(Grid::id())} * kMultiples + 1;
   }
 };

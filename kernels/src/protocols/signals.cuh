@@ -78,14 +78,14 @@ WEFT_FN void giveCredits(Channel& channel, const Step& step, const Turn& turn, b
   if (credits == 0 || Warp::index() != 0) return;
   releaseToPeersToo(afterRelease);
   channel.post(
-      WEFT_CREDIT_AT, credits, [&](u32 i) { return (step.credits() + i).word().peer(); }, turn.pass,
-      turn.index);
+      credits, [&](u32 i) { return channel.signalTo(WEFT_CREDIT_AT, (step.credits() + i).word().peer()); },
+      turn.pass, turn.index);
 }
 
 WEFT_FN bool giveSignals(Channel& channel, const Step& step, const Turn& turn) {
   const u32 signals = signalsDue(channel, step.signals(), step.signalCount(), turn.round);
-  const auto peer = [&](u32 i) { return (step.signals() + i).word().peer(); };
-  if (signals != 0 && !channel.signal(signals, peer, turn.pass, turn.index)) return false;
+  const auto to = [&](u32 i) { return channel.signalTo(WEFT_SIGNAL_AT, (step.signals() + i).word().peer()); };
+  if (signals != 0 && !channel.signal(signals, to, turn.pass, turn.index)) return false;
   if (step.countedCount() != 0 && Warp::index() == 0) {
     const u32 counter = counterOf(channel, step, turn.round);
     channel.port.settleCounts(
