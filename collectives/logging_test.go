@@ -1,6 +1,7 @@
 package collectives_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"log/slog"
@@ -14,11 +15,13 @@ import (
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
 
-// cancelOnLog ends a context with the first line that is logged as its cause.
+// cancelOnLog ends a context with the first line about a wait as its cause. Ranks that share a GPU log a warning first.
 type cancelOnLog context.CancelCauseFunc
 
 func (cancel cancelOnLog) Write(line []byte) (int, error) {
-	cancel(errors.New(string(line)))
+	if bytes.Contains(line, []byte("waiting for")) {
+		cancel(errors.New(string(line)))
+	}
 	return len(line), nil
 }
 

@@ -58,6 +58,9 @@ func TestMappedBuilds(t *testing.T) {
 			buildtest.Each(t, compiler, buildtest.Mapped(target), sources, func(t *testing.T, built buildtest.Output) {
 				requireSystemScope(t, built)
 				built.Require(t, "st.relaxed.sys.global.b128", "ld.relaxed.sys.global.b128")
+				if strings.HasPrefix(built.Name, "weft_tiles_") {
+					built.Require(t, "red.relaxed.sys.global.add.u64") // A peer's counter.
+				}
 				if built.Name == "weft_tiles_offloading" && target != "sm_80" {
 					built.Require(t, "multimem.ld_reduce", "multimem.red", "multimem.st", "fence.proxy.alias", ".acc::f32.v4.bf16x2")
 					assert.Equal(t, 2, strings.Count(built.PTX, "fence.proxy.alias"), "one before a step's loop, and one after it")

@@ -51,11 +51,12 @@ func TestACappedCallInPlaceDoesNotGetThePullOfOneOutOfPlace(t *testing.T) {
 	p := &e.team.machine.Profile
 	p.Direct.Exchange, p.Specialised.Launch, p.Packet.Launch, p.Counted.Launch, p.Bulk.Launch = 500, 2000, 2000, 2000, 2000
 	m := e.WithSelector(16)
-	apart := Typical(tuning.Case{Collective: plan.AllReduce, Elements: tuning.Sum32}, 512<<10, m.Ranks, 8)
+	apart := Typical(tuning.Case{Collective: plan.AllReduce, Elements: tuning.Sum32, Buffers: tuning.Symmetric}, 16<<10, m.Ranks, 8)
 	inPlace := apart
 	inPlace.Dst = inPlace.Src
-	require.Equal(t, plan.OneShot, m.Untuned(apart).Algorithm)
-	require.Equal(t, plan.TwoShot, m.Untuned(inPlace).Algorithm)
+	pulls := func(c tuning.Choice) bool { return c.Algorithm == plan.OneShot && c.Protocol == tuning.Bulk }
+	require.True(t, pulls(m.Untuned(apart)))
+	require.False(t, pulls(m.Untuned(inPlace)))
 }
 
 func TestOnlyCallsOutOfPlacePull(t *testing.T) {
@@ -85,14 +86,13 @@ func TestLargeCallsOnLinksTakeTheFewestCTAsThatFillThem(t *testing.T) {
 		require.NoError(t, err)
 		m := e.WithSelector(64)
 		for _, c := range []tuning.Case{{Collective: plan.AllReduce, Elements: tuning.Sum16}, {Collective: plan.AllGather}} {
+			c.Buffers = tuning.Symmetric
 			d := Typical(c, 256<<20, m.Ranks, 64)
 			d.Deterministic = true
 			d.fillIn(&m, false)
 			all, fewer := d, d
 			all.Channels, fewer.Channels = 64, d.Channels/2
-			if !profile.Counts { // Where submits block, a warp moves less.
-				require.LessOrEqual(t, d.Channels, 32, "%s, %v", name, c)
-			}
+			require.LessOrEqual(t, d.Channels, 32, "%s, %v", name, c)
 			require.Less(t, e.Time(d), fewCTAsWithin*e.Time(all), "%s, %v", name, c)
 			require.True(t, d.Channels == fewestLinkCTAs || e.Time(fewer) >= fewCTAsWithin*e.Time(all), "%s, %v", name, c)
 		}
