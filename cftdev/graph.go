@@ -10,9 +10,9 @@ type Graph device.Graph
 // does.
 //
 // [Copy] and collectives can be captured. [Upload], [Download], [Stream.Sync] and [Graph.Launch] cannot: they
-// return an error and leave the capture valid. On a GPU, another stream joins the capture by waiting for an
-// event recorded in it, and s must in turn wait for that stream before record returns. The cpu device
-// refuses events in a capture.
+// return an error and leave the capture valid. Another stream joins the capture by waiting for an
+// event recorded in it, and s must in turn wait for that stream before record returns. Their work may then overlap
+// in a replay, on cpu too.
 func (s *Stream) Capture(record func() error) (*Graph, error) {
 	g, err := s.inner().Capture(record)
 	return (*Graph)(g), failed("Capture", err)

@@ -80,10 +80,6 @@ func TestEventsForkAndJoinACapture(t *testing.T) {
 	f := newFixture(t)
 	a, b, c, side := f.buffer(1), f.buffer(0), f.buffer(0), must(f.d.NewStream())(t)
 	fork, join := must(f.d.NewEvent())(t), must(f.d.NewEvent())(t)
-	if !f.d.Info().GPU {
-		require.ErrorContains(t, errorOf(f.s.Capture(func() error { return f.s.Record(fork) })), "cannot capture events")
-		return
-	}
 	forkAndCopy := func() error { return errors.Join(f.s.Record(fork), side.WaitEvent(fork), cftdev.Copy(side, b, a)) }
 	graph := must(f.s.Capture(func() error {
 		require.NoError(t, forkAndCopy())
@@ -99,9 +95,24 @@ func TestEventsForkAndJoinACapture(t *testing.T) {
 	require.ErrorContains(t, graph.Launch(f.s), "freed")
 }
 
+func TestACaptureNeedsEveryForkJoined(t *testing.T) {
+	f := newFixture(t)
+	a, b, side := f.buffer(1), f.buffer(0), must(f.d.NewStream())(t)
+	fork, join := must(f.d.NewEvent())(t), must(f.d.NewEvent())(t)
+	require.Error(t, errorOf(f.s.Capture(func() error {
+		require.NoError(t, errors.Join(f.s.Record(fork), side.WaitEvent(fork), side.Record(join), cftdev.Copy(side, b, a)))
+		if !f.d.Info().GPU { // The stand-in driver does not see that this event comes too early.
+			require.NoError(t, f.s.WaitEvent(join))
+		}
+		return nil
+	})))
+	require.NoError(t, side.Sync(t.Context()))
+	require.Equal(t, []int32{0}, f.read(b))
+}
+
 func TestCopyInsideTheCallersCapture(t *testing.T) {
 	f := newFixture(t)
-	caller := testdev.NewCaller(t, f.d)
+	caller := testdev.NewStreamOwner(t, f.d)
 	handle := caller.Stream()
 	f.s = must(f.d.WrapStream(handle))(t)
 	a, b := f.buffer(1), f.buffer(0)
@@ -109,7 +120,9 @@ func TestCopyInsideTheCallersCapture(t *testing.T) {
 		require.ErrorContains(t, cftdev.Upload(f.s, a, []int32{2}), "being captured")
 		require.NoError(t, cftdev.Copy(f.s, b, a))
 	})
-	require.Equal(t, 1, nodes)
+	if f.d.Info().GPU {
+		require.Equal(t, 1, nodes)
+	}
 	require.Equal(t, []int32{0}, f.read(b))
 	replay()
 	require.Equal(t, []int32{1}, f.read(b))

@@ -22,6 +22,9 @@ func (d *Device) NewStream() (*Stream, error) {
 // WrapStream borrows a stream of the GPU's primary context. The handle must be a live stream whenever the
 // result is used; 0 is the legacy default stream, and the per-thread default stream is refused. The same
 // handle gives the same Stream, without allocating, until that Stream is closed. WrapStream does not block.
+//
+// A cpu device can wrap the streams of any other. So in a test, a second one can stand for the CUDA code that owns a
+// stream, orders it and captures it.
 func (d *Device) WrapStream(h StreamHandle) (*Stream, error) {
 	s, err := d.inner().WrapStream(device.StreamHandle(h))
 	return (*Stream)(s), failed("WrapStream", err)
@@ -30,7 +33,7 @@ func (d *Device) WrapStream(h StreamHandle) (*Stream, error) {
 func (s *Stream) inner() *device.Stream { return (*device.Stream)(s) }
 
 // Handle returns the stream's handle for use by other CUDA code, or 0 if the stream is nil or closed. It
-// does not block. On a GPU, such code can order streams unseen, so from then on a collective on this one fails after
+// does not block. Such code can order streams unseen, so from then on a collective on this one fails after
 // any failed call on a stream that is wrapped or whose handle was taken.
 func (s *Stream) Handle() StreamHandle { return StreamHandle(s.inner().Handle()) }
 

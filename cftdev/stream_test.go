@@ -212,3 +212,22 @@ func TestTheThreadsContextIsLeftAlone(t *testing.T) {
 	require.Equal(t, own, must(caller.Driver.CurrentContext())(t))
 	useWeft()
 }
+
+func TestACpuDeviceWrapsAnothersStream(t *testing.T) {
+	owner, d := must(cftdev.Open("cpu"))(t), must(cftdev.Open("cpu"))(t)
+	t.Cleanup(func() { require.NoError(t, errors.Join(d.Close(), owner.Close())) })
+	theirs := fixture{t, owner, must(owner.NewStream())(t)}
+	handle := theirs.s.Handle()
+	f := fixture{t, d, must(d.WrapStream(handle))(t)}
+	a, b := f.buffer(1), f.buffer(0)
+	release := theirs.hold(theirs.s)
+	require.NoError(t, cftdev.Copy(f.s, b, a))
+	requirePending(t, f.s.Sync)
+	release()
+	require.Equal(t, []int32{1}, f.read(b))
+
+	require.NoError(t, theirs.s.Close())
+	require.ErrorContains(t, cftdev.Copy(f.s, b, a), "owner has closed it")
+	require.NoError(t, f.s.Close())
+	require.ErrorContains(t, errorOf(d.WrapStream(handle)), "not the handle of an open stream")
+}

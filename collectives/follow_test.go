@@ -148,7 +148,7 @@ func TestUserKernelsFollowFailuresAndAreFollowed(t *testing.T) {
 }
 
 func TestTheCallersOwnStreamsAndGraphsFollowFailures(t *testing.T) {
-	caller := testdev.NewCaller(t, testdev.Shared(t))
+	caller := testdev.NewStreamOwner(t, testdev.Shared(t))
 	first := doomed{newSums(smallTeam(t, collectives.WithName("first")).foreignStreams(caller), false, 100)}
 	second := newSums(first.behind(smallTeam(t)), false, 100)
 	_, replay := caller.Capture(first.streams[0].Handle(), func() {

@@ -69,7 +69,7 @@ func TestCapturingRunsNothingAndTakesNoNumber(t *testing.T) {
 }
 
 // foreignStreams returns the team on streams that the caller made.
-func (tm *team) foreignStreams(caller *testdev.Caller) *team {
+func (tm *team) foreignStreams(caller testdev.StreamOwner) *team {
 	tm.t.Helper()
 	streams := make([]*cftdev.Stream, len(tm.comms))
 	for rank, c := range tm.comms {
@@ -81,7 +81,7 @@ func (tm *team) foreignStreams(caller *testdev.Caller) *team {
 
 func TestACallIsOneNodeInTheCallersCapture(t *testing.T) {
 	const count = 3000
-	caller := testdev.NewCaller(t, testdev.Shared(t))
+	caller := testdev.NewStreamOwner(t, testdev.Shared(t))
 	b := newBench(newTeam(t, 3).foreignStreams(caller), 3*4*count)
 	// The first trial's capture is the communicator's first call.
 	eachSchedule(func(tr trial) {
@@ -89,7 +89,9 @@ func TestACallIsOneNodeInTheCallersCapture(t *testing.T) {
 		tr.src.symmetric, tr.dst.symmetric = tr.algorithm != collectives.OneShot, tr.algorithm != collectives.OneShot
 		b.runReplays(tr, func(s *cftdev.Stream, record func() error) func() error {
 			nodes, replay := caller.Capture(s.Handle(), func() { require.NoError(t, record(), tr) })
-			require.Equal(t, 1, nodes, tr)
+			if onGPU(t) {
+				require.Equal(t, 1, nodes, tr)
+			}
 			return func() error {
 				replay()
 				return nil
@@ -98,13 +100,36 @@ func TestACallIsOneNodeInTheCallersCapture(t *testing.T) {
 	})
 }
 
+func TestABranchOfAGraphGoesOnWhileAnotherWaits(t *testing.T) {
+	first, second := newSums(smallTeam(t), false, 100), newSums(smallTeam(t), false, 100)
+	d, s, side := testdev.Shared(t), first.streams[0], second.streams[0]
+	fork, join := made(d.NewEvent())(t), made(d.NewEvent())(t)
+	graph := made(s.Capture(func() error {
+		return errors.Join(s.Record(fork), first.call(0), side.WaitEvent(fork), second.call(0), side.Record(join), s.WaitEvent(join))
+	}))(t)
+	t.Cleanup(func() { require.NoError(t, errors.Join(graph.Close(), fork.Close(), join.Close())) })
+	// Rank 1 takes the branches one after the other, in both orders.
+	for _, order := range [][]*sums{{first, second}, {second, first}} {
+		first.refill()
+		second.refill()
+		second.wait()
+		require.NoError(t, graph.Launch(s))
+		for _, sum := range order {
+			sum.start(1)
+			require.NoError(t, sum.outcome(1))
+		}
+		first.check()
+		second.check()
+	}
+}
+
 func TestEveryCollectiveIsReplayed(t *testing.T) {
 	b := newBench(newTeam(t, 3), 4<<10)
 	eachSchedule(func(tr trial) { b.runReplays(sample(b.random, 3, 4<<10, tr), b.graphOf) })
 }
 
 func TestTheCallersGraphFailsTheDevicesRanksAfterClose(t *testing.T) {
-	caller := testdev.NewCaller(t, testdev.Shared(t))
+	caller := testdev.NewStreamOwner(t, testdev.Shared(t))
 	sum := newSums(newTeam(t, 2).foreignStreams(caller), false, 20_000)
 	replays := make([]func(), len(sum.comms))
 	for rank, s := range sum.streams {

@@ -217,17 +217,11 @@ func TestAllGatherPastFourGiB(t *testing.T) {
 func TestForeignBuffersAndStreams(t *testing.T) {
 	const n = 50_001
 	d := testdev.Shared(t)
-	tm := newTeam(t, 3)
+	owner := testdev.NewStreamOwner(t, d)
+	tm := newTeam(t, 3).foreignStreams(owner)
 	allocate := func(size int) cftdev.Ptr { return hostMemory(t, size) }
-	if onGPU(t) {
-		caller := testdev.NewCaller(t, d)
-		tm, allocate = tm.foreignStreams(caller), func(size int) cftdev.Ptr { return caller.Memory(int64(size)) }
-	} else {
-		var wrapped []*cftdev.Stream
-		for _, s := range tm.streams {
-			wrapped = append(wrapped, made(d.WrapStream(s.Handle()))(t))
-		}
-		tm = tm.on(wrapped)
+	if caller, ok := owner.(*testdev.Caller); ok {
+		allocate = func(size int) cftdev.Ptr { return caller.Memory(int64(size)) }
 	}
 	var dst, src []cftdev.Buffer
 	for rank := range tm.comms {

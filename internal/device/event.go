@@ -116,11 +116,7 @@ func (s *Stream) lockWith(e *Event) (q *queue, capturing bool, err error) {
 	if q, err = s.lock(); err != nil {
 		return nil, false, err
 	}
-	capturing, err = q.capturing()
-	if capturing && !q.stream.Forks() {
-		err = errors.New("the cpu device cannot capture events; capture each stream's work in a graph of its own")
-	}
-	if err == nil {
+	if capturing, err = q.capturing(); err == nil {
 		_, err = e.enter()
 	}
 	if err != nil {

@@ -19,7 +19,7 @@ type point struct {
 
 // history is a vector clock: the latest launch of each rank that precedes a stream's end, or an event.
 //
-// Other CUDA code can order the streams whose handles it has in ways that nothing here sees. So on a GPU those
+// Other CUDA code can order the streams whose handles it has in ways that nothing here sees. So those
 // streams share one history, the device's.
 type history struct {
 	mu      sync.Mutex

@@ -170,7 +170,7 @@ func TestCallersCaptureSurvivesSetUpCalls(t *testing.T) {
 	for _, kind := range []string{"foreign", "own"} {
 		t.Run(kind, func(t *testing.T) {
 			d := open(t)
-			caller := newCaller(t, d)
+			caller := newStreamOwner(t, d)
 			a, other, s := newAppender(t, d), newStream(t, d), newStream(t, d)
 			handle := cftdev.StreamHandle(s.Handle())
 			if kind == "foreign" {
@@ -190,7 +190,9 @@ func TestCallersCaptureSurvivesSetUpCalls(t *testing.T) {
 				require.ErrorContains(t, s.Sync(t.Context()), "being captured")
 				a.add(s, 3, 0)
 			})
-			require.Equal(t, 2, nodes)
+			if d.Info().GPU {
+				require.Equal(t, 2, nodes)
+			}
 			replay()
 			replay()
 			require.NoError(t, s.Sync(t.Context()))
@@ -203,11 +205,7 @@ func TestEnqueueingDoesNotAllocate(t *testing.T) {
 	d := open(t)
 	p, order, heap := probe.Load(t, d), must(d.NewOrder())(t), newHeap(t, d)
 	b := must(heap.Alloc(device.Int64, 1))(t)[0]
-	plain, exposed := newStream(t, d), newStream(t, d)
-	handle := exposed.Handle()
-	if d.Info().GPU {
-		handle = device.StreamHandle(newCaller(t, d).Stream())
-	}
+	plain, handle := newStream(t, d), device.StreamHandle(newStreamOwner(t, d).Stream())
 	enqueue := func(s *device.Stream) error {
 		wrapped, wrapErr := d.WrapBuffer(b.Ptr(), device.Int32, 2)
 		_, offset, _ := heap.Locate(wrapped, 0)

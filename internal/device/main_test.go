@@ -59,6 +59,10 @@ func newCaller(t *testing.T, d *device.Device) *testdev.Caller {
 	return testdev.NewCaller(t, (*cftdev.Device)(d))
 }
 
+func newStreamOwner(t *testing.T, d *device.Device) testdev.StreamOwner {
+	return testdev.NewStreamOwner(t, (*cftdev.Device)(d))
+}
+
 func must[T any](value T, err error) func(*testing.T) T {
 	return func(t *testing.T) T {
 		t.Helper()

@@ -75,7 +75,7 @@ func TestFreeWaitsForQueuedWorkWithoutBlocking(t *testing.T) {
 			return must(d.WrapStream(newStream(t, d).Handle()))(t)
 		},
 		"foreign": func(t *testing.T, d *device.Device) *device.Stream {
-			return must(d.WrapStream(device.StreamHandle(newCaller(t, d).Stream())))(t)
+			return must(d.WrapStream(device.StreamHandle(newStreamOwner(t, d).Stream())))(t)
 		},
 	}
 	for name, makeStream := range streams {

@@ -131,7 +131,7 @@ func (q *queue) unlock() {
 // a nil or closed stream.
 func (s *Stream) Handle() StreamHandle {
 	handle := s.OwnHandle()
-	if d := s.Device(); handle != 0 && d.info.GPU {
+	if d := s.Device(); handle != 0 {
 		d.report(s.queue.history.share(d))
 	}
 	return handle

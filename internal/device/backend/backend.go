@@ -117,8 +117,6 @@ type Stream interface {
 	Idle() bool
 
 	Capturing() (bool, error)
-	// Forks reports whether events can draw other streams into a capture.
-	Forks() bool
 	BeginCapture() error
 	EndCapture() (Graph, error)
 	DiscardCapture()

@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -14,46 +15,58 @@ type event struct {
 	mu       sync.Mutex
 	position position
 	time     time.Time
+	// serial counts the records. signal is nil unless the latest was in a capture.
+	serial uint64
+	signal *signal
 }
 
 func (d *device) NewEvent(timed bool) (backend.Event, error) { return &event{timed: timed}, nil }
 
-func (s *stream) Record(e backend.Event) error {
-	s.record(e.(*event))
-	return nil
-}
-
-func (s *stream) record(e *event) {
+func (s *stream) Record(recorded backend.Event) (err error) {
+	e := recorded.(*event)
+	var captured *signal
+	if l := s.lockLane(); l != nil {
+		captured = l.record()
+		l.graph.mu.Unlock()
+	}
 	at := s.end()
-	if e.timed {
-		at.count++ // for the op that reads the clock
+	e.mu.Lock()
+	e.serial++
+	serial := e.serial
+	e.mu.Unlock()
+	if e.timed && captured == nil {
+		at, err = s.enqueue(op{kind: opStamp, event: e, serial: serial}, nil)
 	}
 	e.mu.Lock()
-	e.position = at
-	e.mu.Unlock()
-	if e.timed {
-		s.enqueue(op{kind: opStamp, event: e, awaited: at}, nil)
-	}
+	defer e.mu.Unlock()
+	e.position, e.signal = at, captured
+	return err
 }
 
 // stamp notes the time unless the event has been recorded again since.
-func (e *event) stamp(at position) {
+func (e *event) stamp(serial uint64) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.position == at {
+	if e.serial == serial {
 		e.time = time.Now()
 	}
 }
 
-func (s *stream) Wait(e backend.Event) error {
-	s.wait(e.(*event))
-	return nil
-}
-
-func (s *stream) wait(e *event) {
-	if at, _ := e.latest(); at.stream != nil && at.stream != s {
-		s.enqueue(op{kind: opWait, awaited: at}, nil)
+func (s *stream) Wait(awaited backend.Event) (err error) {
+	e := awaited.(*event)
+	e.mu.Lock()
+	at, captured := e.position, e.signal
+	e.mu.Unlock()
+	switch {
+	case captured != nil:
+		return s.follow(captured)
+	case at.stream == nil || at.stream == s:
+	case s.capture.Load() != nil:
+		return errors.New("a stream that is being captured cannot wait for work outside the capture")
+	default:
+		_, err = s.enqueue(op{kind: opWait, awaited: at}, nil)
 	}
+	return err
 }
 
 func (e *event) latest() (position, time.Time) {

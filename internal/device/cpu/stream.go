@@ -2,8 +2,10 @@ package cpu
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/weft-gpu/weft/internal/cpurt"
@@ -21,6 +23,9 @@ const (
 	opWait
 	opStamp
 	opReplay
+	// These two stand for events in a graph.
+	opSignal
+	opAwait
 )
 
 type op struct {
@@ -36,7 +41,9 @@ type op struct {
 
 	awaited position
 	event   *event
+	serial  uint64 // of the event's record
 	graph   *graph
+	signal  int
 }
 
 // batch is a list of ops with their kernel arguments. A stream fills one while it runs another, and reuses
@@ -62,7 +69,7 @@ func (b *batch) reset() {
 // run does a launch, a copy or a replay.
 func (b *batch) run(o *op) error {
 	switch o.kind {
-	case opWait, opStamp: // The stream does these itself.
+	case opWait, opStamp, opSignal, opAwait: // The stream or the replay does these itself.
 	case opLaunch:
 		if err := o.check.Run(o.kernel.entry, o.ctas, o.threads, o.sharedBytes, b.args[o.argsFrom:o.argsTo]); err != nil {
 			return fmt.Errorf("kernel %s: %w", o.kernel.name, err)
@@ -75,17 +82,20 @@ func (b *batch) run(o *op) error {
 			dst, src = dst[n:], src[n:]
 		}
 	case opReplay:
-		for i := range o.graph.ops {
-			if err := o.graph.run(&o.graph.ops[i]); err != nil {
-				return err
-			}
-		}
+		return o.graph.replay()
 	}
 	return nil
 }
 
+// openStreams maps the handle of every cpu device's streams to the stream. One device can wrap another's, as it would a
+// framework's on a GPU.
+var openStreams sync.Map
+
+var errDestroyed = errors.New("the stream's owner has closed it")
+
+// stream is safe for concurrent use, since each device that has it takes only its own lock.
 type stream struct {
-	capture *graph // the caller serialises access
+	capture atomic.Pointer[lane]
 
 	mu        sync.Mutex
 	queued    sync.Cond // wakes the stream's goroutine
@@ -106,12 +116,16 @@ type position struct {
 func (d *device) NewStream() (backend.Stream, error) {
 	s := &stream{}
 	s.queued.L, s.advanced.L = &s.mu, &s.mu
+	openStreams.Store(s.Handle(), s)
 	go s.serve()
 	return s, nil
 }
 
 func (d *device) WrapStream(handle backend.StreamHandle) (backend.Stream, error) {
-	return nil, fmt.Errorf("%#x is not the handle of an open stream of this cpu device, which has no other streams", handle)
+	if s, open := openStreams.Load(handle); open {
+		return s.(*stream), nil
+	}
+	return nil, fmt.Errorf("%#x is not the handle of an open stream of any cpu device", handle)
 }
 
 func (s *stream) serve() {
@@ -122,7 +136,7 @@ func (s *stream) serve() {
 			o := &running.ops[i]
 			switch {
 			case o.kind == opStamp:
-				o.event.stamp(o.awaited)
+				o.event.stamp(o.serial)
 			case failure != nil:
 			case o.kind == opWait:
 				failure = o.awaited.wait(context.Background())
@@ -151,19 +165,32 @@ func (s *stream) take(empty *batch) bool {
 	return len(empty.ops) > 0
 }
 
-func (s *stream) enqueue(o op, args []byte) {
-	if s.capture != nil {
-		s.capture.add(o, args)
-		return
+// submit queues work, or captures it.
+func (s *stream) submit(o op, args []byte) error {
+	if l := s.lockLane(); l != nil {
+		defer l.graph.mu.Unlock()
+		l.add(o, args)
+		l.clock[l]++
+		return nil
 	}
+	_, err := s.enqueue(o, args)
+	return err
+}
+
+// enqueue returns the position after the op.
+func (s *stream) enqueue(o op, args []byte) (position, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for len(s.pending.ops) >= maxPending {
 		s.advanced.Wait()
 	}
+	if s.destroyed {
+		return position{}, errDestroyed
+	}
 	s.pending.add(o, args)
 	s.issued++
 	s.queued.Signal()
+	return position{s, s.issued}, nil
 }
 
 func (s *stream) end() position {
@@ -211,26 +238,28 @@ func (s *stream) wakeWaiters() {
 func (s *stream) Handle() backend.StreamHandle { return backend.StreamHandle(unsafe.Pointer(s)) }
 
 func (s *stream) Copy(dst, src backend.Ptr, bytes int64) error {
-	s.enqueue(op{kind: opCopy, dst: dst, src: src, bytes: bytes}, nil)
-	return nil
+	return s.submit(op{kind: opCopy, dst: dst, src: src, bytes: bytes}, nil)
 }
 
 func (s *stream) Launch(l *backend.Launch) error {
 	if l.Wait != nil {
-		s.wait(l.Wait.(*event))
+		if err := s.Wait(l.Wait); err != nil {
+			return err
+		}
 	}
-	s.enqueue(op{
+	err := s.submit(op{
 		kind: opLaunch, kernel: l.Kernel.(*kernel), check: l.Check, ctas: l.CTAs, threads: l.Threads, sharedBytes: l.SharedBytes,
 	}, l.Args)
-	if l.Record != nil {
-		s.record(l.Record.(*event))
+	if err != nil || l.Record == nil {
+		return err
 	}
-	return nil
+	return s.Record(l.Record)
 }
 
 func (s *stream) Idle() bool { return s.end().reached() }
 
 func (s *stream) Destroy() error {
+	openStreams.Delete(s.Handle())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.destroyed = true

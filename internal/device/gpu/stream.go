@@ -50,7 +50,6 @@ func (s *stream) Handle() backend.StreamHandle { return backend.StreamHandle(s.h
 func (s *stream) Record(e backend.Event) error { return s.context.Record(eventHandle(e), s.handle) }
 func (s *stream) Wait(e backend.Event) error   { return s.context.WaitEvent(s.handle, eventHandle(e)) }
 func (s *stream) Capturing() (bool, error)     { return s.context.Capturing(s.handle) }
-func (s *stream) Forks() bool                  { return true }
 func (s *stream) Destroy() error               { return s.context.DestroyStream(s.handle) }
 
 func (s *stream) Copy(dst, src backend.Ptr, bytes int64) error {
