@@ -135,3 +135,10 @@ func (e *engine) step(tokens []byte, dice []float32) ([]byte, error) {
 
 // failure returns nil for as long as the engine can run.
 func (e *engine) failure() error { return e.shards[0].comm.Err() }
+
+func (e *engine) comms() (comms []*collectives.Comm) {
+	for _, s := range e.shards {
+		comms = append(comms, s.comm)
+	}
+	return comms
+}

@@ -152,7 +152,7 @@ func TestClientsThatLeaveHarmNobody(t *testing.T) {
 	assert.Equal(t, want, c.generate(t, body))
 	c.awaitMetric(t, `serve_requests_total{code="499"} 3`)
 	c.awaitMetric(t, "serve_running_requests 0")
-	c.awaitMetric(t, "weft_up 1")
+	c.awaitMetric(t, `weft_up{communicator=""} 1`)
 }
 
 func TestBadAndSlowRequestsGetTheReason(t *testing.T) {
@@ -196,8 +196,8 @@ func TestAFailedCommunicatorFailsRequestsAndHealth(t *testing.T) {
 	status, text := c.get(t, "/healthz")
 	assert.Equal(t, http.StatusServiceUnavailable, status)
 	assert.Contains(t, text, errPulled.Error())
-	c.awaitMetric(t, "weft_up 0")
-	c.awaitMetric(t, `weft_calls_total{operation="AllReduce",rank="1"} 4`)
+	c.awaitMetric(t, `weft_up{communicator=""} 0`)
+	c.awaitMetric(t, `weft_calls_total{communicator="",operation="AllReduce",rank="1"} 4`)
 }
 
 func trainedModel(t *testing.T) string {
