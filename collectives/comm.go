@@ -34,6 +34,7 @@ type Comm struct {
 	counters atomic.Int64
 	// splitCount numbers the Splits between processes. It changes only in a collective step.
 	splitCount int
+	growCount  atomic.Int64
 
 	name     atomic.Pointer[string]
 	recorder recorder
@@ -59,9 +60,9 @@ func (c *Comm) Rank() int { return c.orZero().rank }
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return len(c.orZero().shared.members) }
 
-// ParentRanks returns, for each rank, its number in the communicator that [Comm.Split] or [Comm.Shrink] made
-// this one from, or nil if there is none. It never blocks.
-func (c *Comm) ParentRanks() []int { return slices.Clone(c.orZero().shared.settings.parentRanks) }
+// ParentRanks returns, for each rank, its number in the communicator that [Comm.Split], [Comm.Shrink] or [Comm.Grow] made
+// this one from, or nil if there is none. A replacement that has joined in a Grow had no number there, and has -1. It never blocks.
+func (c *Comm) ParentRanks() []int { return slices.Clone(c.orZero().shared.parentRanks) }
 
 // Device returns the device that this rank runs on.
 func (c *Comm) Device() *cftdev.Device { return (*cftdev.Device)(c.orZero().device) }

@@ -27,7 +27,10 @@ type commShared struct {
 
 	pendingAllocs   pendingAllocs
 	splits, shrinks splits
+	colors          colors
 	survivors       func() []int
+	// parentRanks is the settings', unless Grow made the communicator.
+	parentRanks []int
 	// settings are what the communicator was made with, and what its children inherit.
 	settings settings
 }
@@ -51,7 +54,7 @@ func (s *settings) newShared(members []engine.Member, domain, resident []int, he
 	}
 	n := len(members)
 	g := &commShared{
-		team: team, choice: choice, members: members, settings: *s,
+		team: team, choice: choice, members: members, settings: *s, parentRanks: s.parentRanks,
 		pendingAllocs: newPendingAllocs(n), splits: newSplits(n), shrinks: newSplits(n),
 	}
 	g.health = &health.Group{Violation: g.violation, Release: team.Release}

@@ -34,7 +34,7 @@
 // A call that is refused, for a bad argument say, launches nothing and leaves the communicator usable.
 // A failure at run time is an [*Error]. It is permanent and reaches every rank; waiting kernels return,
 // and the device stays usable. If a call is known to have finished, by any means, and [Comm.Err] is then nil, its
-// result is valid. [Comm.Shrink] lets the survivors go on.
+// result is valid. [Comm.Shrink] lets the survivors go on, and [Comm.Grow] lets in replacements.
 //
 // Until Shrink or [Comm.Close], the destination of a failed call is undefined, and a call of any communicator that
 // follows it, by stream order, an event or a graph, fails too. Other work goes on.

@@ -46,7 +46,7 @@ func AtAddress(rank, size int, address, token string) Job {
 }
 
 // Through returns one rank's part in a job that has a control plane of its own. allGather returns every rank's
-// bytes, by rank, and is called only while Join runs. It carries the job's secret, so it must be private.
+// bytes, by rank, and is called only while Join or [Comm.Grow] runs. It carries the job's secret, so it must be private.
 // The ranks then connect to each other directly.
 func Through(rank, size int, allGather func(ctx context.Context, own []byte) ([][]byte, error)) Job {
 	job := Job{config: rendezvous.Config{Rank: rank, Size: size, AllGather: allGather}, localRank: -1}

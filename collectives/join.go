@@ -29,7 +29,7 @@ const joinTimeout = 5 * time.Minute
 // in different NVLink domains, each steered by its first rank's table, and NCCL crosses between them: see docs/domains.md.
 //
 // It blocks until every rank has joined, and then as NewLocal does. If ctx has no deadline it gives up after
-// five minutes. Processes that share a GPU need MPS, or they take turns: see [TransportInfo].
+// five minutes. A process that replaces a dead one calls it too, while the survivors call [Comm.Grow]. Processes that share a GPU need MPS, or they take turns: see [TransportInfo].
 func Join(ctx context.Context, dev *cftdev.Device, job Job, options ...Option) (*Comm, error) {
 	c, err := join(ctx, (*device.Device)(dev), job, options)
 	return c, failed("Join", err)
@@ -49,18 +49,34 @@ func join(ctx context.Context, d *device.Device, job Job, options []Option) (*Co
 	if ctx == nil {
 		return nil, errNoContext
 	}
-	if _, bounded := ctx.Deadline(); !bounded {
-		var cancel func()
-		ctx, cancel = context.WithTimeout(ctx, joinTimeout)
-		defer cancel()
+	ctx, cancel := withJoinTimeout(ctx)
+	defer cancel()
+	return (&origin{job, s}).join(ctx, d, nil)
+}
+
+func withJoinTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
+	if _, bounded := ctx.Deadline(); bounded {
+		return context.WithCancel(ctx)
 	}
+	return context.WithTimeout(ctx, joinTimeout)
+}
+
+// origin is the arguments of a Join, which Grow makes again.
+type origin struct {
+	job      Job
+	settings settings
+}
+
+// join makes the communicator of the whole job. from is nil unless this process has a rank in a smaller one.
+func (o *origin) join(ctx context.Context, d *device.Device, from *growth) (*Comm, error) {
 	kernels, err := engine.KernelVersion()
 	if err != nil {
 		return nil, err
 	}
-	ctx = rendezvous.WarnOfWaits(ctx, s.logger)
+	job, s := o.job, o.settings
+	ctx, s.origin = rendezvous.WarnOfWaits(ctx, s.logger), o
 	config := job.config
-	config.Logger = s.logger
+	config.Logger, config.Rejoins = s.logger, from != nil
 	config.Settings = []rendezvous.Setting{
 		{Name: "Weft's version", Value: version.Module()}, {Name: "the kernels' version", Value: kernels}, {Name: "WithQuorum", Value: s.quorumText()},
 	}
@@ -68,13 +84,13 @@ func join(ctx context.Context, d *device.Device, job Job, options []Option) (*Co
 	if mismatch, ok := errors.AsType[*rendezvous.MismatchError](err); ok {
 		return nil, s.publicError(&health.Failure{Ranks: mismatch.Ranks, Kind: ErrMismatch, Detail: mismatch.Detail}, job.Rank(), s.name)
 	}
-	if failure := health.AbsenceFromJoin(err, errors.Is(ctx.Err(), context.DeadlineExceeded)); failure != nil {
+	if failure := health.AbsenceFromJoin(err, errors.Is(context.Cause(ctx), context.DeadlineExceeded)); failure != nil {
 		return nil, s.publicError(failure, job.Rank(), s.name)
 	}
 	if err != nil {
 		return nil, err
 	}
-	c, err := s.initComm(ctx, processes, d, nil)
+	c, err := s.initComm(ctx, processes, d, nil, from)
 	if err != nil {
 		return nil, errors.Join(err, processes.Close())
 	}
@@ -83,7 +99,7 @@ func join(ctx context.Context, d *device.Device, job Job, options []Option) (*Co
 
 // initComm makes this process's rank of a communicator of some processes, which then owns them. If it fails it tells
 // the others why. inherited is the transport of a parent, or nil.
-func (s *settings) initComm(ctx context.Context, processes *rendezvous.Group, d *device.Device, inherited *transport.Choice) (*Comm, error) {
+func (s *settings) initComm(ctx context.Context, processes *rendezvous.Group, d *device.Device, inherited *transport.Choice, from *growth) (*Comm, error) {
 	m := health.NewPeerMonitor(processes)
 	ctx, done := health.EndWith(ctx, m.Healthy)
 	defer done()
@@ -91,7 +107,7 @@ func (s *settings) initComm(ctx context.Context, processes *rendezvous.Group, d 
 	defer release()
 	var g *commShared
 	if err == nil {
-		g, err = (&commInit{settings: s, ctx: ctx, monitor: m, device: d}).run(inherited)
+		g, err = (&commInit{settings: s, ctx: ctx, monitor: m, device: d, from: from}).run(inherited)
 	}
 	if err != nil {
 		return nil, m.Abandon(ctx, err, func(f *health.Failure) error { return s.publicError(f, m.Rank(), s.name) })
@@ -107,6 +123,7 @@ type commInit struct {
 	ctx     context.Context
 	monitor *health.PeerMonitor
 	device  *device.Device
+	from    *growth
 	heap    *device.Heap
 	// warnings are those of the search for domains.
 	warnings []string
@@ -117,11 +134,17 @@ type peerInfo struct {
 	Info     device.Info
 	MPS      bool
 	Settings []string
+	// Former is the rank's number in the communicator that is growing, or -1.
+	Former int
 }
 
 func (f *commInit) run(inherited *transport.Choice) (*commShared, error) {
 	m, rank := f.monitor, f.monitor.Rank()
-	infos, err := agree.Gather(f.ctx, m, "set-up", peerInfo{f.device.Info(), f.device.MPS(), f.compared()}, nil)
+	own := peerInfo{f.device.Info(), f.device.MPS(), f.compared(), -1}
+	if f.from != nil {
+		own.Former = f.from.comm.rank
+	}
+	infos, err := agree.Gather(f.ctx, m, "set-up", own, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -153,6 +176,9 @@ func (f *commInit) run(inherited *transport.Choice) (*commShared, error) {
 	}
 	if len(m.Domains) > 1 {
 		err = f.connect(g.local[0], infos)
+	}
+	if err == nil && slices.ContainsFunc(infos, func(info peerInfo) bool { return info.Former >= 0 }) {
+		err = f.takeOver(g, infos)
 	}
 	if err == nil {
 		// No rank may call before all have zeroed their scratch space.

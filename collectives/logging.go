@@ -12,7 +12,7 @@ import (
 // and every call at Debug. The handler must not call the communicator.
 //
 // Without one Weft is silent, but for [TransportInfo]'s warnings, which rank 0 gives to the default logger, and
-// those of a long wait for ranks in [Join], [Comm.Alloc], [Comm.Register], [Comm.Reserve], [Comm.Split] or [Comm.Shrink].
+// those of a long wait for ranks in [Join], [Comm.Alloc], [Comm.Register], [Comm.Reserve], [Comm.Split], [Comm.Shrink] or [Comm.Grow].
 func WithLogger(logger *slog.Logger) Option {
 	return optionFunc(func(s *settings) error {
 		s.logger = logger

@@ -105,6 +105,8 @@ type settings struct {
 	// job is the same for all that descend from one NewLocal or Join. jobRanks is nil for that one itself.
 	job      *byte
 	jobRanks []int
+	// origin is nil unless the communicator comes from Join, by no steps but Shrink and Grow.
+	origin *origin
 }
 
 func newSettings(options []Option) (settings, error) {

@@ -114,7 +114,7 @@ func (c *Comm) shrink(ctx context.Context) (child *Comm, err error) {
 func (c *Comm) shrunkSettings(ranks []int) (settings, error) {
 	g := c.shared
 	s, err := g.childSettings(ranks, []Option{WithMaxCTAs(g.settings.defaults.Channels)})
-	s.name = c.Name()
+	s.name, s.origin = c.Name(), g.settings.origin
 	if s.defaults.Algorithm == Hierarchical {
 		s.defaults.Algorithm = AutoAlgorithm
 	}

@@ -39,6 +39,10 @@ func (c *Comm) split(ctx context.Context, ranks []int, options []Option) (*Comm,
 	if err := c.checkMembers(ranks); err != nil {
 		return nil, err
 	}
+	return c.splitInto(ctx, ranks, options)
+}
+
+func (c *Comm) splitInto(ctx context.Context, ranks []int, options []Option) (*Comm, error) {
 	g := c.shared
 	s, err := g.childSettings(ranks, options)
 	if err != nil {
@@ -125,7 +129,7 @@ func (c *Comm) initChild(ctx context.Context, s settings, processes *rendezvous.
 	defer done()
 	ctx, cancel := health.StepContext(ctx, setupTimeout)
 	defer cancel()
-	return s.initComm(ctx, processes, c.device, inherited)
+	return s.initComm(ctx, processes, c.device, inherited, nil)
 }
 
 func (c *Comm) checkMembers(ranks []int) error {
@@ -152,7 +156,7 @@ func (g *commShared) childSettings(ranks []int, options []Option) (settings, err
 	}
 	inherit := optionFunc(func(s *settings) error {
 		*s = g.settings
-		s.name, s.parentRanks, s.jobRanks = "", slices.Clone(ranks), nil
+		s.name, s.parentRanks, s.jobRanks, s.origin = "", slices.Clone(ranks), nil, nil
 		for _, rank := range ranks {
 			s.jobRanks = append(s.jobRanks, g.settings.jobRank(rank))
 		}

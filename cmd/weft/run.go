@@ -28,13 +28,15 @@ Ranks are bound as "weft topo -n N" shows. CUDA_VISIBLE_DEVICES is reordered if 
 device r is rank r's. Each keeps to the CPUs near its GPU, and NCCL_IB_HCA names its NIC.
 
 When a rank fails the others keep running, so that they can shrink and carry on.
+With --restart it is started again, so that they can grow back, unless some rank has ended for good.
 The exit status is that of the first rank to fail, or 128 plus its signal.
 SIGINT or SIGTERM is passed on once, and SIGKILL follows after the grace.`,
 		Example: `  weft run -n 4 -- ./train --steps 100
   weft run -n 2 --tag -- printenv WEFT_RANK
   weft run -n 8 --fail-fast -- ./train
   weft run -n 8 --degraded refuse --show-binding -- ./train
-  weft run -n 8 --tolerate 1 -- ./serve`,
+  weft run -n 8 --tolerate 1 -- ./serve
+  weft run -n 8 --restart 3 -- ./train -grow 1m`,
 		DisableFlagsInUseLine: true,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if !cmd.Flags().Changed("ranks") {
@@ -70,6 +72,7 @@ SIGINT or SIGTERM is passed on once, and SIGKILL follows after the grace.`,
 	flags.BoolVar(&config.Tag, "tag", false, "start each line of output with its rank")
 	flags.BoolVar(&config.FailFast, "fail-fast", false, "end the other ranks as soon as the job has failed")
 	flags.IntVar(&config.Tolerate, "tolerate", 0, "how many ranks may fail without failing the job")
+	flags.IntVar(&config.Restarts, "restart", 0, "how many times in all to start a rank again; such a failure does not count")
 	flags.DurationVar(&config.Grace, "grace", launch.DefaultGrace, "how long ranks have to end before they are killed")
 	flags.BoolVar(&unbound, "no-bind", false, "leave the ranks' GPUs, CPUs and NICs alone")
 	flags.BoolVar(&binder.show, "show-binding", false, "print each rank's GPU, CPUs and NIC, and why, to standard error")

@@ -2,6 +2,7 @@
 //
 //	go run ./examples/train -text README.md -ranks 2
 //	weft run -n 4 --tolerate 1 -- ./train -text README.md
+//	weft run -n 4 --restart 1 -- ./train -text README.md -grow 1m
 package main
 
 import (
@@ -38,6 +39,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	flags.IntVar(&job.Batch, "batch", 64, "the bytes to predict in each step, over all ranks")
 	flags.IntVar(&job.SaveEvery, "save-every", 100, "the steps between checkpoints")
 	flags.IntVar(&job.LogEvery, "log-every", 20, "the steps between lines of output")
+	flags.DurationVar(&job.Grow, "grow", 0, "how long to wait for a process to replace one that died")
 	flags.IntVar(&shape.Width, "width", 32, "the model's width")
 	flags.IntVar(&shape.Blocks, "blocks", 2, "the model's blocks")
 	if err := flags.Parse(args); err != nil {

@@ -36,7 +36,7 @@ func TestMain(m *testing.M) {
 	}
 	own := strconv.Itoa(collectives.FromEnv().Rank())
 	var out io.Writer = os.Stdout
-	if own == "0" {
+	if _, err := os.Stat(filepath.Join(os.Args[2], own)); own == "0" && err != nil { // A replacement kills nobody.
 		out = &killer{pidFile: filepath.Join(os.Args[2], os.Args[3])}
 	}
 	err := os.WriteFile(filepath.Join(os.Args[2], own), []byte(strconv.Itoa(os.Getpid())), 0o600)
@@ -109,12 +109,21 @@ func TestTrainingFollowsOneFallingCurve(t *testing.T) {
 		assert.InDeltaSlice(t, want, losses(first+second), rounding)
 	})
 
-	for _, victim := range []string{"0", "2"} {
-		t.Run("when rank "+victim+" of four processes is killed", func(t *testing.T) {
+	for i, c := range []struct {
+		victim, grow       string
+		tolerate, restarts int
+		then               string
+	}{
+		{"0", "1m", 0, 1, "on 4 ranks"},
+		{"2", "1m", 0, 1, "on 4 ranks"},
+		{"0", "0s", 1, 0, "on 3 ranks"},
+		{"2", "200ms", 1, 0, `without replacements: .*\[2\].*on 3 ranks`},
+	} {
+		t.Run(fmt.Sprintf("when rank %s of four processes is killed, with %d restarts", c.victim, c.restarts), func(t *testing.T) {
 			if (*device.Device)(testdev.Shared(t)).MPS() {
 				t.Skip("killing a client of MPS leaves the others undefined")
 			}
-			if testing.Short() && victim != "0" {
+			if testing.Short() && i > 0 {
 				t.Skip("one kill is enough with -short")
 			}
 			self, err := os.Executable()
@@ -122,10 +131,10 @@ func TestTrainingFollowsOneFallingCurve(t *testing.T) {
 			model := newPath(t)
 			var out strings.Builder
 			require.NoError(t, launch.Run(launch.Config{
-				Ranks: 4, Tolerate: 1, Grace: launch.DefaultGrace, Stdout: &out, Stderr: os.Stderr,
-				Command: append([]string{self, rankArgument, t.TempDir(), victim}, arguments(t, model)...),
+				Ranks: 4, Tolerate: c.tolerate, Restarts: c.restarts, Grace: launch.DefaultGrace, Stdout: &out, Stderr: os.Stderr,
+				Command: append([]string{self, rankArgument, t.TempDir(), c.victim}, arguments(t, model, "-grow", c.grow)...),
 			}))
-			assert.Regexp(t, `(?s)on 4 ranks .* from step 0\n.*on 3 ranks .* from step 10\n`, out.String())
+			assert.Regexp(t, `(?s)on 4 ranks .* from step 0\n.*`+c.then+` [^\n]* from step 10\n`, out.String())
 			assert.InDeltaSlice(t, want, losses(out.String()), rounding)
 			saved, err := lm.Load(model)
 			require.NoError(t, err)
@@ -144,6 +153,7 @@ func TestBadSettingsAreRefusedAndOverwriteNothing(t *testing.T) {
 		{"-batch", "1", "-batch is 1"},
 		{"-steps", "0", "-steps is 0"},
 		{"-save-every", "0", "-save-every is 0"},
+		{"-grow", "-1s", "-grow is -1s"},
 		{"-rate", "NaN", "-rate is NaN"},
 		{"-width", "100000", "Width:100000"},
 		{"-model", other, "match -width and -blocks"},

@@ -1,9 +1,11 @@
 package health
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
+	"math"
 	"slices"
 	"time"
 )
@@ -78,6 +80,12 @@ func (r *Rank) withdraw() {
 	if g := r.Group; g.failure.Load() != nil && !g.peersEnded() {
 		r.LogCleanUp(r.Engine.Order().Withdraw(returnGrace)) // A buffer that could not be moved is refused when it is used.
 	}
+}
+
+// AwaitIdle waits for the rank's queued calls, and returns Err or the cause of ctx's end.
+func (r *Rank) AwaitIdle(ctx context.Context) error {
+	waitFor(math.MaxInt64, func() bool { return ctx.Err() != nil || r.Err() != nil || r.idle() })
+	return cmp.Or(r.Err(), context.Cause(ctx))
 }
 
 // idle reports whether no call is being launched, and none is queued or being replayed.
@@ -160,8 +168,8 @@ func (r *Rank) Release() error {
 }
 
 func waitFor(limit time.Duration, done func() bool) bool {
-	for deadline := time.Now().Add(limit); !done(); time.Sleep(100 * time.Microsecond) {
-		if time.Now().After(deadline) {
+	for began := time.Now(); !done(); time.Sleep(100 * time.Microsecond) {
+		if time.Since(began) > limit {
 			return false
 		}
 	}

@@ -57,6 +57,46 @@ func (r *Rank) CollectiveStep(ctx context.Context, request string, step func(con
 	return err
 }
 
+// AwaitLocalRanks waits for each rank's channel to close, where all ranks are in this process. If one does not come, the
+// communicator fails.
+func (r *Rank) AwaitLocalRanks(ctx context.Context, step string, arrived []chan struct{}) error {
+	came := func(rank int) bool {
+		select {
+		case <-arrived[rank]:
+			return true
+		default:
+			return false
+		}
+	}
+	for _, peer := range r.Group.Ranks {
+		select {
+		case <-arrived[peer.Index]:
+		case <-peer.Done:
+		case <-r.Done:
+		case <-ctx.Done():
+		}
+		if came(peer.Index) {
+			continue
+		}
+		if err := r.Err(); err != nil {
+			return err
+		}
+		failure := ClosedBefore(peer.Index, step)
+		if !peer.Closing.Load() {
+			absent := &peers.AbsentError{Ranks: []int{peer.Index}, Cause: context.Cause(ctx)}
+			for rank := peer.Index + 1; rank < len(arrived); rank++ {
+				if !came(rank) {
+					absent.Ranks = append(absent.Ranks, rank)
+				}
+			}
+			failure = absenceFrom(step, r.Index, absent)
+		}
+		r.Group.Abort(failure)
+		return r.Err()
+	}
+	return nil
+}
+
 // StepContext bounds a step that every process has come to.
 func StepContext(ctx context.Context, setupTimeout time.Duration) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, stepTimeouts*setupTimeout, ErrTooLong)
@@ -84,6 +124,11 @@ func (m *PeerMonitor) explainAbsence(step string, err error) *Failure {
 		return failure
 	}
 	absent, _ := errors.AsType[*peers.AbsentError](err)
+	return absenceFrom(step, m.Rank(), absent)
+}
+
+// absenceFrom explains why a rank's wait for others ended.
+func absenceFrom(step string, rank int, absent *peers.AbsentError) *Failure {
 	detail := fmt.Sprintf("%s never came to %s", RankList(absent.Ranks), step)
 	switch cause := absent.Cause; {
 	case errors.Is(cause, ErrTooLong):
@@ -95,7 +140,7 @@ func (m *PeerMonitor) explainAbsence(step string, err error) *Failure {
 	case errors.Is(cause, rendezvous.ErrGone):
 		return &Failure{Ranks: absent.Ranks, Kind: ErrAborted, Detail: detail + ": " + cause.Error()}
 	default:
-		return AbortedBy(m.Rank(), "stopped waiting in "+step, cause)
+		return AbortedBy(rank, "stopped waiting in "+step, cause)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"log"
 	"math"
 	"sync"
+	"time"
 
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/examples/internal/lm"
@@ -23,7 +24,9 @@ type Job struct {
 	SaveEvery int
 	LogEvery  int
 	Rate      float32
-	Log       *log.Logger // Only rank 0 writes to it.
+	// Grow is how long the survivors of a failure wait for replacements, or 0 if none will come.
+	Grow time.Duration
+	Log  *log.Logger // Only rank 0 writes to it.
 }
 
 // Check refuses settings that are out of range.
@@ -35,6 +38,8 @@ func (j *Job) Check(ranks int) error {
 		return fmt.Errorf("-steps is %d: want 1 to %d", j.Steps, math.MaxInt32)
 	case j.SaveEvery < 1 || j.LogEvery < 1:
 		return fmt.Errorf("-save-every is %d and -log-every is %d: want 1 or more", j.SaveEvery, j.LogEvery)
+	case j.Grow < 0 || j.Grow > time.Hour:
+		return fmt.Errorf("-grow is %v: want 0s to 1h", j.Grow)
 	case !(j.Rate > 0 && j.Rate <= 1):
 		return fmt.Errorf("-rate is %v: want more than 0, and at most 1", j.Rate)
 	}
@@ -69,9 +74,9 @@ func (j *Job) RunLocal(ctx context.Context, comms []*collectives.Comm, start *lm
 	return comms[0].Err()
 }
 
-// RunJoined trains as one process of a job, and goes on without any that die or stall.
+// RunJoined trains as one process of a job, and goes on without any that die or stall, or with their replacements.
 func (j *Job) RunJoined(ctx context.Context, comm *collectives.Comm, last *lm.Checkpoint) error {
-	for {
+	for full := comm.Size(); ; {
 		r, err := newRank(ctx, comm, j, last.Shape) // The device compiles only the first time.
 		if err == nil {
 			last, err = r.run(ctx, last)
@@ -92,7 +97,24 @@ func (j *Job) RunJoined(ctx context.Context, comm *collectives.Comm, last *lm.Ch
 		if comm.Rank() == 0 {
 			j.Log.Printf("shrinking after a failure: %v", cause)
 		}
+		if j.Grow > 0 && comm.Size() < full {
+			comm = j.grow(ctx, comm)
+		}
 	}
+}
+
+// grow returns a communicator of the whole job, or else the one that it was given. The replacements only call Join.
+func (j *Job) grow(ctx context.Context, comm *collectives.Comm) *collectives.Comm {
+	ctx, cancel := context.WithTimeout(ctx, j.Grow)
+	defer cancel()
+	grown, err := comm.Grow(ctx)
+	if err == nil {
+		return grown
+	}
+	if comm.Rank() == 0 {
+		j.Log.Printf("going on without replacements: %v", err)
+	}
+	return comm
 }
 
 // run trains to the end. It returns the rank's last good checkpoint, after a failure too.

@@ -8,7 +8,7 @@ import (
 	"github.com/weft-gpu/weft/examples/internal/lm"
 )
 
-// restore gives every rank the newest checkpoint that any has. After a failure, some may be a checkpoint behind.
+// restore gives every rank the newest checkpoint that any has. After a failure some may be a checkpoint behind, and a replacement may have none.
 func (r *rank) restore(ctx context.Context, own *lm.Checkpoint) error {
 	ranks := r.comm.Size()
 	bid, bids := []int64{int64(own.Step*ranks + r.comm.Rank())}, r.Alloc(cftdev.Int64, 1)

@@ -18,10 +18,12 @@ type rank struct {
 
 	status int    // 128 plus the signal, if one ended it
 	how    string // how it ended
+	// reported is closed once a failure has been noted on standard error.
+	reported chan struct{}
 }
 
 func startRank(number int, cmd *exec.Cmd, bindCPUs func() (func(), error)) (_ *rank, err error) {
-	r := &rank{number: number, cmd: cmd}
+	r := &rank{number: number, cmd: cmd, reported: make(chan struct{})}
 	var ends [2]*os.File
 	defer func() {
 		for i := range ends {

@@ -22,7 +22,8 @@ const (
 	// DefaultGrace is the usual time between asking ranks to end and killing them.
 	DefaultGrace = 5 * time.Second
 
-	maxGrace = time.Hour
+	maxGrace    = time.Hour
+	maxRestarts = 1000
 	// linger is how long the ranks' children may go on writing after the last rank has ended.
 	linger = 500 * time.Millisecond
 )
@@ -34,6 +35,7 @@ type Config struct {
 	Tag      bool          // start each line with its rank
 	FailFast bool          // end the other ranks once more than Tolerate have failed
 	Tolerate int           // how many ranks may fail without failing the job
+	Restarts int           // how many times in all a rank that fails is started again; those failures do not count
 	Grace    time.Duration // between the first signal and SIGKILL
 	Bindings []Binding     // one for each rank, or nil
 
@@ -64,6 +66,8 @@ func (c *Config) Check() error {
 		return fmt.Errorf("-n is %d: want 1 to %d ranks", c.Ranks, MaxRanks)
 	case c.Tolerate < 0 || c.Tolerate >= c.Ranks:
 		return fmt.Errorf("--tolerate is %d: want 0 to %d, so that one rank must succeed", c.Tolerate, c.Ranks-1)
+	case c.Restarts < 0 || c.Restarts > maxRestarts:
+		return fmt.Errorf("--restart is %d: want 0 to %d times", c.Restarts, maxRestarts)
 	case c.Grace < 0 || c.Grace > maxGrace:
 		return fmt.Errorf("--grace is %v: want 0s to %v", c.Grace, maxGrace)
 	case len(c.Command) == 0:
@@ -109,36 +113,67 @@ type supervisor struct {
 	stopping               []*rank          // those that were asked to end
 	killAt                 <-chan time.Time // nil except during the grace
 	interrupted            bool
+
+	environment []string // of every rank
+	restarted   int
+	// finishing is set once a rank has succeeded. A replacement would then wait in vain for it to join.
+	finishing bool
 }
 
 func (s *supervisor) start() error {
 	address := "@weft-run-" + rand.Text()
-	shared := append(os.Environ(),
+	s.environment = append(os.Environ(),
 		"WEFT_SIZE="+strconv.Itoa(s.Ranks), "WEFT_ADDR="+address, "WEFT_TOKEN="+rand.Text(), "WEFT_TOKEN_FILE=", MachineVariable+"=",
 		runAddressVariable+"="+address, runOuterVariable+"="+environment(os.Getenv).outerLaunchers())
 	for i := range s.Ranks {
-		var binding Binding
-		if s.Bindings != nil {
-			binding = s.Bindings[i]
-		}
-		cmd := exec.Command(s.Command[0], s.Command[1:]...)
-		cmd.Env = slices.Concat(shared, binding.Env, []string{"WEFT_RANK=" + strconv.Itoa(i), "WEFT_LOCAL_RANK=" + strconv.Itoa(i)})
-		if i == 0 && s.Stdin != nil {
-			cmd.Stdin = s.Stdin
-		}
-		r, err := startRank(i, cmd, binding.BindCPUs)
-		if err != nil {
+		if _, err := s.startRank(i); err != nil {
 			for _, started := range s.ranks {
 				started.signal(syscall.SIGKILL)
 				started.wait()
 				_, _ = started.pipes[0].Close(), started.pipes[1].Close()
 			}
-			return fmt.Errorf("cannot start %.200q as rank %d: %w", s.Command[0], i, cmp.Or(errors.Unwrap(err), err))
+			return err
 		}
-		s.ranks = append(s.ranks, r)
 	}
-	s.running = slices.Clone(s.ranks)
 	return nil
+}
+
+func (s *supervisor) startRank(i int) (*rank, error) {
+	var binding Binding
+	if s.Bindings != nil {
+		binding = s.Bindings[i]
+	}
+	cmd := exec.Command(s.Command[0], s.Command[1:]...)
+	cmd.Env = slices.Concat(s.environment, binding.Env, []string{"WEFT_RANK=" + strconv.Itoa(i), "WEFT_LOCAL_RANK=" + strconv.Itoa(i)})
+	if i == 0 && s.Stdin != nil {
+		cmd.Stdin = s.Stdin
+	}
+	r, err := startRank(i, cmd, binding.BindCPUs)
+	if err != nil {
+		return nil, fmt.Errorf("cannot start %.200q as rank %d: %w", s.Command[0], i, cmp.Or(errors.Unwrap(err), err))
+	}
+	s.ranks, s.running = append(s.ranks, r), append(s.running, r)
+	return r, nil
+}
+
+// restart reports whether a new process has taken the place of one that failed.
+func (s *supervisor) restart(failed *rank) bool {
+	if s.restarted == s.Restarts || s.finishing || s.interrupted || len(s.failed) > 0 {
+		return false
+	}
+	failed.signal(syscall.SIGKILL) // A program that outlived its wrapper script would claim the same rank.
+	s.restarted++
+	r, err := s.startRank(failed.number)
+	text := fmt.Sprint(err)
+	if err == nil {
+		text = fmt.Sprintf("rank %d is now pid %d: restart %d of %d", r.number, r.cmd.Process.Pid, s.restarted, s.Restarts)
+		s.watch(r)
+	}
+	s.writers.Go(func() {
+		<-failed.reported
+		s.note(text)
+	})
+	return err == nil
 }
 
 func (s *supervisor) watch(r *rank) {
@@ -153,6 +188,7 @@ func (s *supervisor) watch(r *rank) {
 		close(lastWords)
 	})
 	s.writers.Go(func() {
+		defer close(r.reported)
 		r.wait()
 		s.ended <- r
 		if r.status == 0 {
@@ -175,7 +211,9 @@ func (s *supervisor) awaitRanks() {
 		select {
 		case r := <-s.ended:
 			s.running = slices.DeleteFunc(s.running, func(other *rank) bool { return other == r })
-			if r.status != 0 {
+			if r.status == 0 {
+				s.finishing = true
+			} else if !s.restart(r) {
 				s.failed = append(s.failed, r)
 			}
 			if s.FailFast && len(s.failed) > s.Tolerate {

@@ -45,6 +45,8 @@ type Config struct {
 	AllGather func(ctx context.Context, own []byte) ([][]byte, error)
 	// Settings must be equal on all ranks (they include Weft's version).
 	Settings []Setting
+	// Rejoins marks a rank that can go on without this Join, and try again later. If it fails, the other ranks wait for that.
+	Rejoins bool
 	// Logger may be nil. Join's warnings of a long wait then go to slog's default.
 	Logger *slog.Logger
 }

@@ -54,7 +54,7 @@ func newJoiner(c Config) (j *joiner, err error) {
 	}
 	hostname, _ := os.Hostname() // only for messages
 	j.own = offer{
-		Version: protocolVersion, Rank: c.Rank, Size: c.Size, Settings: c.Settings, Job: c.Identity,
+		Version: protocolVersion, Rank: c.Rank, Size: c.Size, Settings: c.Settings, Job: c.Identity, Rejoins: c.Rejoins,
 		Process: fmt.Sprintf("pid %d on %s", os.Getpid(), hostname), Unix: "@weft-" + rand.Text(),
 	}
 	if c.Rank == 0 {

@@ -24,6 +24,15 @@ func (j *joiner) rootCredentials() credentials {
 
 // meet learns every rank's offer through the root, which rank 0 runs.
 func (j *joiner) meet(ctx context.Context) ([]offer, error) {
+	for {
+		roster, err := j.meetOnce(ctx)
+		if v, told := errors.AsType[*verdict](err); !told || !v.Postponed || j.own.Rejoins || ctx.Err() != nil {
+			return roster, err
+		}
+	}
+}
+
+func (j *joiner) meetOnce(ctx context.Context) ([]offer, error) {
 	if j.own.Rank == 0 {
 		return j.host(ctx)
 	}

@@ -22,6 +22,8 @@ type offer struct {
 	Settings            []Setting `json:",omitempty"`
 	// Job is Config.Identity.
 	Job string `json:",omitempty"`
+	// Rejoins is Config.Rejoins.
+	Rejoins bool `json:",omitempty"`
 	// Process names the process for people.
 	Process string `json:",omitempty"`
 	// Host is equal for processes that can reach each other's abstract sockets.
@@ -86,6 +88,8 @@ type verdict struct {
 	Reason   string         `json:",omitempty"`
 	Deadline bool           `json:",omitempty"`
 	Lost     bool           `json:",omitempty"`
+	// Postponed says that ranks which rejoin were waiting for others, and may try again.
+	Postponed bool `json:",omitempty"`
 }
 
 func verdictOf(err error) *verdict {

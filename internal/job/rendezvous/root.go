@@ -24,8 +24,10 @@ type root struct {
 	// expected is the largest world size that anyone has named.
 	expected int
 	clients  []*channel
-	fault    error
-	linger   <-chan time.Time
+	// rejoining says that some rank's offer has Rejoins.
+	rejoining bool
+	fault     error
+	linger    <-chan time.Time
 }
 
 // departure reports a rank that stopped waiting, with its reason, or whose connection ended.
@@ -38,7 +40,7 @@ type departure struct {
 // runRoot serves on the listener, closes it, and returns every rank's offer. It closes the listener before it answers, so
 // that no rank can start its next Join and reach this root. An error on rival, about a second rank 0, ends it.
 func (j *joiner) runRoot(ctx context.Context, listener net.Listener, rival <-chan error) ([]offer, error) {
-	r := &root{own: j.own, offers: map[int]offer{0: j.own}, expected: j.own.Size}
+	r := &root{own: j.own, offers: map[int]offer{0: j.own}, expected: j.own.Size, rejoining: j.own.Rejoins}
 	incoming := newAcceptor(j.rootCredentials(), j.own.Size, j.log, listener)
 	departures, done := make(chan departure), make(chan struct{})
 	var readers sync.WaitGroup
@@ -85,7 +87,11 @@ func (j *joiner) runRoot(ctx context.Context, listener net.Listener, rival <-cha
 	close(done)
 	defer readers.Wait()
 	if r.fault != nil {
-		r.tell(note{Verdict: verdictOf(r.fault)})
+		v := verdictOf(r.fault)
+		v.Postponed = v.Mismatch == nil && r.rejoining
+		if r.tell(note{Verdict: v}); v.Postponed && ctx.Err() == nil {
+			return nil, v.err()
+		}
 		return nil, r.fault
 	}
 	roster := make([]offer, j.own.Size)
@@ -110,7 +116,7 @@ func (r *root) admit(client arrival) {
 	if first, taken := r.offers[o.Rank]; taken {
 		r.fail(duplicate(first, o), mismatchLinger)
 	}
-	r.offers[o.Rank] = o
+	r.offers[o.Rank], r.rejoining = o, r.rejoining || o.Rejoins
 }
 
 // serve tells a client who is missing whenever it asks, and returns its last note.
