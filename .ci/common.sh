@@ -36,6 +36,17 @@ conda_package() (
   echo "$prefix"
 )
 
+# Prints the folder that holds a PyPI package, given as name==version.
+python_package() {
+  local prefix=$tools/${1/==/-}
+  if [[ ! -e $prefix/.installed ]]; then
+    python3 -m pip --version >/dev/null 2>&1 || debian_packages python3-pip >&2
+    python3 -m pip install --quiet --no-compile --no-warn-conflicts --root-user-action ignore --only-binary :all: --upgrade --target "$prefix" "$1" >&2
+    touch "$prefix/.installed"
+  fi
+  echo "$prefix"
+}
+
 debian_packages() (
   ((EUID == 0)) || fail "packages are missing: on Debian, as root, apt-get install $*"
   take_turn apt
