@@ -74,11 +74,13 @@ func (s *settings) reserveCTAs(members []engine.Member, resident []int) ([]func(
 			total = min(total, halfOf(hostResidentCTAs))
 		}
 		var err error
-		if releases[rank], err = m.Device.ReserveCTAs(total/local, resident[rank]); err != nil {
+		s.reservedCTAs = total / local
+		if releases[rank], err = m.Device.ReserveCTAs(s.reservedCTAs, resident[rank]+s.idleCTAs); err != nil {
 			callAll(releases)
 			return nil, fmt.Errorf("rank %d: %w; close a communicator, or ask for fewer with WithMaxCTAs", rank, err)
 		}
 	}
+	s.idleCTAs = 0 // Children must not inherit it.
 	return releases, nil
 }
 

@@ -42,7 +42,8 @@ const maxListedRanks = 16
 // [ErrAborted], [ErrLost], [ErrFabric] and [ErrViolation], and the cause given to [Comm.Abort]. If it comes of another
 // communicator's failure it matches ErrAborted, and the kind of the first failure too.
 //
-// One from Join or Grow has no communicator to fail. One from Alloc, Register, Reserve or Split may only have refused that call: [Comm.Err] tells.
+// One from Join has no communicator to fail. One from Alloc, Register, Reserve, Split or Grow may only have refused that call: [Comm.Err] tells.
+// Grow's then gives ranks their numbers in the job.
 type Error struct {
 	// Name is the communicator's, from [WithName].
 	Name string

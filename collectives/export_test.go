@@ -112,6 +112,16 @@ func WithHosts(labels ...int) Option {
 // Sever drops the rank's connections, as the death of its process would.
 func (c *Comm) Sever() { c.shared.health.Monitor.Sever() }
 
+// JoinAndDie meets the other ranks, and drops its connections in place of setting up.
+func JoinAndDie(ctx context.Context, job Job) error {
+	processes, err := (&origin{job: job}).meet(ctx, false)
+	if err != nil {
+		return err
+	}
+	processes.Sever()
+	return processes.Close()
+}
+
 // OnCue calls do when a peer has called SplitPastACue.
 func (c *Comm) OnCue(do func()) { c.shared.health.Monitor.Listen("cue", func(int, []byte) { do() }) }
 

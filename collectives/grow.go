@@ -1,12 +1,13 @@
 package collectives
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/weft-gpu/weft/collectives/internal/health"
+	"github.com/weft-gpu/weft/internal/device"
 	"github.com/weft-gpu/weft/internal/job/agree"
 )
 
@@ -14,12 +15,12 @@ import (
 // calls it. A new process takes the place of each rank that is missing, and calls [Join] as that rank did. All ranks get their
 // numbers in the job, and [Comm.ParentRanks] tells the replacements from the survivors.
 //
-// It waits for this rank's queued calls, and then blocks as Join does. Make no calls meanwhile. The new communicator has
-// Join's options and this one's timeout, and for a moment both must fit on the device. Buffers and graphs fare as in Shrink.
+// It waits for this rank's queued calls, and then blocks as Join does. Make no calls meanwhile, and first wait for the replays of
+// graphs that other CUDA code captured. If a replacement dies, it waits for the next. The new communicator has Join's options and this
+// one's timeout. Buffers and graphs fare as in Shrink.
 //
-// If it fails, as when ctx ends before the replacements have come, the survivors all get an error. They
-// can go on with this communicator and try again, and a replacement that has come goes on waiting. Only a failure in the
-// last step leaves this rank closed, which [Comm.Err] tells.
+// If it fails, as when ctx ends before the replacements have come, the survivors all get an error. They can go on with this
+// communicator, and all try again later. Only a rank that dies or stalls in the last step can leave this one closed, which [Comm.Err] tells.
 func (c *Comm) Grow(ctx context.Context) (*Comm, error) {
 	grown, err := c.grow(ctx)
 	return grown, failed("Grow", err)
@@ -40,89 +41,67 @@ func (c *Comm) grow(ctx context.Context) (*Comm, error) {
 	}
 	ctx, cancel := withJoinTimeout(ctx)
 	defer cancel()
-	g := c.beginGrowth(ctx)
-	// Close would abort a call that is still in flight.
-	err := c.health.AwaitIdle(g.ctx)
-	var grown *Comm
-	if err == nil {
-		grown, err = o.join(g.ctx, c.device, g)
-	}
-	if g.end(err); err != nil {
-		if failure := c.Err(); failure != nil && !errors.Is(failure, ErrClosed) {
-			err = failure
-		}
-		return nil, err
-	}
-	return grown.inheritTimeout(c), nil
-}
-
-// growth is one survivor's call of Grow.
-type growth struct {
-	comm *Comm
-	// ctx ends with each of the contexts in links, until they are stopped.
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	links  []func() (stopped bool)
-	// topic is on which a survivor says that it has given up, so that none waits while the rest go back to their calls.
-	topic string
-}
-
-const timedOut = "timeout"
-
-func (c *Comm) beginGrowth(ctx context.Context) *growth {
 	m := c.shared.health.Monitor
-	g := &growth{comm: c, topic: fmt.Sprint("end of Grow ", c.growCount.Add(1))}
-	g.ctx, g.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
-	for _, other := range []context.Context{ctx, m.Healthy} {
-		g.links = append(g.links, context.AfterFunc(other, func() { g.cancel(context.Cause(other)) }))
+	ctx, done := health.EndWith(ctx, m.Healthy)
+	defer done()
+	ctx, giveUp := c.giveUpTogether(ctx)
+	// Close would abort a call that is still in flight.
+	err := c.health.AwaitIdle(ctx)
+	for again := err == nil; again; again = errors.Is(err, ErrLost) && ctx.Err() == nil {
+		var grown *Comm
+		if grown, err = o.join(ctx, c.device, c); err == nil {
+			return grown.inheritTimeout(c), nil
+		}
 	}
-	m.Listen(g.topic, func(rank int, why []byte) {
+	giveUp(err)
+	if failure := c.Err(); failure != nil && !errors.Is(failure, ErrClosed) {
+		return nil, failure
+	}
+	return nil, err
+}
+
+// giveUpTogether returns a context that ends when another survivor's Grow fails, so that none waits while the rest go back to
+// their calls. giveUp tells them of this one's.
+func (c *Comm) giveUpTogether(ctx context.Context) (_ context.Context, giveUp func(error)) {
+	const timedOut = "timeout"
+	m, topic := c.shared.health.Monitor, fmt.Sprint("end of Grow ", c.growCount.Add(1))
+	ctx, cancel := context.WithCancelCause(ctx)
+	m.Listen(topic, func(rank int, why []byte) {
 		cause := fmt.Errorf("rank %d stopped waiting", c.shared.settings.jobRank(rank))
 		if string(why) == timedOut {
 			cause = fmt.Errorf("%w: %w", cause, context.DeadlineExceeded)
 		}
-		g.cancel(cause)
+		cancel(cause)
 	})
-	return g
-}
-
-func (g *growth) unlink() {
-	for _, stop := range g.links {
-		stop()
+	return ctx, func(err error) {
+		var why []byte
+		if errors.Is(err, ErrTimeout) || errors.Is(err, context.DeadlineExceeded) {
+			why = []byte(timedOut)
+		}
+		m.Post(topic, why)
 	}
 }
 
-func (g *growth) end(err error) {
-	g.unlink()
-	g.cancel(nil)
-	if err == nil {
-		return
-	}
-	var why []byte
-	if errors.Is(err, ErrTimeout) || errors.Is(err, context.DeadlineExceeded) {
-		why = []byte(timedOut)
-	}
-	g.comm.shared.health.Monitor.Post(g.topic, why)
-}
-
-// leave closes the old rank. The caller's deadline no longer counts then, since there is nothing to go back to.
-func (g *growth) leave() error {
-	if g.unlink(); g.ctx.Err() != nil {
-		return context.Cause(g.ctx)
-	}
-	timer := time.AfterFunc(max(stalledGrace, time.Duration(g.comm.health.Timeout.Load())), func() { g.cancel(health.ErrTooLong) })
-	context.AfterFunc(g.ctx, func() { timer.Stop() })
-	return g.comm.Close()
-}
-
-// takeOver closes the survivors' ranks, once nothing but the set-up's last exchange can fail. No rank gets past that one before all
-// have closed, so the old and the new communicator never both go on.
+// takeOver ends the set-up of a Grow. The survivors close their old ranks once all ranks are ready, and none starts before all have,
+// so the old and the new communicator never both go on.
 func (f *commInit) takeOver(g *commShared, infos []peerInfo) error {
 	for _, info := range infos {
 		g.parentRanks = append(g.parentRanks, info.Former)
 	}
-	if err := agree.On(f.ctx, f.monitor, "getting ready to grow", nil); err != nil || f.from == nil {
+	setupTimeout, err := device.SetupTimeout()
+	if err = cmp.Or(err, context.Cause(f.ctx)); err != nil {
 		return err
 	}
-	return f.from.leave()
+	// Once this rank has said that it is ready, others may close theirs. So its caller's deadline no longer counts.
+	ctx, done := health.EndWith(context.WithoutCancel(f.ctx), f.monitor.Healthy)
+	defer done()
+	ctx, cancel := health.StepContext(ctx, setupTimeout)
+	defer cancel()
+	if err := agree.On(ctx, f.monitor, "getting ready to grow", nil); err != nil {
+		return err
+	}
+	if f.from != nil {
+		f.from.health.LogCleanUp(f.from.Close())
+	}
+	return agree.On(ctx, f.monitor, "starting", nil)
 }

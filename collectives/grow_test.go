@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
 )
@@ -149,6 +150,69 @@ func TestAReplacementThatCannotSetUpCostsTheSurvivorsNothing(t *testing.T) {
 		require.ErrorContains(t, errors.Join(problems...), want)
 		newSums(rest, true, 1000).run()
 	}
+}
+
+func TestADeadlineDuringTheSetUpLeavesTheSurvivorsTogether(t *testing.T) {
+	testdev.Parallel(t)
+	// The deadline homes in on the end of the set-up.
+	limit := 20 * time.Millisecond
+	for round := range scaled(t, 5, 40) {
+		t.Run(fmt.Sprint(round), func(t *testing.T) {
+			e, tm := newElastic(t)
+			rest, replacement := tm.lose(0), e.replace(0)
+			ctx, cancel := context.WithTimeout(t.Context(), limit)
+			defer cancel()
+			comms, problems := atOnce(3, func(rank int) (*collectives.Comm, error) {
+				return rest.comms[rank].Grow([]context.Context{ctx, t.Context(), t.Context()}[rank])
+			})
+			if problems[0] == nil {
+				limit -= limit / 8
+				newSums(teamOf(t, slices.Insert(allMade(comms, problems)(t), 0, made(replacement())(t))), true, 10).run()
+				return
+			}
+			limit += limit / 6
+			require.Equal(t, make([]*collectives.Comm, 3), comms)
+			newSums(rest, true, 10).run()
+		})
+	}
+}
+
+func TestGrowTakesOverTheSurvivorsCTAs(t *testing.T) {
+	address, wide := "@weft-test-"+rand.Text(), collectives.WithMaxCTAs(100)
+	devices := make([]*cftdev.Device, 2)
+	for rank := range devices {
+		devices[rank] = made(cftdev.Open("cpu"))(t)
+		t.Cleanup(func() { require.NoError(t, devices[rank].Close()) })
+	}
+	join := func(rank int) (*collectives.Comm, error) {
+		return collectives.Join(t.Context(), devices[rank], collectives.AtAddress(rank, 2, address, ""), wide)
+	}
+	rest := teamOf(t, allMade(atOnce(2, join))(t)).lose(1)
+	made(collectives.NewLocal(t.Context(), devices[:1], wide))(t)
+	grown := teamOf(t, allMade(atOnce(2, func(rank int) (*collectives.Comm, error) {
+		if rank == 0 {
+			return rest.comms[0].Grow(t.Context())
+		}
+		return join(rank)
+	}))(t))
+	newSums(grown, true, 1000).run()
+	require.ErrorContains(t, errorOf(collectives.NewLocal(t.Context(), devices[:1], wide)), "cannot reserve")
+}
+
+func TestGrowOutlastsAReplacementThatDies(t *testing.T) {
+	testdev.Parallel(t)
+	e, tm := newElastic(t)
+	rest := tm.lose(2)
+	var second func() (*collectives.Comm, error)
+	died := make(chan error, 1)
+	go func() {
+		err := collectives.JoinAndDie(t.Context(), collectives.AtAddress(2, 4, e.address, ""))
+		second = e.replace(2)
+		died <- err
+	}()
+	comms := allMade(rest.grow(patience))(t)
+	require.NoError(t, <-died)
+	newSums(teamOf(t, slices.Insert(comms, 2, made(second())(t))), true, 1000).run()
 }
 
 func TestALossDuringGrowEndsIt(t *testing.T) {

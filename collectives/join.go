@@ -68,19 +68,13 @@ type origin struct {
 }
 
 // join makes the communicator of the whole job. from is nil unless this process has a rank in a smaller one.
-func (o *origin) join(ctx context.Context, d *device.Device, from *growth) (*Comm, error) {
-	kernels, err := engine.KernelVersion()
-	if err != nil {
-		return nil, err
-	}
+func (o *origin) join(ctx context.Context, d *device.Device, from *Comm) (*Comm, error) {
 	job, s := o.job, o.settings
 	ctx, s.origin = rendezvous.WarnOfWaits(ctx, s.logger), o
-	config := job.config
-	config.Logger, config.Rejoins = s.logger, from != nil
-	config.Settings = []rendezvous.Setting{
-		{Name: "Weft's version", Value: version.Module()}, {Name: "the kernels' version", Value: kernels}, {Name: "WithQuorum", Value: s.quorumText()},
+	if from != nil {
+		s.idleCTAs = from.shared.settings.reservedCTAs
 	}
-	processes, err := rendezvous.Join(ctx, config)
+	processes, err := o.meet(ctx, from != nil)
 	if mismatch, ok := errors.AsType[*rendezvous.MismatchError](err); ok {
 		return nil, s.publicError(&health.Failure{Ranks: mismatch.Ranks, Kind: ErrMismatch, Detail: mismatch.Detail}, job.Rank(), s.name)
 	}
@@ -97,9 +91,24 @@ func (o *origin) join(ctx context.Context, d *device.Device, from *growth) (*Com
 	return c, nil
 }
 
+func (o *origin) meet(ctx context.Context, rejoins bool) (*rendezvous.Group, error) {
+	kernels, err := engine.KernelVersion()
+	if err != nil {
+		return nil, err
+	}
+	config := o.job.config
+	config.Logger, config.Rejoins = o.settings.logger, rejoins
+	config.Settings = []rendezvous.Setting{
+		{Name: "Weft's version", Value: version.Module()},
+		{Name: "the kernels' version", Value: kernels},
+		{Name: "WithQuorum", Value: o.settings.quorumText()},
+	}
+	return rendezvous.Join(ctx, config)
+}
+
 // initComm makes this process's rank of a communicator of some processes, which then owns them. If it fails it tells
 // the others why. inherited is the transport of a parent, or nil.
-func (s *settings) initComm(ctx context.Context, processes *rendezvous.Group, d *device.Device, inherited *transport.Choice, from *growth) (*Comm, error) {
+func (s *settings) initComm(ctx context.Context, processes *rendezvous.Group, d *device.Device, inherited *transport.Choice, from *Comm) (*Comm, error) {
 	m := health.NewPeerMonitor(processes)
 	ctx, done := health.EndWith(ctx, m.Healthy)
 	defer done()
@@ -123,7 +132,7 @@ type commInit struct {
 	ctx     context.Context
 	monitor *health.PeerMonitor
 	device  *device.Device
-	from    *growth
+	from    *Comm // as in origin.join
 	heap    *device.Heap
 	// warnings are those of the search for domains.
 	warnings []string
@@ -142,7 +151,7 @@ func (f *commInit) run(inherited *transport.Choice) (*commShared, error) {
 	m, rank := f.monitor, f.monitor.Rank()
 	own := peerInfo{f.device.Info(), f.device.MPS(), f.compared(), -1}
 	if f.from != nil {
-		own.Former = f.from.comm.rank
+		own.Former = f.from.rank
 	}
 	infos, err := agree.Gather(f.ctx, m, "set-up", own, nil)
 	if err != nil {
@@ -177,10 +186,11 @@ func (f *commInit) run(inherited *transport.Choice) (*commShared, error) {
 	if len(m.Domains) > 1 {
 		err = f.connect(g.local[0], infos)
 	}
-	if err == nil && slices.ContainsFunc(infos, func(info peerInfo) bool { return info.Former >= 0 }) {
+	switch {
+	case err != nil:
+	case slices.ContainsFunc(infos, func(info peerInfo) bool { return info.Former >= 0 }):
 		err = f.takeOver(g, infos)
-	}
-	if err == nil {
+	default:
 		// No rank may call before all have zeroed their scratch space.
 		err = agree.On(f.ctx, m, "starting", nil)
 	}

@@ -92,6 +92,8 @@ type settings struct {
 	mode *device.Mode
 	// gpuCTAs, on cpu, is the cap that a GPU would have given, unless an option has set one.
 	gpuCTAs int
+	// reservedCTAs is what a local rank has reserved. idleCTAs is what the rank that it replaces has, which it may reserve again.
+	reservedCTAs, idleCTAs int
 	// domainSize is 0 unless WithDomainSize gave one.
 	domainSize int
 	quorum     int

@@ -56,7 +56,7 @@ type Stats struct {
 	Captured uint64
 	// Refused counts the calls that returned an error, and are not among the others.
 	Refused uint64
-	// Err is what [Comm.Err] returns.
+	// Err is what [Comm.Err] returns. Reading it here does not keep [Comm.Close] from returning a failed call.
 	Err error
 }
 
@@ -182,7 +182,10 @@ func (c *Comm) lastCall() string {
 
 // Stats returns the rank's counts. It works after a failure and after Close, and never blocks.
 func (c *Comm) Stats() Stats {
-	s := Stats{Operations: map[string]Usage{}, Algorithms: map[Algorithm]uint64{}, Protocols: map[Protocol]uint64{}, Err: c.Err()}
+	s := Stats{Operations: map[string]Usage{}, Algorithms: map[Algorithm]uint64{}, Protocols: map[Protocol]uint64{}, Err: errNoComm}
+	if c.valid() {
+		_, s.Err = c.health.Peek()
+	}
 	r := &c.orZero().recorder
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -82,3 +82,12 @@ func TestLoggingIsSilentUnlessAskedFor(t *testing.T) {
 	require.Regexp(t, `(?s)INFO msg="weft: communicator ready" rank=0 size=1 .*DEBUG msg="weft: enqueued".*AllReduce.* call=1 `+
 		`.*ERROR msg="weft: communicator failed".*enough\\nlevel=FAKE.*INFO msg="weft: communicator closed"`, text.String())
 }
+
+func TestReadingStatsDoesNotHideAFailedCallFromClose(t *testing.T) {
+	sum := newSums(newTeam(t, 2), false, 100)
+	sum.setTimeout(brief / 10)
+	sum.start(0)
+	require.NoError(t, sum.streams[0].Sync(t.Context()))
+	require.ErrorIs(t, sum.comms[0].Stats().Err, collectives.ErrTimeout)
+	require.ErrorIs(t, sum.comms[0].Close(), collectives.ErrTimeout)
+}

@@ -39,10 +39,11 @@ func (c *Comm) split(ctx context.Context, ranks []int, options []Option) (*Comm,
 	if err := c.checkMembers(ranks); err != nil {
 		return nil, err
 	}
-	return c.splitInto(ctx, ranks, options)
+	return c.splitInto(ctx, &c.shared.splits, ranks, options)
 }
 
-func (c *Comm) splitInto(ctx context.Context, ranks []int, options []Option) (*Comm, error) {
+// splitInto uses children only if all ranks are in this process.
+func (c *Comm) splitInto(ctx context.Context, children *splits, ranks []int, options []Option) (*Comm, error) {
 	g := c.shared
 	s, err := g.childSettings(ranks, options)
 	if err != nil {
@@ -51,7 +52,7 @@ func (c *Comm) splitInto(ctx context.Context, ranks []int, options []Option) (*C
 	if g.health.Monitor != nil {
 		return c.splitJoined(c.warnOfWaits(ctx), s)
 	}
-	return c.claimChild(ctx, &g.splits, s)
+	return c.claimChild(ctx, children, s)
 }
 
 // claimChild returns the rank's part of a communicator of s.parentRanks, which are all in this process.
@@ -89,14 +90,7 @@ func (c *Comm) splitJoined(ctx context.Context, s settings) (child *Comm, err er
 		if interrupted = health.IsAbsence(err); err != nil {
 			return err
 		}
-		for rank, own := range asked {
-			for _, member := range own.Ranks {
-				if member >= 0 && member < len(asked) && !own.agrees(asked[member]) {
-					return own.mismatch(rank, member, asked[member])
-				}
-			}
-		}
-		return nil
+		return checkTeams(asked)
 	})
 	if err != nil && !interrupted || len(ranks) == 0 {
 		return nil, err
@@ -113,6 +107,18 @@ func (c *Comm) splitJoined(ctx context.Context, s settings) (child *Comm, err er
 		return nil, errors.Join(err, processes.Close())
 	}
 	return child, nil
+}
+
+// checkTeams returns a mismatch unless every rank agrees with the members that it lists. asked is by rank.
+func checkTeams(asked []splitArguments) error {
+	for rank, own := range asked {
+		for _, member := range own.Ranks {
+			if member >= 0 && member < len(asked) && !own.agrees(asked[member]) {
+				return own.mismatch(rank, member, asked[member])
+			}
+		}
+	}
+	return nil
 }
 
 // initChild is initComm for processes that have all begun it.

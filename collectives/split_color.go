@@ -17,51 +17,74 @@ import (
 //
 // It blocks until every rank has called it, in one process too, so each rank needs a goroutine of its own. One goroutine that
 // drives several knows their teams, and uses Split. If a rank does not come within the timeout, or ctx ends during the
-// wait, the communicator fails.
+// wait, the communicator fails. If members of a team differ in their options, all ranks get [ErrMismatch] and may try again.
 func (c *Comm) SplitByColor(ctx context.Context, color, key int, options ...Option) (*Comm, error) {
-	child, err := c.splitByColor(ctx, colorKey{color, key}, options)
+	child, err := c.splitByColor(ctx, color, key, options)
 	return child, failed("SplitByColor", err)
 }
 
-type colorKey struct{ Color, Key int }
+// colorKey is one rank's arguments.
+type colorKey struct {
+	Color, Key int
+	Settings   []string
+}
 
-func (c *Comm) splitByColor(ctx context.Context, own colorKey, options []Option) (*Comm, error) {
+func (c *Comm) splitByColor(ctx context.Context, color, key int, options []Option) (*Comm, error) {
 	if err := c.ready(ctx); err != nil {
 		return nil, err
 	}
 	// A bad option must be refused before the peers count this rank as having come.
-	if _, err := c.shared.childSettings([]int{c.rank}, options); err != nil {
-		return nil, err
-	}
-	all, err := c.gatherColors(ctx, own)
+	alone, err := c.shared.childSettings([]int{c.rank}, options)
 	if err != nil {
 		return nil, err
 	}
-	var ranks []int
+	all, children, err := c.gatherColors(ctx, colorKey{color, key, alone.fields()})
+	if err != nil {
+		return nil, err
+	}
+	asked := make([]splitArguments, len(all))
+	for rank, own := range all {
+		asked[rank] = splitArguments{teamOfColor(all, own.Color), own.Settings}
+	}
+	if err := checkTeams(asked); err != nil {
+		return nil, c.publicIfFailure(err)
+	}
+	child, err := c.splitInto(ctx, children, asked[c.rank].Ranks, options)
+	if err != nil && children != nil {
+		err = errors.Join(err, children.leave(c.rank))
+	}
+	return child, err
+}
+
+func teamOfColor(all []colorKey, color int) (ranks []int) {
 	for rank, other := range all {
-		if own.Color >= 0 && other.Color == own.Color {
+		if color >= 0 && other.Color == color {
 			ranks = append(ranks, rank)
 		}
 	}
 	slices.SortStableFunc(ranks, func(a, b int) int { return cmp.Compare(all[a].Key, all[b].Key) })
-	return c.splitInto(ctx, ranks, options)
+	return ranks
 }
 
-func (c *Comm) gatherColors(ctx context.Context, own colorKey) (all []colorKey, err error) {
+// gatherColors also returns where the ranks claim their children, if all are in this process.
+func (c *Comm) gatherColors(ctx context.Context, own colorKey) (all []colorKey, children *splits, err error) {
 	if m := c.shared.health.Monitor; m != nil {
 		err = c.health.CollectiveStep(c.warnOfWaits(ctx), "SplitByColor", func(ctx context.Context) (err error) {
 			all, err = agree.Gather(ctx, m, "the colors of a Split", own, nil)
 			return err
 		})
-		return all, err
+		return all, nil, err
 	}
 	round, err := c.shared.colors.enter(c.rank, c.Size(), own)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, time.Duration(c.health.Timeout.Load()), health.ErrTooLong)
 	defer cancel()
-	return round.all, c.health.AwaitLocalRanks(ctx, "SplitByColor", round.arrived)
+	if err = c.health.AwaitLocalRanks(ctx, "SplitByColor", round.arrived); err != nil {
+		return nil, nil, errors.Join(err, round.children.leave(c.rank))
+	}
+	return round.all, &round.children, nil
 }
 
 // colors collects those of ranks that are all in this process.
@@ -76,13 +99,15 @@ type colorRound struct {
 	all     []colorKey
 	arrived []chan struct{}
 	missing map[int]bool
+	// children is the round's own, so that a rank whose call fails is not left a call behind its peers.
+	children splits
 }
 
 func (c *colors) enter(rank, ranks int, own colorKey) (*colorRound, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.round == nil {
-		c.round = &colorRound{all: make([]colorKey, ranks), missing: map[int]bool{}}
+		c.round = &colorRound{all: make([]colorKey, ranks), missing: map[int]bool{}, children: newSplits(ranks)}
 		for peer := range ranks {
 			c.round.arrived, c.round.missing[peer] = append(c.round.arrived, make(chan struct{})), true
 		}

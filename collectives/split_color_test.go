@@ -50,6 +50,31 @@ func TestRanksOfAColorFormATeamInTheOrderOfTheirKeys(t *testing.T) {
 	}
 }
 
+func TestAllRanksMayTryAgainAfterOptionsDiffer(t *testing.T) {
+	for _, name := range []string{"local", "joined"} {
+		parent := teamsOfThree[name](t)
+		_, problems := atOnce(3, func(rank int) (*collectives.Comm, error) {
+			return parent.comms[rank].SplitByColor(t.Context(), rank/2, 0, collectives.WithMaxCTAs(1+rank))
+		})
+		for _, err := range problems {
+			requireBlames(t, err, collectives.ErrMismatch, 1)
+		}
+		newSums(teamOf(t, allMade(parent.splitByColor(t.Context(), make([]int, 3), make([]int, 3)))(t)), true, 1000).run()
+	}
+}
+
+func TestATeamThatCannotSetUpFallsNoCallBehind(t *testing.T) {
+	parent := newTeam(t, 3)
+	children, problems := atOnce(3, func(rank int) (*collectives.Comm, error) {
+		return parent.comms[rank].SplitByColor(t.Context(), rank/2, 0, collectives.WithAlgorithm(collectives.Hierarchical), collectives.WithGroupSize(3-rank/2*2))
+	})
+	require.Error(t, problems[0])
+	require.Error(t, problems[1])
+	require.NoError(t, problems[2])
+	require.NoError(t, children[2].Close())
+	newSums(teamOf(t, allMade(parent.splitByColor(t.Context(), make([]int, 3), make([]int, 3)))(t)), true, 1000).run()
+}
+
 func TestSplitByColorNamesARankThatDoesNotCome(t *testing.T) {
 	testdev.Parallel(t)
 	for _, name := range []string{"local", "joined"} {

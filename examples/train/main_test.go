@@ -117,7 +117,8 @@ func TestTrainingFollowsOneFallingCurve(t *testing.T) {
 		{"0", "1m", 0, 1, "on 4 ranks"},
 		{"2", "1m", 0, 1, "on 4 ranks"},
 		{"0", "0s", 1, 0, "on 3 ranks"},
-		{"2", "200ms", 1, 0, `without replacements: .*\[2\].*on 3 ranks`},
+		{"2", "0s", 1, 1, "on 3 ranks"}, // The replacement is never let in.
+		{"2", "1h", 1, 0, `without replacements: .*has ended.*on 3 ranks`},
 	} {
 		t.Run(fmt.Sprintf("when rank %s of four processes is killed, with %d restarts", c.victim, c.restarts), func(t *testing.T) {
 			if (*device.Device)(testdev.Shared(t)).MPS() {

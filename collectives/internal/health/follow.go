@@ -10,10 +10,10 @@ import (
 
 // Halt implements device.Owner.
 func (r *Rank) Halt() error {
-	if _, err := r.peek(); err != nil {
+	if _, err := r.Peek(); err != nil {
 		r.Group.stop()
 	}
-	_, err := r.peek()
+	_, err := r.Peek()
 	return err
 }
 
@@ -25,7 +25,7 @@ func (r *Rank) Sibling(other device.Owner) bool {
 
 // Refusal is Err for a call on s. A call that is refused for a failure counts as failed, so what follows it on s fails too.
 func (r *Rank) Refusal(s *device.Stream) error {
-	failure, err := r.peek()
+	failure, err := r.Peek()
 	if failure != nil {
 		r.Group.noteReported()
 		r.Engine.Order().Refuse(s)

@@ -87,15 +87,15 @@ func (d oneDomain) FailedCall() uint64 {
 
 // Err returns the group's failure, or else ErrCommClosed once the rank has closed, or else nil.
 func (r *Rank) Err() error {
-	failure, err := r.peek()
+	failure, err := r.Peek()
 	if failure != nil {
 		r.Group.noteReported()
 	}
 	return err
 }
 
-// peek is Err for a caller that may not pass the error on to the program.
-func (r *Rank) peek() (failure *Failure, err error) {
+// Peek is Err for a caller that may not pass the error on to the program.
+func (r *Rank) Peek() (failure *Failure, err error) {
 	if final := r.final.Load(); final != nil {
 		failure = *final
 	} else {

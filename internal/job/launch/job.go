@@ -34,12 +34,14 @@ type Job struct {
 	Fallbacks             []string // where rank 0 listens instead, if a derived port is in use
 	Identity              string   // what the launcher says to tell this job from others; the same on all its ranks
 	Origin                string   // the variables that give the rank and the size, for people
+	EndedAt               string   // as in rendezvous.Config
 }
 
 // Rendezvous returns the configuration with which this process joins the job.
 func (j Job) Rendezvous() rendezvous.Config {
 	return rendezvous.Config{
 		Rank: j.Rank, Size: j.Size, Address: j.Address, Fallbacks: j.Fallbacks, Token: j.Token, Identity: j.Identity, Origin: j.Origin,
+		EndedAt: j.EndedAt,
 	}
 }
 
@@ -75,8 +77,13 @@ func FromEnv(getenv func(string) string) (Job, error) {
 		return Job{}, err
 	}
 	job.Address, job.Fallbacks, job.Identity, job.Origin = addresses[0], addresses[1:], l.identity(env), env.origin(l)
+	if job.Address == env(runAddressVariable) {
+		job.EndedAt = endedAddress(job.Address)
+	}
 	return job, nil
 }
+
+func endedAddress(runAddress string) string { return runAddress + "-ended" }
 
 // Place is FromEnv for only the launcher, the ranks and the size. It works where the rest cannot be found.
 func Place(getenv func(string) string) (Job, error) {

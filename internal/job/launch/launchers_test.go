@@ -77,7 +77,7 @@ func requireJobs(t *testing.T, jobs map[string][]launch.Job, count int, launcher
 		for i, got := range ranks {
 			require.Equal(t, launch.Job{
 				Launcher: launcher, Rank: i, Size: size, LocalRank: i, Address: address, Fallbacks: []string{},
-				Token: ranks[0].Token, Identity: ranks[0].Identity, Origin: got.Origin,
+				Token: ranks[0].Token, Identity: ranks[0].Identity, Origin: got.Origin, EndedAt: ranks[0].EndedAt,
 			}, got)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"runtime"
@@ -99,6 +100,9 @@ func Run(config Config) error {
 		s.watch(r)
 	}
 	s.awaitRanks()
+	if s.endedListener != nil {
+		_ = s.endedListener.Close()
+	}
 	s.awaitChildren()
 	return s.result(s.awaitOutput())
 }
@@ -116,15 +120,17 @@ type supervisor struct {
 
 	environment []string // of every rank
 	restarted   int
-	// finishing is set once a rank has succeeded. A replacement would then wait in vain for it to join.
-	finishing bool
+	address     string
+	// anyEnded is set once a rank has ended for good. No Join can succeed then, which endedListener tells the ranks.
+	anyEnded      bool
+	endedListener net.Listener
 }
 
 func (s *supervisor) start() error {
-	address := "@weft-run-" + rand.Text()
+	s.address = "@weft-run-" + rand.Text()
 	s.environment = append(os.Environ(),
-		"WEFT_SIZE="+strconv.Itoa(s.Ranks), "WEFT_ADDR="+address, "WEFT_TOKEN="+rand.Text(), "WEFT_TOKEN_FILE=", MachineVariable+"=",
-		runAddressVariable+"="+address, runOuterVariable+"="+environment(os.Getenv).outerLaunchers())
+		"WEFT_SIZE="+strconv.Itoa(s.Ranks), "WEFT_ADDR="+s.address, "WEFT_TOKEN="+rand.Text(), "WEFT_TOKEN_FILE=", MachineVariable+"=",
+		runAddressVariable+"="+s.address, runOuterVariable+"="+environment(os.Getenv).outerLaunchers())
 	for i := range s.Ranks {
 		if _, err := s.startRank(i); err != nil {
 			for _, started := range s.ranks {
@@ -158,7 +164,7 @@ func (s *supervisor) startRank(i int) (*rank, error) {
 
 // restart reports whether a new process has taken the place of one that failed.
 func (s *supervisor) restart(failed *rank) bool {
-	if s.restarted == s.Restarts || s.finishing || s.interrupted || len(s.failed) > 0 {
+	if s.restarted == s.Restarts || s.anyEnded || s.interrupted {
 		return false
 	}
 	failed.signal(syscall.SIGKILL) // A program that outlived its wrapper script would claim the same rank.
@@ -211,10 +217,15 @@ func (s *supervisor) awaitRanks() {
 		select {
 		case r := <-s.ended:
 			s.running = slices.DeleteFunc(s.running, func(other *rank) bool { return other == r })
-			if r.status == 0 {
-				s.finishing = true
-			} else if !s.restart(r) {
+			if r.status != 0 && s.restart(r) {
+				continue
+			}
+			if r.status != 0 {
 				s.failed = append(s.failed, r)
+			}
+			if !s.anyEnded {
+				s.anyEnded = true
+				s.endedListener, _ = net.Listen("unix", endedAddress(s.address)) // Without it the ranks wait for their deadlines.
 			}
 			if s.FailFast && len(s.failed) > s.Tolerate {
 				s.stop(syscall.SIGTERM)

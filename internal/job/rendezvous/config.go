@@ -47,6 +47,8 @@ type Config struct {
 	Settings []Setting
 	// Rejoins marks a rank that can go on without this Join, and try again later. If it fails, the other ranks wait for that.
 	Rejoins bool
+	// EndedAt, if set, is an @name where the launcher listens once a rank has ended for good, and so will never join.
+	EndedAt string
 	// Logger may be nil. Join's warnings of a long wait then go to slog's default.
 	Logger *slog.Logger
 }

@@ -18,12 +18,29 @@ import (
 // replyTimeout is how long a rank whose time is up waits to hear who was missing.
 const replyTimeout = time.Second
 
+// endedPeriod is how often a rank asks its launcher whether another has ended.
+const endedPeriod = 500 * time.Millisecond
+
+var errRankEnded = errors.New("weft run says that a rank of the job has ended")
+
 func (j *joiner) rootCredentials() credentials {
 	return credentials{key: j.config.Token, sameUser: j.config.Token == "", tls: j.tls}
 }
 
 // meet learns every rank's offer through the root, which rank 0 runs.
 func (j *joiner) meet(ctx context.Context) ([]offer, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	defer cancel(nil)
+	watching.Go(func() {
+		for j.config.EndedAt != "" && pause(ctx, endedPeriod) {
+			if launcher, err := new(net.Dialer).DialContext(ctx, "unix", j.config.EndedAt); err == nil {
+				_ = launcher.Close()
+				cancel(errRankEnded)
+			}
+		}
+	})
 	for {
 		roster, err := j.meetOnce(ctx)
 		if v, told := errors.AsType[*verdict](err); !told || !v.Postponed || j.own.Rejoins || ctx.Err() != nil {
