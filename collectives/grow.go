@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/weft-gpu/weft/collectives/internal/health"
 	"github.com/weft-gpu/weft/internal/device"
@@ -66,7 +67,9 @@ func (c *Comm) giveUpTogether(ctx context.Context) (_ context.Context, giveUp fu
 	const timedOut = "timeout"
 	m, topic := c.shared.health.Monitor, fmt.Sprint("end of Grow ", c.growCount.Add(1))
 	ctx, cancel := context.WithCancelCause(ctx)
+	var told atomic.Bool
 	m.Listen(topic, func(rank int, why []byte) {
+		told.Store(true)
 		cause := fmt.Errorf("rank %d stopped waiting", c.shared.settings.jobRank(rank))
 		if string(why) == timedOut {
 			cause = fmt.Errorf("%w: %w", cause, context.DeadlineExceeded)
@@ -74,6 +77,9 @@ func (c *Comm) giveUpTogether(ctx context.Context) (_ context.Context, giveUp fu
 		cancel(cause)
 	})
 	return ctx, func(err error) {
+		if told.Load() { // The others should name the rank that gave up first.
+			return
+		}
 		var why []byte
 		if errors.Is(err, ErrTimeout) || errors.Is(err, context.DeadlineExceeded) {
 			why = []byte(timedOut)
