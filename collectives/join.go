@@ -29,7 +29,8 @@ const joinTimeout = 5 * time.Minute
 // in different NVLink domains, each steered by its first rank's table, and NCCL crosses between them: see docs/domains.md.
 //
 // It blocks until every rank has joined, and then as NewLocal does. If ctx has no deadline it gives up after
-// five minutes. A process that replaces a dead one calls it too, while the survivors call [Comm.Grow]. Processes that share a GPU need MPS, or they take turns: see [TransportInfo].
+// five minutes. Processes that share a GPU need MPS, or they take turns: see [TransportInfo]. A process that replaces
+// a dead one calls Join too, while the survivors call [Comm.Grow].
 func Join(ctx context.Context, dev *cftdev.Device, job Job, options ...Option) (*Comm, error) {
 	c, err := join(ctx, (*device.Device)(dev), job, options)
 	return c, failed("Join", err)
@@ -78,7 +79,7 @@ func (o *origin) join(ctx context.Context, d *device.Device, from *Comm) (*Comm,
 	if mismatch, ok := errors.AsType[*rendezvous.MismatchError](err); ok {
 		return nil, s.publicError(&health.Failure{Ranks: mismatch.Ranks, Kind: ErrMismatch, Detail: mismatch.Detail}, job.Rank(), s.name)
 	}
-	if failure := health.AbsenceFromJoin(err, errors.Is(context.Cause(ctx), context.DeadlineExceeded)); failure != nil {
+	if failure := health.AbsenceFromJoin(err, errors.Is(ctx.Err(), context.DeadlineExceeded)); failure != nil {
 		return nil, s.publicError(failure, job.Rank(), s.name)
 	}
 	if err != nil {

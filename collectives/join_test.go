@@ -91,6 +91,13 @@ func TestJoinedRanksSumOnEveryRoute(t *testing.T) {
 	}
 }
 
+func TestADeadlineWithItsOwnCauseIsStillATimeout(t *testing.T) {
+	ctx, cancel := context.WithTimeoutCause(t.Context(), brief, errors.New("out of time"))
+	defer cancel()
+	_, err := collectives.Join(ctx, testdev.Shared(t), collectives.AtAddress(0, 2, "@weft-test-"+rand.Text(), ""))
+	requireBlames(t, err, collectives.ErrTimeout, 1)
+}
+
 func TestJoinThroughTheCallersAllGather(t *testing.T) {
 	const ranks = 3
 	var pipes [ranks][ranks]chan []byte
