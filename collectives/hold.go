@@ -15,12 +15,16 @@ import (
 // On a GPU a held stream also stalls those that share its hardware queue, which may be Weft's own. A call that blocks for
 // a small copy then gives that up after a second, and a set-up or an allocation on that GPU may fail.
 //
-// It queues one wait on a word of host memory, which a graph can hold, and does not block.
+// It does not block, and a graph can hold it. It queues a wait on a word of host memory, which costs some microseconds.
+// To spare that, from its first use every failed call within one domain holds its own stream, and straight after such a
+// call it queues nothing.
 func (c *Comm) HoldIfFailed(s *cftdev.Stream) error {
 	if !c.valid() {
 		return errNoComm
 	}
-	return failed("HoldIfFailed", c.engine.Order().HoldIfFailed((*device.Stream)(s)))
+	// Across domains, NCCL's kernels follow a failed one, and its abort would wait for them.
+	_, inKernels := c.launcher.(oneDomain)
+	return failed("HoldIfFailed", c.engine.Order().HoldIfFailed((*device.Stream)(s), inKernels))
 }
 
 // Holding reports whether a stream that reaches one of this rank's [Comm.HoldIfFailed] now waits there. That may be so

@@ -75,6 +75,40 @@ func TestAFailedCallHoldsItsStream(t *testing.T) {
 	}
 }
 
+func TestAfterTheFirstHoldAFailedKernelHoldsByItself(t *testing.T) {
+	for name, fail := range map[string]func(*sums, []*cftdev.Graph){
+		"in the call": func(s *sums, graphs []*cftdev.Graph) { s.replay(graphs) },
+		"before a call": func(s *sums, _ []*cftdev.Graph) {
+			gate := newDoomed(s.t) // It keeps the call from beginning until its rank has failed.
+			require.NoError(s.t, gate.comms[0].Barrier(s.streams[0]))
+			require.NoError(s.t, s.callPrefix(0, 100))
+			s.comms[1].Abort(nil)
+			gate.comms[1].Abort(nil)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSums(smallTeam(t), false, 100)
+			graphs := s.capture(func(rank int) error { return s.callPrefix(rank, 100-rank) })
+			require.NoError(t, s.comms[0].HoldIfFailed(s.streams[0]))
+			s.run()
+			fail(s, graphs)
+			s.requireHeld(0)
+			s.requireReleased(1)
+			s.comms[0].Abort(nil)
+			s.requireReleased(0)
+		})
+	}
+}
+
+func TestACallThatIsRefusedAfterAGoodOneHoldsItsStream(t *testing.T) {
+	s := newSums(smallTeam(t), false, 100)
+	require.NoError(t, s.comms[0].HoldIfFailed(s.streams[0]))
+	s.run()
+	s.comms[1].Abort(nil)
+	require.NoError(t, s.callAndHold(0, 100))
+	s.requireHeld(0)
+}
+
 func TestAnAbortEndsTheHoldOfACallThatHasNotBegun(t *testing.T) {
 	first, second := newDoomed(t), newSums(smallTeam(t), false, 100)
 	second.wait()

@@ -27,7 +27,11 @@ func (p *rankPage) holdHalves() *[2]atomic.Uint32 {
 }
 
 func (p *rankPage) failHold() { p.holdHalves()[1].Store(uint32(holdFailed >> 32)) }
-func (p *rankPage) liftHold() { p.holdHalves()[0].Store(uint32(holdLifted)) }
+
+func (p *rankPage) liftHold() {
+	p.holdHalves()[0].Store(uint32(holdLifted))
+	p.kernelsHold.Store(0)
+}
 
 // ErrHeld is the error of a Read or Write that seems to be in one hardware queue with a held stream. A Write stays queued.
 var ErrHeld = errors.New("a copy is stuck behind a stream that a failed call holds: abort or close the communicator that failed")
@@ -36,17 +40,23 @@ var ErrHeld = errors.New("a copy is stuck behind a stream that a failed call hol
 var holders = map[*Order]struct{}{}
 
 // failureHolds makes streams wait on the rank's pinned hold word. A failed kernel writes that before it ends, so a healthy
-// call needs nothing of the host, even in a graph.
+// call needs nothing of the host, even in a graph. There the driver's wait costs 6 us on an H200, so a kernel that can
+// holds its stream by itself.
 type failureHolds struct {
 	// heldPage is the rank's page, once a stream may wait on it. It is then never reused.
 	heldPage atomic.Pointer[pinnedWords[rankPage]]
 	lifted   atomic.Bool
 	// unpublished is set once a call has failed while it was being queued, which no kernel may be left to publish.
 	unpublished atomic.Bool
+	// kernelsHold is set after the page's word of that name.
+	kernelsHold atomic.Bool
+	// selfHeld is the queue of the latest launch, if that holds it by itself.
+	selfHeld atomic.Pointer[queue]
 }
 
-// HoldIfFailed makes later work on s wait for as long as the rank has a failed launch, until LiftHolds.
-func (o *Order) HoldIfFailed(s *Stream) error {
+// HoldIfFailed makes later work on s wait for as long as the rank has a failed launch, until LiftHolds. With inKernels, so
+// does from now on every failed launch that has Launch.CanHold.
+func (o *Order) HoldIfFailed(s *Stream, inKernels bool) error {
 	if err := s.Check(o.device); err != nil {
 		return err
 	}
@@ -60,6 +70,10 @@ func (o *Order) HoldIfFailed(s *Stream) error {
 			page = new(o.page)
 			o.heldPage.Store(page)
 			holders[o] = struct{}{}
+			if inKernels {
+				page.at.kernelsHold.Store(1)
+				o.kernelsHold.Store(true)
+			}
 		}
 		dependencies.Unlock()
 	}
@@ -74,6 +88,9 @@ func (o *Order) HoldIfFailed(s *Stream) error {
 		return err
 	}
 	defer q.unlock()
+	if o.selfHeld.Swap(nil) == q && page.at.failedLaunch.Load() == 0 { // A refused call may have followed that launch.
+		return nil
+	}
 	q.dirty, q.admitsNext = true, false
 	if err := q.stream.AwaitAtLeast(Ptr(page.addressOf(&page.at.hold)), holdFailed|holdLifted); err != nil || o.device.info.GPU {
 		return err // A GPU's Close waits for every stream of the context before it frees the page, so no event is spent.

@@ -25,7 +25,7 @@ func newRank(t *testing.T, d *device.Device) *device.Order {
 func failAndHold(t *testing.T, o *device.Order, s *device.Stream) {
 	t.Helper()
 	o.Refuse(s)
-	require.NoError(t, o.HoldIfFailed(s))
+	require.NoError(t, o.HoldIfFailed(s, false))
 }
 
 func TestASmallCopyGivesUpBehindAHold(t *testing.T) {
@@ -58,7 +58,7 @@ func TestADeviceOutlastsAHoldOnTheCallersStream(t *testing.T) {
 	theirs := newStream(t, other)
 	earlier := newRank(t, other)
 	failAndHold(t, earlier, theirs)
-	require.NoError(t, newRank(t, d).HoldIfFailed(must(d.WrapStream(theirs.Handle()))(t)))
+	require.NoError(t, newRank(t, d).HoldIfFailed(must(d.WrapStream(theirs.Handle()))(t), false))
 	time.AfterFunc(glance, earlier.LiftHolds)
 	require.NoError(t, d.Close())
 	require.False(t, earlier.Holding(), "the word was freed before the stream had read it")
@@ -68,7 +68,7 @@ func TestALiftLastsAndLeavesTheFailureForKernelsToSee(t *testing.T) {
 	d := openNamed(t, "cpu")
 	earlier, later, s := newRank(t, d), newRank(t, d), newStream(t, d)
 	failAndHold(t, earlier, s)
-	require.NoError(t, later.HoldIfFailed(s))
+	require.NoError(t, later.HoldIfFailed(s, false))
 	later.LiftHolds()
 	later.Refuse(s) // It fails after its lift, and before the stream reaches its hold.
 	earlier.LiftHolds()

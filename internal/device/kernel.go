@@ -104,6 +104,8 @@ type Launch struct {
 	Short bool
 	// Overlap says that the kernel waits for the one before it by itself, and may let the next start early. See [Stream.SetOverlap].
 	Overlap bool
+	// CanHold says that the kernel does not end after a failure while the rank's page tells it to hold its stream.
+	CanHold bool
 	// Check, if set, runs the kernel under a checking model. Only cpu has one.
 	Check *cpurt.Check
 

@@ -64,12 +64,17 @@ func (o *Order) Launch(s *Stream, l *Launch, captured bool) error {
 	if o.owner == nil {
 		return o.launch(s, l, captured)
 	}
+	holds := o.kernelsHold.Load()
+	o.selfHeld.Store(nil)
 	h, c, err := o.before(s, captured)
 	if err == nil {
 		err = o.launch(s, l, captured)
 	}
 	if err != nil {
 		return err
+	}
+	if holds && l.CanHold {
+		o.selfHeld.Store(s.queue)
 	}
 	return o.after(h, c)
 }

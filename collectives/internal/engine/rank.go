@@ -86,6 +86,7 @@ func (r *Rank) submit(s *device.Stream, args *C.struct_weft_args, captured, fall
 		args.launch_id += 2 * C.uint(r.captures.Load())
 	}
 	settle(&args.entry, captured)
+	r.launch.CanHold = true
 	return r.order.Launch(s, &r.launch, captured)
 }
 

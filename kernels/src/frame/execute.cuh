@@ -46,6 +46,12 @@ WEFT_FN bool wasDeclined(const weft_args& args) {
   return Local(args.state + kDeclinedAt).poll() == Local(args.state + kNextCallAt).poll();
 }
 
+// The last warp visits the sequencer. The one before it has the least to do, and keeps the ledger.
+WEFT_FN bool inLastWarp() { return Warp::index() == Warp::count() - 1; }
+WEFT_FN bool keepsLedger() {
+  return (Cta::index() == 0) & (Cta::rank() == (Warp::count() - lesser(Warp::count(), 2u)) * Warp::size());
+}
+
 // The whole CTA ends a body's run with it. It returns whether the ranks declined the direct plan.
 template <class Link>
 WEFT_FN bool finish(const weft_args& args, Link& link, bool ok) {
@@ -58,23 +64,32 @@ WEFT_FN bool finish(const weft_args& args, Link& link, bool ok) {
                         [&](const impl::Report& report) { link.describe(report, ticket); });
   if (Cta::rank() == 0) publishFailure(args, ticket.call);
   Cta::sync();
+  if (inLastWarp() && isElected<Warp>()) Frame::status().store(u64{Sequencer::Ticket::kFailedNow});
   return false;
 }
 
-// The last warp visits the sequencer. The one before it has the least to do, and keeps the ledger.
-WEFT_FN bool inLastWarp() { return Warp::index() == Warp::count() - 1; }
-WEFT_FN bool keepsLedger() {
-  return (Cta::index() == 0) & (Cta::rank() == (Warp::count() - lesser(Warp::count(), 2u)) * Warp::size());
-}
+WEFT_FN u64 callNumber() { return Frame::ticket().load<u64>(); }
 
-WEFT_FN u64 callNumber() { return Frame::ticket().load<Sequencer::Ticket>().call; }
+// This wait has no deadline, since its end would let the program use a wrong result. The host ends it.
+WEFT_FN void holdStream(const weft_args& args) {
+  WEFT_NO_UNROLL
+  while (stateOf(args).holdsFailedCalls()) {
+#if WEFT_CPU
+    cpu::machine->pause(true);
+#else
+    asm volatile("nanosleep.u32 200000;");  // Many reads of host memory at once stall the whole GPU.
+#endif
+  }
+}
 
 // The last thing that a CTA does.
 WEFT_FN void leave(const weft_args& args, bool numbered) {
-  if (inLastWarp() && isElected<Warp>())
-    Sequencer::leave(args, callNumber(), Frame::leaving().load<u64>(), numbered);
   if (keepsLedger() && args.entry.tally != 0)
     Ledger(args.state).end(args.entry, Frame::start().load<Ledger::Start>(), callNumber());
+  if (!inLastWarp() || !isElected<Warp>()) return;
+  const auto [call, status] = Frame::ticket().load<Sequencer::Ticket>();
+  Sequencer::leave(args, call, Frame::leaving().load<u64>(), numbered);
+  if (WEFT_RARELY(status != Sequencer::Ticket::kAdmitted)) holdStream(args);
 }
 
 // Carries out a declined call within its launch, whose header has been sent. Inlined, it takes three times as

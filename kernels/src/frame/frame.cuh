@@ -11,6 +11,7 @@ struct Frame {
   enum Verdict : u32 { kSamePlaces, kOtherPlaces, kDeclined };
 
   WEFT_FN static Shared ticket() { return Shared::base(); }
+  WEFT_FN static Shared status() { return ticket() + sizeof(u64); }
   WEFT_FN static Shared start() { return Shared::base() + 16; }    // a Ledger::Start
   WEFT_FN static Shared leaving() { return Shared::base() + 32; }  // see Sequencer::leavingShare
   WEFT_FN static Shared verdict() { return Shared::base() + 40; }
