@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"runtime"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -128,19 +129,38 @@ func Inspect(library *nvrtc.Library, target string, source Source) (nvrtc.Output
 func build(ctx context.Context, c compiler, cache store, target string, sources []Source) ([][]byte, error) {
 	cubins := make([][]byte, len(sources))
 	done := make(chan error, 1)
-	go func() {
+	pass := func(patience time.Duration) error {
 		group, groupCtx := errgroup.WithContext(ctx)
 		group.SetLimit(runtime.GOMAXPROCS(0))
+		waitCtx, cancel := context.WithTimeout(groupCtx, patience)
+		defer cancel()
 		for i, source := range sources {
-			group.Go(func() (err error) {
-				if groupCtx.Err() != nil {
-					return context.Cause(groupCtx)
+			group.Go(func() error {
+				program, err := source.program(target)
+				if err != nil {
+					return err
 				}
-				cubins[i], err = buildOne(c, cache, target, source)
+				k := keyOf(c.Identity(), program)
+				if cubins[i] = cache.find(k); cubins[i] != nil {
+					return nil
+				}
+				release, claimed := cache.claim(waitCtx, k)
+				defer release()
+				if err = context.Cause(groupCtx); err == nil && (claimed || patience > 0) {
+					cubins[i], err = compile(c, cache, k, program)
+				}
 				return err
 			})
 		}
-		done <- group.Wait()
+		return group.Wait()
+	}
+	go func() {
+		// The first pass leaves what other builds have begun, and the second waits for it.
+		err := pass(0)
+		if err == nil && slices.ContainsFunc(cubins, func(cubin []byte) bool { return cubin == nil }) {
+			err = pass(claimPatience)
+		}
+		done <- err
 	}()
 	select {
 	case <-ctx.Done():
@@ -153,16 +173,17 @@ func build(ctx context.Context, c compiler, cache store, target string, sources 
 	}
 }
 
-func buildOne(c compiler, cache store, target string, source Source) ([]byte, error) {
-	program, err := source.program(target)
-	if err != nil {
-		return nil, err
+// find returns an entry from the folder or from memory, or nil.
+func (s store) find(k key) []byte {
+	if cubin, ok := s.get(k); ok {
+		return cubin
 	}
-	k := keyOf(c.Identity(), program)
-	if cubin, ok := cache.get(k); ok {
-		return cubin, nil
-	}
-	if cubin, ok := unstored.get(cache.path(k)); ok {
+	cubin, _ := unstored.get(s.path(k))
+	return cubin
+}
+
+func compile(c compiler, cache store, k key, program nvrtc.Program) ([]byte, error) {
+	if cubin := cache.find(k); cubin != nil { // The build that had the claim may have made it.
 		return cubin, nil
 	}
 	output, err := c.Compile(program)

@@ -106,6 +106,25 @@ func TestADamagedEntryIsRebuilt(t *testing.T) {
 	}
 }
 
+func TestBuildsShareTheWork(t *testing.T) {
+	cache, sources := store{dir: t.TempDir()}, []Source{{Name: "slow"}, {Name: "quick"}}
+	begun, resume := make(chan struct{}), make(chan struct{})
+	first := &echoCompiler{before: func() error { close(begun); <-resume; return nil }}
+	second := &echoCompiler{before: sync.OnceValue(func() error { close(resume); return nil })}
+	var slow [][]byte
+	var other sync.WaitGroup
+	other.Go(func() { slow, _ = build(t.Context(), first, cache, "sm_90", sources[:1]) })
+	<-begun
+	both, err := build(t.Context(), second, cache, "sm_90", sources)
+	other.Wait()
+	require.NoError(t, err)
+	assert.Equal(t, slow, both[:1])
+	assert.EqualValues(t, 1, second.runs.Load())
+	entries, err := os.ReadDir(cache.dir)
+	require.NoError(t, err)
+	assert.Len(t, entries, 2, "a lock was left")
+}
+
 func TestBuildNeedsNoCacheFolder(t *testing.T) {
 	notAFolder := filepath.Join(t.TempDir(), "file")
 	require.NoError(t, os.WriteFile(notAFolder, nil, 0o600))
@@ -121,14 +140,12 @@ func TestBuildNeedsNoCacheFolder(t *testing.T) {
 	}
 }
 
-func TestRacingBuildsLeaveOneEntry(t *testing.T) {
+func TestRacingBuildsCompileOnce(t *testing.T) {
 	cache, source := store{dir: filepath.Join(t.TempDir(), "new")}, Source{Name: "a"}
 	want := mustBuild(t, &echoCompiler{}, store{}, "sm_90", source)
-	const racers = 8
-	var missed, finished sync.WaitGroup
-	missed.Add(racers)
-	c := &echoCompiler{before: func() error { missed.Done(); missed.Wait(); return nil }}
-	for range racers {
+	var finished sync.WaitGroup
+	c := &echoCompiler{}
+	for range 8 {
 		finished.Go(func() {
 			cubins, err := build(t.Context(), c, cache, "sm_90", []Source{source})
 			assert.NoError(t, err)
@@ -139,6 +156,7 @@ func TestRacingBuildsLeaveOneEntry(t *testing.T) {
 	entries, err := os.ReadDir(cache.dir)
 	require.NoError(t, err)
 	assert.Len(t, entries, 1)
+	assert.EqualValues(t, 1, c.runs.Load())
 }
 
 func TestCancellingDoesNotWaitForTheCompiler(t *testing.T) {
