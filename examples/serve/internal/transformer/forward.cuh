@@ -78,54 +78,53 @@ struct Attend {
   u32 group, offset;  // how many heads share a key, and this rank's first head's place among those
 };
 
-// A lane's part of the widest head. On cpu a warp may have one lane.
-constexpr u32 kPerLane = 256 / (WEFT_CPU ? 1 : kWarpThreads);
-#define EACH_HELD(j, element, width)                                                  \
-  WEFT_UNROLL                                                                         \
-  for (u32 j = 0, element = Warp::rank(); j < kPerLane; ++j, element += Warp::size()) \
-    if (element >= width) {                                                           \
-      if (WEFT_CPU) break;                                                            \
-    } else
-
-// A CTA takes one head of one row. Its warps share out the positions, and each keeps a running softmax.
-// It takes headWidth words of shared memory for each warp.
-WEFT_KERNEL(attend, Attend, 1024, 1) {
-  const u32 width = args.headWidth;
+// A CTA takes one head of one row, and keeps a running softmax over tiles that have a position for each
+// thread. The threads then form stripes as wide as a head, which share out the tile's values.
+WEFT_KERNEL(attend, Attend, 256, 3) {
+  const u32 width = args.headWidth, units = width / 8, stripes = math::max(Cta::size() / units, 1u);
+  const Shared query = Shared::base() + 128, sums = query + 4 * width, weights = sums + 4 * stripes * width;
   EACH_CTA(i, args.y.size() / width) {
     const u32 r = i / args.heads, head = i % args.heads;
     const Row row(args.rows, r);
-    const Values y = rowOf(args.y, i, width);
-    if (row.slot == kNone) {
-      EACH_IN_CTA(element, width) set(y, element, 0);
-      continue;
-    }
-    const u64 cached = u64{row.slot} * 2 * args.kvHeads + (head + args.offset) / args.group;
-    const Inputs keys = rowOf(args.cache, cached, u64{args.context} * width);
-    const Inputs values = rowOf(args.cache, cached + args.kvHeads, u64{args.context} * width);
-    const Inputs query = rowOf(args.qkv, r * (args.heads + 2 * args.kvHeads) + head, width);
-
-    float q[kPerLane] = {}, sum[kPerLane] = {}, top = kLowest, total = 0;
-    EACH_HELD(j, element, width) q[j] = get(query, element) * math::rsqrt(static_cast<float>(width));
-    EACH(position, Warp::index(), Warp::count(), row.position + 1) {
-      const u64 at = u64{position} * width;
-      float score = 0;
-      EACH_HELD(j, element, width) score += q[j] * get(keys, at + element);
-      score = warpSum(score);
-      const float newTop = math::max(top, score);
-      const float kept = math::exp(top - newTop), weight = math::exp(score - newTop);
-      EACH_HELD(j, element, width) sum[j] = sum[j] * kept + weight * get(values, at + element);
-      top = newTop, total = total * kept + weight;
-    }
-
-    const float share = math::exp(top - acrossCta(top, Greater{}));
-    const float scale = share / acrossCta(Warp::rank() == 0 ? total * share : 0, Plus{});
-    const auto place = [&](u32 warp, u32 element) { return Shared::base() + 4 * (warp * width + element); };
-    EACH_HELD(j, element, width) place(Warp::index(), element).store(sum[j] * scale);
+    const u32 end = row.slot == kNone ? 0 : row.position + 1;
+    const u64 keys = (u64{row.slot} * 2 * args.kvHeads + (head + args.offset) / args.group) * args.context;
+    const u64 values = keys + u64{args.kvHeads} * args.context;
+    const u64 own = r * (args.heads + 2 * args.kvHeads) + head;
+    EACH_IN_CTA(u, units)(query + 32 * u).store(widen(unitOf(args.qkv, own * units + u)));
+    EACH_IN_CTA(j, stripes * units)(sums + 32 * j).store(Eight{});
     Cta::sync();
+
+    float top = kLowest, total = 0;
+    EACH(first, 0, Cta::size(), end) {
+      const u32 count = math::min(end - first, Cta::size());
+      float score = 0;
+      const auto key = [&](u32 u) { return unitOf(args.cache, (keys + first + Cta::rank()) * units + u); };
+      eachLoaded(0, 1, Cta::rank() < count ? units : 0, key, [&](u32 u, Unit unit) {
+        const Eight q = (query + 32 * u).load<Eight>(), x = widen(unit);
+        EACH_OF_8(k) score += q.at[k] * x.at[k];
+      });
+      score = Cta::rank() < count ? score * math::rsqrt(static_cast<float>(width)) : kLowest;
+      const float newTop = math::max(top, acrossCta(score, Greater{}));
+      const float kept = math::exp(top - newTop), weight = math::exp(score - newTop);
+      (weights + 4 * Cta::rank()).store(weight);
+      top = newTop, total = total * kept + acrossCta(weight, Plus{});
+
+      EACH_IN_CTA(j, stripes * units) {
+        Eight sum = (sums + 32 * j).load<Eight>();
+        EACH_OF_8(k) sum.at[k] *= kept;
+        const u64 column = (values + first) * units + j % units;
+        const auto value = [&](u32 p) { return unitOf(args.cache, column + p * units); };
+        eachLoaded(j / units, stripes, count, value, [&](u32 p, Unit unit) {
+          EACH_OF_8(k) sum.at[k] += (weights + 4 * p).load<float>() * widen(unit).at[k];
+        });
+        (sums + 32 * j).store(sum);
+      }
+      Cta::sync();
+    }
     EACH_IN_CTA(element, width) {
       float all = 0;
-      EACH(warp, 0, 1, Warp::count()) all += place(warp, element).template load<float>();
-      set(y, element, all);
+      EACH(stripe, 0, 1, stripes) all += (sums + 4 * (stripe * width + element)).load<float>();
+      set(args.y, u64{i} * width + element, end == 0 ? 0 : all / total);
     }
     Cta::sync();
   }
@@ -138,9 +137,11 @@ struct Gate {
 };
 
 WEFT_KERNEL(swiglu, Gate, 128, 1) {
-  EACH_THREAD(i, args.y.size()) {
-    const u64 at = u64{i / args.units} * args.units + i;
-    const float gate = get(args.x, at);
-    set(args.y, i, gate / (1 + math::exp(-gate)) * get(args.x, at + args.units));
+  const u32 perRow = args.units / 8;
+  EACH_THREAD(i, args.y.size() / 8) {
+    const u64 at = u64{i / perRow} * perRow + i;
+    Eight gate = widen(unitOf(args.x, at)), y = widen(unitOf(args.x, at + perRow));
+    EACH_OF_8(k) y.at[k] *= gate.at[k] / (1 + math::exp(-gate.at[k]));
+    set(args.y, i, y);
   }
 }

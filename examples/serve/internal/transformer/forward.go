@@ -55,7 +55,7 @@ func (s *shard) addAndNormalise(n int, weight cftdev.Buffer) {
 	if s.calls == Separate {
 		s.Keep(s.comm.AllReduce(s.Stream, partial, partial, collectives.Sum, s.limit))
 	}
-	s.runCTAs("add_norm", n, normed, residual, partial, weight, s.Epsilon)
+	s.runCTAs("add_norm", n, 512, normed, residual, partial, weight, s.Epsilon)
 }
 
 func (s *shard) attention(n int, l *layer) {
@@ -68,7 +68,7 @@ func (s *shard) attention(n int, l *layer) {
 	s.multiply(qkv, front(s.normed, n, s.Width), l.qkv, s.Width)
 	s.Run("rotate", 32*qkv.Len()/s.HeadWidth, qkv, l.cache, l.bias, l.qNorm, l.kNorm, s.angles, s.rows,
 		heads, kvHeads, s.HeadWidth, s.sizes.Context, s.Epsilon)
-	s.runCTAs("attend", n*heads, attended, qkv, l.cache, s.rows,
+	s.runCTAs("attend", n*heads, 256, attended, qkv, l.cache, s.rows,
 		heads, kvHeads, s.HeadWidth, s.sizes.Context, s.group(), s.heads.from%s.group())
 	s.multiply(front(s.partial, n, s.Width), attended, l.out, width)
 }
@@ -81,7 +81,7 @@ func (s *shard) mlp(n int, l *layer) {
 	}
 	gated, active := front(s.gated, n, 2*units), front(s.active, n, units)
 	s.multiply(gated, front(s.normed, n, s.Width), l.gateUp, s.Width)
-	s.Run("swiglu", active.Len(), active, gated, units)
+	s.Run("swiglu", active.Len()/8, active, gated, units)
 	s.multiply(front(s.partial, n, s.Width), active, l.down, units)
 }
 
@@ -107,7 +107,7 @@ func (s *shard) mixture(n int, l *layer) {
 	}
 	if rows > 0 {
 		s.multiplyTiles(gated, x, l.gateUp, 2*units, s.Width)
-		s.Run("swiglu", active.Len(), active, gated, units)
+		s.Run("swiglu", active.Len()/8, active, gated, units)
 		s.multiplyTiles(x, active, l.down, s.Width, units)
 	}
 	if s.calls != Omitted {
@@ -135,19 +135,19 @@ func (s *shard) sample(n int) {
 		s.Keep(s.comm.Gather(s.Stream, all, logits, 0, s.limit))
 	}
 	if s.comm.Rank() == 0 {
-		s.runCTAs("sample", n, s.next.Slice(0, n), s.scores, all, s.settings, s.lasts, s.rows, s.history,
+		s.runCTAs("sample", n, 1024, s.next.Slice(0, n), s.scores, all, s.settings, s.lasts, s.rows, s.history,
 			s.Vocabulary, s.tokenShare, s.sizes.Context)
 	}
 }
 
 func (s *shard) zero(b cftdev.Buffer) { s.Run("zero", b.Len(), b) }
 
-// runCTAs launches a kernel whose CTAs each work on one thing, with a head's worth of shared floats for each warp.
-func (s *shard) runCTAs(name string, things int, args ...any) {
-	grid := cftdev.Grid{CTAs: things, Threads: 1024}
+// runCTAs launches a kernel whose CTAs each work on one thing, with the shared memory that attend needs.
+func (s *shard) runCTAs(name string, things, threads int, args ...any) {
+	grid := cftdev.Grid{CTAs: things, Threads: threads}
 	if !s.comm.Device().Info().GPU {
 		grid = cftdev.Grid{CTAs: min(things, 2), Threads: s.Threads}
 	}
-	grid.SharedBytes = ceilDiv(grid.Threads, 32) * s.HeadWidth * 4
+	grid.SharedBytes = 128 + 4*(2*s.HeadWidth+9*grid.Threads)
 	s.Launch(name, grid, args...)
 }

@@ -163,6 +163,15 @@ func TestLogitsMatchThroughAStandInForCuBLAS(t *testing.T) {
 	compare(t, e, m, len(m.Tokens), func(parts []Part) ([]int32, error) { return e.step(parts, (*shard).forward) })
 }
 
+// The other tests on cpu have tiles of one position, or only one tile.
+func TestAttentionSpansTiles(t *testing.T) {
+	m := servetest.Tiny(t, "qwen3")
+	e := testEngine(t, testRanks(t, 1), m)
+	e.shards[0].Threads = 32
+	require.NoError(t, e.Capture(Fused))
+	compare(t, e, m, len(m.Tokens), e.Step)
+}
+
 func TestKernelsPassTheCheckingModel(t *testing.T) {
 	if testdev.Shared(t).Info().GPU {
 		t.Skip("the model runs on cpu")

@@ -24,17 +24,20 @@ struct AddNorm {
 };
 
 // The part of AllReduceRMSNorm that needs no peer.
-WEFT_KERNEL(add_norm, AddNorm, 1024, 1) {
-  const u32 width = args.weight.size();
-  EACH_CTA(row, args.y.size() / width) {
-    const Values residual = rowOf(args.residual, row, width);
+WEFT_KERNEL(add_norm, AddNorm, 512, 2) {
+  const u32 units = args.weight.size() / 8;
+  EACH_CTA(row, args.y.size() / args.weight.size()) {
     float squares = 0;
-    EACH_IN_CTA(i, width) {
-      const BFloat sum = math::fromFloat<BFloat>(get(residual, i) + get(args.x, row * width + i));
-      residual.store(i, sum);
-      squares += math::toFloat(sum) * math::toFloat(sum);
+    EACH_IN_CTA(u, units) {
+      Eight sum = widen(unitOf(args.residual, row * units + u)), x = widen(unitOf(args.x, row * units + u));
+      EACH_OF_8(k) sum.at[k] += x.at[k], squares += sum.at[k] * sum.at[k];
+      set(args.residual, row * units + u, sum);
     }
-    const float scale = math::rsqrt(acrossCta(squares, Plus{}) / width + args.epsilon);
-    EACH_IN_CTA(i, width) set(args.y, row * width + i, get(residual, i) * scale * get(args.weight, i));
+    const float scale = math::rsqrt(acrossCta(squares, Plus{}) / (8 * units) + args.epsilon);
+    EACH_IN_CTA(u, units) {
+      Eight y = widen(unitOf(args.residual, row * units + u)), weight = widen(unitOf(args.weight, u));
+      EACH_OF_8(k) y.at[k] *= scale * weight.at[k];
+      set(args.y, row * units + u, y);
+    }
   }
 }

@@ -28,21 +28,15 @@ WEFT_FN void product(Span<T> y, Inputs x, Inputs w, u32 depth) {
   }
 }
 
+template <class T>
 struct Multiply {
-  Values y;
+  Span<T> y;
   Inputs x, w;
   u32 depth;
 };
 
-WEFT_KERNEL(multiply_bfloat16, Multiply, 128, 1) { product(args.y, args.x, args.w, args.depth); }
-
-struct MultiplyWide {
-  Span<float> y;
-  Inputs x, w;
-  u32 depth;
-};
-
-WEFT_KERNEL(multiply_float32, MultiplyWide, 128, 1) { product(args.y, args.x, args.w, args.depth); }
+WEFT_KERNEL(multiply_bfloat16, Multiply<BFloat>, 128, 1) { product(args.y, args.x, args.w, args.depth); }
+WEFT_KERNEL(multiply_float32, Multiply<float>, 128, 1) { product(args.y, args.x, args.w, args.depth); }
 
 struct MultiplyEach {
   Span<const u64> ys, xs, ws;

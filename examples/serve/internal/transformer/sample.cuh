@@ -49,8 +49,11 @@ WEFT_KERNEL(sample, Sample, 1024, 1) {
     const auto logit = [&](u32 i) {
       return args.logits.load((i / args.share * sequences + s) * args.share + i % args.share);
     };
+    const auto eachScore = [&](u32 end, auto use) {
+      eachLoaded(Cta::rank(), Cta::size(), end, [&](u32 i) { return scores.load(i); }, use);
+    };
 
-    EACH_IN_CTA(i, vocabulary) scores.store(i, logit(i));
+    eachLoaded(Cta::rank(), Cta::size(), vocabulary, logit, [&](u32 i, float x) { scores.store(i, x); });
     EACH(position, 0, 1, penalty == 1 ? 0 : row.position + 1) {
       const u32 i = args.history.load(u64{row.slot} * args.context + position);
       if (i % Cta::size() == Cta::rank())
@@ -59,34 +62,31 @@ WEFT_KERNEL(sample, Sample, 1024, 1) {
     float best = kLowest;
     u32 token = kNone;
     bool finite = true;
-    EACH_IN_CTA(i, vocabulary) {
-      const float score = scores.load(i);
+    eachScore(vocabulary, [&](u32 i, float score) {
       finite &= math::abs(score) < -kLowest;
       if (score > best) best = score, token = i;
-    }
+    });
     const float top = acrossCta(best, Greater{});
     token = acrossCta(best == top ? token : kNone, Lesser{});
 
     if (!Cta::all(finite)) {
       token = kNone;
     } else if (temperature > 0) {
-      EACH_IN_CTA(i, vocabulary) scores.store(i, math::exp((scores.load(i) - top) / temperature));
+      eachScore(vocabulary, [&](u32 i, float x) { scores.store(i, math::exp((x - top) / temperature)); });
       // Odds are from 0 to 1, so their bits have the same order as they do, and lie below 2^30.
       const auto total = [&](u32 least, u32 end, bool counting) {
         float sum = 0;
-        EACH_IN_CTA(i, math::min(end, vocabulary)) {
-          const float odds = scores.load(i);
-          sum += bitCast<u32>(odds) < least ? 0 : counting ? 1 : odds;
-        }
+        eachScore(end, [&](u32, float x) { sum += bitCast<u32>(x) < least ? 0 : counting ? 1 : x; });
         return acrossCta(sum, Plus{});
       };
       u32 least = 0;
-      if (topK > 0) least = largest(30, [&](u32 bits) { return total(bits, kNone, true) >= topK; });
+      if (topK > 0) least = largest(30, [&](u32 bits) { return total(bits, vocabulary, true) >= topK; });
       if (topP < 1) {
-        const float wanted = math::max(topP * total(least, kNone, false), 1.0f);  // The best has odds of 1.
-        least = largest(30, [&](u32 bits) { return total(bits, kNone, false) >= wanted; });
+        const float wanted =
+            math::max(topP * total(least, vocabulary, false), 1.0f);  // The best has odds of 1.
+        least = largest(30, [&](u32 bits) { return total(bits, vocabulary, false) >= wanted; });
       }
-      const float drawn = random * total(least, kNone, false);
+      const float drawn = random * total(least, vocabulary, false);
       token = largest(20, [&](u32 end) { return end < vocabulary && total(least, end, false) <= drawn; });
     }
     if (Cta::rank() == 0) args.next.store(s, static_cast<i32>(token));
