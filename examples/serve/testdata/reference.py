@@ -6,6 +6,7 @@
 """
 
 import json
+import multiprocessing
 import shutil
 import sys
 from pathlib import Path
@@ -115,7 +116,7 @@ def write_model(folder: Path, name: str, large: bool) -> None:
     settings |= special
     if large:
         settings |= {"hidden_size": 960, "intermediate_size": 2824, "head_dim": 80 if name == "llama2" else 128, "vocab_size": 8003}
-        settings |= {"num_hidden_layers": 3} | ({"moe_intermediate_size": 264} if "num_experts" in special else {})
+        settings |= {"num_hidden_layers": 3, "max_position_embeddings": 512} | ({"moe_intermediate_size": 264} if "num_experts" in special else {})
     torch.manual_seed(1)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(architecture, **settings))
     # The default weights are so small, and so alike, that a layer could be wrong and the logits right.
@@ -125,7 +126,8 @@ def write_model(folder: Path, name: str, large: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     model.to(dtype).save_pretrained(folder, max_shard_size=("20MB" if large else "20KB") if name == "llama3" else "5GB")
     write_tokenizer(folder, kind)
-    write_reference(str(folder), folder / "reference.json", 150 if large else 40)
+    # On a GPU attention has tiles of 256 positions, so one model goes past the first.
+    write_reference(str(folder), folder / "reference.json", 270 if large and name == "llama2" else 80 if large else 40)
 
 
 def write_reference(name: str, path: Path, random_tokens: int = 0) -> None:
@@ -167,8 +169,8 @@ def main() -> None:
     torch.set_num_threads(1)  # On a busy machine more are far slower.
     transformers.logging.disable_progress_bar()
     if what in ("tiny", "large"):
-        for name in MODELS:
-            write_model(out / name, name, what == "large")
+        with multiprocessing.get_context("fork").Pool(len(MODELS)) as pool:  # A fork keeps the settings above.
+            pool.starmap(write_model, [(out / name, name, what == "large") for name in MODELS])
     else:
         write_reference(what, out)
 
