@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/weft-gpu/weft/cftdev"
 	"github.com/weft-gpu/weft/collectives"
 	"github.com/weft-gpu/weft/internal/cpurt"
 	"github.com/weft-gpu/weft/internal/testutil/testdev"
@@ -30,6 +31,16 @@ func TestModelPassesDispatchAndCombine(t *testing.T) {
 			runSteps(r.newStep(form).draw(r.anyRouting()), r.newStep(seed/2).draw(r.allTo(0)), r.newStep(form+1).draw(r.anyRouting()))
 		})
 	}
+}
+
+// A CTA takes 16 such tokens at once.
+func TestModelPassesACTAWithSeveralBatchesOfTokens(t *testing.T) {
+	testdev.Parallel(t)
+	needsCPU(t)
+	m := collectives.Mixture{Experts: 40, TopK: 17, Hidden: 8, MaxTokens: 35, DType: cftdev.BFloat16}
+	team := checkedTeam{ranks: 2, ctas: 1, mailBytes: smallMail}
+	r := newRouterRig(team.open(t, collectives.WithLending()).team, m, 1)
+	runSteps(r.newStep(0).draw(r.allTo(39, 0, 39)), r.newStep(symmetricForm).draw(r.anyRouting()))
 }
 
 // attemptSteps returns the communicator's failure. If there is none, every result must be right.
@@ -94,7 +105,7 @@ func TestModelMissesNoStepOfADispatchOrACombine(t *testing.T) {
 	require.NoError(t, err)
 	var steps []cpurt.Step
 	for _, step := range all {
-		if slices.Contains([]string{"delivery.cuh", "dispatch.cuh", "combine.cuh"}, step.File) && !slices.Contains(steps, step) {
+		if slices.Contains([]string{"share.cuh", "delivery.cuh", "dispatch.cuh", "combine.cuh"}, step.File) && !slices.Contains(steps, step) {
 			steps = append(steps, step)
 		}
 	}

@@ -247,7 +247,7 @@ func TestRoutedCallsDoNotAllocate(t *testing.T) {
 func TestARouterTakesTheMemoryThatItsFormulaSays(t *testing.T) {
 	const ranks, tokens, k, row = 4, 128, 8, 2 * 7168
 	r := newRouterRig(newTeam(t, ranks), collectives.Mixture{Experts: 256, TopK: k, Hidden: row / 2, MaxTokens: tokens, DType: cftdev.BFloat16}, 1)
-	require.InDelta(t, tokens*(ranks*(row+24*k)+k*(row+20)), r.routers[0].Bytes(), 4096)
+	require.InDelta(t, tokens*(ranks*(row+24*k)+k*(row+16)), r.routers[0].Bytes(), 4096)
 }
 
 func TestDispatchAndCombineOnTheLargestTeamUnderTheCheckingModel(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"math/bits"
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
@@ -71,6 +72,7 @@ func (m *Mixture) layout(ranks int) (r C.struct_weft_router, symmetric, private 
 	}
 	r = C.struct_weft_router{
 		experts: C.uint(m.Experts), local_experts: C.uint(local), top_k: C.uint(m.TopK), max_tokens: C.uint(tokens), align: C.uint(m.Align),
+		local_reciprocal: C.uint(ceilDiv(1<<C.WEFT_EXPERTS_SHIFT, local)), choice_bits: C.uint(bits.Len(uint(max(m.TopK, C.WEFT_CHOICES_AT_ONCE) - 1))),
 		row_bytes: C.uint(row), wire_bytes: C.uint(wire), scale_bytes: C.uint(scales), side_bytes: C.uint(m.SideBytes),
 		scales_at: C.uint(scalesAt), side_at: C.uint(sideAt), row_at: C.uint(rowAt),
 		message_bytes: C.uint(rowAt + wire), outbox_bytes: C.uint(outbox), counts_bytes: C.uint(counts),
@@ -83,7 +85,7 @@ func (m *Mixture) layout(ranks int) (r C.struct_weft_router, symmetric, private 
 	take(&symmetric, 2*(C.WEFT_COUNTER_BYTES+team*unitBytes))
 	r.counts_at, r.messages_at, r.returns_at = take(&symmetric, team*counts), take(&symmetric, team*tokens*(rowAt+wire)), take(&symmetric, choices*row)
 	r.state, r.outbox = take(&private, C.sizeof_struct_weft_router_state), take(&private, tokens*outbox)
-	r.routes, r.origins = take(&private, choices*C.sizeof_uint), take(&private, team*choices*C.sizeof_ulonglong)
+	r.origins = take(&private, team*choices*C.sizeof_ulonglong)
 	return r, symmetric, private
 }
 
@@ -116,7 +118,7 @@ func (r *Rank) NewRouter(ctx context.Context, m *Mixture, share func(bytes int, 
 	}
 	allocation, offset, _ := r.team.Heap.Locate(router.symmetric, r.index)
 	layout.inbox, layout.offset = C.ulonglong(router.symmetric.Ptr()), C.ulonglong(offset)
-	for _, address := range [...]*C.ulonglong{&layout.state, &layout.outbox, &layout.routes, &layout.origins} {
+	for _, address := range [...]*C.ulonglong{&layout.state, &layout.outbox, &layout.origins} {
 		*address += C.ulonglong(router.private.Ptr())
 	}
 	router.args.router, router.ctas = layout, ceilDiv(int64(m.MaxTokens*m.TopK)*int64(layout.row_bytes), routedBytesPerCTA)

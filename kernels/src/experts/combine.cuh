@@ -10,32 +10,35 @@ class Combine : public Delivery {
  public:
   WEFT_FN explicit Combine(const weft_args& args) : Delivery(args, 1) {}
 
-  WEFT_FN void begin() {
-    beginDelivery();
-    step_ = (Local(router_.state) + kTokensAt).load<Step>();
-  }
+  WEFT_FN void begin() const { beginDelivery(); }
 
   WEFT_FN bool run(Channel& channel) {
     return isInTurn() && (!sends() || send(channel)) && (!receives() || receive(channel));
   }
 
  private:
-  // The end of a weft_router_state.
-  struct Step {
-    u32 tokens, away, rows, extent;
+  using Lanes = Block<1>;
+  static constexpr u32 kBatch = WEFT_CHOICES_AT_ONCE;
+
+  struct Floats : FloatSum<0> {
+    using FloatSum::FloatSum;
+    using FloatSum::withElement;
   };
 
-  using Lanes = Block<1>;
-  // So many rows are loaded before the first is added. More would spill registers.
-  static constexpr u32 kBatch = 4 * kStagedScale;
+  // A choice's entry. One that is skipped has no source.
+  struct alignas(kUnitBytes) Term {
+    u64 source;
+    float weight;
+  };
 
+  WEFT_FN static Step step() { return copyOfState(kTokensAt).load<Step>(); }
   WEFT_FN Origin originOf(u32 item) const { return originAt(item).load<Origin>(); }
   WEFT_FN u64 returnAt(u32 choice) const { return router_.returns_at + u64{choice} * router_.row_bytes; }
 
   WEFT_FN bool send(Channel& channel) {
     Port& port = channel.port;
-    if (!require(step_.extent <= args_.rows, Fault::kTooManyRows, step_.extent)) return false;
-    decideLending(args_.row_data, step_.rows);
+    if (!require(step().extent <= args_.rows, Fault::kTooManyRows, step().extent)) return false;
+    decideLending(args_.row_data, step().rows);
     // A rank knows what it is owed, so its packets count nothing.
     const auto messages = [](u32) { return 0u; };
     beginSending(channel, messages);
@@ -45,7 +48,7 @@ class Combine : public Delivery {
   }
 
   WEFT_FN void sendRows(Port& port) const {
-    eachPartOfWarp(step_.rows, chunksIn(router_.row_bytes), Cta::index(), Cta::count(),
+    eachPartOfWarp(step().rows, chunksIn(router_.row_bytes), Cta::index(), Cta::count(),
                    [&](u32 item, u32 part) {
                      const Origin origin = originOf(item);
                      const u32 rank = rankOf(origin.to);
@@ -62,9 +65,9 @@ class Combine : public Delivery {
 
   // In place of a row that is lent goes its index.
   WEFT_FN void sendIndices(Port& port) const {
-    const u32 runs = (step_.rows + Lanes::kUnits - 1) / Lanes::kUnits, self = args_.common.rank;
+    const u32 runs = (step().rows + Lanes::kUnits - 1) / Lanes::kUnits, self = args_.common.rank;
     eachPartOfWarp(runs, 1, Cta::index(), Cta::count(), [&](u32 run, u32) {
-      const u32 first = run * Lanes::kUnits, count = lesser(step_.rows - first, Lanes::kUnits);
+      const u32 first = run * Lanes::kUnits, count = lesser(step().rows - first, Lanes::kUnits);
       const auto to = [&](u32 i) { return originOf(first + i).to; };
       const auto index = [&](u32 i) { return Unit{originOf(first + i).row}; };
       Lanes::eachUnit(count, [&](u32, u32 i) {
@@ -79,43 +82,37 @@ class Combine : public Delivery {
   }
 
   WEFT_FN bool receive(Channel& channel) {
-    if (!require(step_.tokens <= args_.tokens, Fault::kTooManyTokens, step_.tokens) ||
-        !awaitInbox(channel, u64{step_.away} * router_.row_bytes, 0))
+    if (!require(step().tokens <= args_.tokens, Fault::kTooManyTokens, step().tokens) ||
+        !awaitInbox(channel, u64{step().away} * router_.row_bytes, 0))
       return false;
-    const u32 blocks = (router_.row_bytes + Lanes::kBytes - 1) / Lanes::kBytes;
-    eachPartOfWarp(step_.tokens, blocks, Cta::index(), Cta::count(),
-                   [&](u32 token, u32 block) { addUp(channel.port, token, block * Lanes::kBytes); });
+    moveInBatches(
+        step().tokens, router_.choice_bits, (router_.row_bytes + Lanes::kBytes - 1) / Lanes::kBytes,
+        [&](u32 token, u32 k, bool) { return termOf(token, k); },
+        [&](u32 token, u32 entry, u32 block) { addUp(channel.port, token, entry, block * Lanes::kBytes); });
     return awaitReaders(channel);
   }
 
-  // Returns a unit for each of a token's choices, with its Source from byte `at` on, and then its weight.
-  WEFT_FN Lanes termsOf(u32 token, u32 at) const {
-    Lanes terms{};
-    terms.eachUnit(router_.top_k, [&](u32 slot, u32 k) {
-      const Local returned = inbox(returnAt(token * router_.top_k + k));
-      const u32 index = returned.load<u32>();  // It may not be one, but asking first would take longer.
-      const weft_note note = noteOf(Local(router_.outbox) + u64{token} * router_.outbox_bytes, k);
-      if (note.expert < 0) return;
-      const Source lent = lentBy(note.expert / router_.local_experts);
-      const u64 source =
-          (lent.exists() ? lent + u64{index} * router_.row_bytes : Source(returned)).bits() + at;
-      terms.slots[slot] = {static_cast<u32>(source), static_cast<u32>(source >> 32),
-                           bitCast<u32>(note.weight)};
-    });
-    return terms;
+  WEFT_FN Term termOf(u32 token, u32 k) const {
+    if (k >= router_.top_k) return {};
+    const Local returned = inbox(returnAt(token * router_.top_k + k));
+    const u32 index = returned.load<u32>();  // It may not be one, but asking first would take longer.
+    const weft_note note = noteOf(Local(router_.outbox) + u64{token} * router_.outbox_bytes, k);
+    const bool skips = note.expert < 0;
+    const Source lent = lentBy(skips ? args_.common.rank : ownerOf(note.expert));
+    const Source source = lent.exists() ? lent + u64{index} * router_.row_bytes : Source(returned);
+    return {skips ? 0 : source.bits(), skips ? 0 : note.weight};
   }
 
-  WEFT_FN void addUp(Port& port, u32 token, u32 at) const {
-    const FloatSum<0> floats(args_.common);
+  WEFT_FN void addUp(Port& port, u32 token, u32 entry, u32 at) const {
+    const Floats floats(args_.common);
     const u32 units = lesser(router_.row_bytes - at, Lanes::kBytes) / kUnitBytes;
-    const Lanes terms = termsOf(token, at);
-    FloatSum<0>::State sums[Lanes::kSlots];
+    Floats::State sums[Lanes::kSlots];
     Lanes::eachSlot(units, [&](u32 slot) { sums[slot] = {}; });
-    const auto add = [&](const Lanes& block, float weight) {
+    const auto add = [&](auto element, const Lanes& block, float weight) {
       block.eachSlot(units, [&](u32 slot) {
-        const auto values = floats.unpack(block.slots[slot]);
+        const auto values = element.unpack(block.slots[slot]);
         WEFT_UNROLL
-        for (u32 i = 0; i < 8; ++i) sums[slot].at[i] += values.at[i] * weight;
+        for (u32 i = 0; i < element.kCount; ++i) sums[slot].at[i] += values.at[i] * weight;
       });
     };
     WEFT_NO_UNROLL
@@ -123,35 +120,33 @@ class Combine : public Delivery {
       const auto eachTerm = [&](auto visit) {
         WEFT_UNROLL
         for (u32 i = 0; i < kBatch; ++i) {
-          if (WEFT_CPU && first + i >= router_.top_k) return;
-          const Source source(u64{wordOf(terms, first + i, 1)} << 32 | wordOf(terms, first + i, 0));
-          visit(i, source, source.exists() ? units : 0);
+          if (!WEFT_CPU || first + i < router_.top_k) visit(i, entryAt(entry + first) + i * kUnitBytes);
         }
       };
-      const auto fetch = [&](u32 i, Source source, u32) { source.fetch<1>(port, i, units); };
+      const auto fetch = [&](u32 i, Shared term) {
+        (Source(term.load<u64>()) + at).fetch<1>(port, i, units);
+      };
       if (WEFT_STAGED && peersLend() && !port.fetching([&] { eachTerm(fetch); })) return;
       Lanes blocks[kBatch];
-      eachTerm([&](u32 i, Source source, u32 present) {
+      eachTerm([&](u32 i, Shared term) {
+        const Source source(term.load<u64>());
         Lanes::eachSlot(units, [&](u32 slot) { blocks[i].slots[slot] = {}; });
-        source.take(port, blocks[i], i, present);
+        if (source.exists()) (source + at).take(port, blocks[i], i, units);
       });
-      WEFT_UNROLL
-      for (u32 i = 0; i < kBatch; ++i) {
-        if (first + i < router_.top_k) add(blocks[i], bitCast<float>(wordOf(terms, first + i, 2)));
-      }
+      floats.withElement([&](auto element) {
+        eachTerm([&](u32 i, Shared term) { add(element, blocks[i], (term + sizeof(u64)).load<float>()); });
+      });
     }
     const u64 offset = u64{token} * router_.row_bytes + at;
     Lanes block;
     block.clear();
     if (args_.shared != 0) {
       block.load(Local(args_.shared) + offset, units);
-      add(block, 1);
+      floats.withElement([&](auto element) { add(element, block, 1); });
     }
     block.eachSlot(units, [&](u32 slot) { block.slots[slot] = floats.result(sums[slot]); });
     block.store(Local(args_.token_data) + offset, units);
   }
-
-  Step step_{};
 };
 
 }  // namespace weft::kernels

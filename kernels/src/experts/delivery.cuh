@@ -8,55 +8,18 @@
 // a copy. A rank can always lend to itself. If one lends to its peers, the call ends with a barrier.
 #pragma once
 
-#include "src/experts/experts_args.h"
+#include "src/experts/share.cuh"
 #include "src/experts/source.cuh"
-#include "src/frame/execute.cuh"
 #include "src/reduce/float_sum.cuh"
 
 namespace weft::kernels {
 
-// Words in shared memory, where a program would be.
-class Table {
- public:
-  static constexpr u32 kWords = WEFT_MAX_EXPERTS + 2 * WEFT_MAX_RANKS, kCount = 6;
-  static_assert(WEFT_FRAME_BYTES + kCount * kWords * sizeof(u32) <= WEFT_PORTS_AT);
-
-  WEFT_FN explicit Table(u32 index) : at_(Shared::base() + WEFT_FRAME_BYTES + index * kWords * sizeof(u32)) {}
-
-  WEFT_FN u32 get(u32 i, Site site = {}) const { return (at_ + i * sizeof(u32)).load<u32>(site); }
-  WEFT_FN void set(u32 i, u32 value, Site site = {}) const { (at_ + i * sizeof(u32)).store(value, site); }
-  WEFT_FN void add(u32 i, u32 amount, Site site = {}) const { (at_ + i * sizeof(u32)).add(amount, site); }
-
- private:
-  Shared at_;
-};
-
-// Calls visit(i) for this thread's share of the indices below count.
-template <class Visit>
-WEFT_FN void eachOfCta(u32 count, Visit visit) {
-  WEFT_NO_UNROLL
-  for (u32 i = Cta::rank(); i < count; i += Cta::size()) visit(i);
-}
-
-// Calls visit(item, part) for this warp's share of the parts of some items, in order. So many CTAs share
-// them.
-template <class Visit>
-WEFT_FN void eachPartOfWarp(u32 items, u32 parts, u32 cta, u32 ctas, Visit visit) {
-  const u32 first = Warp::index() * ctas + cta, stride = Warp::count() * ctas;
-  const u32 itemStride = stride / parts, partStride = stride % parts;
-  WEFT_NO_UNROLL
-  for (u32 item = first / parts, part = first % parts; item < items;) {
-    visit(item, part);
-    part += partStride;
-    item += itemStride + (part >= parts);
-    part -= part >= parts ? parts : 0;
-  }
-}
-
-// Gives every lane a word of one of a block's units.
-WEFT_FN u32 wordOf(const Block<1>& block, u32 unit, u32 word) {
-  return Warp::shuffle(block.slots[WEFT_CPU ? unit / Warp::size() : 0].words[word], unit % Warp::size());
-}
+// Offsets in weft_router_state. NVRTC has no offsetof.
+constexpr u32 kTokensAt = 24, kRowsAt = 32;
+#if WEFT_CPU
+static_assert(kTokensAt == __builtin_offsetof(weft_router_state, tokens));
+static_assert(kRowsAt == __builtin_offsetof(weft_router_state, rows));
+#endif
 
 class Delivery : public DefaultBody {
  public:
@@ -79,19 +42,33 @@ class Delivery : public DefaultBody {
   }
 
  protected:
-  static constexpr u32 kChunkDepth = 4 * kStagedScale;
+  static constexpr u32 kChunkDepth = kBlockScale > 1 ? 4 : 8;
   using Chunk = Block<kChunkDepth>;
   static constexpr u32 kNoRoute = ~0u;
+  // The first table has two runs of so many words, and then the copy of the state.
+  static constexpr u32 kRankWords = WEFT_MAX_RANKS + 4;
+
+  // The end of a weft_router_state.
+  struct alignas(u64) Step {
+    u32 tokens, away, rows, extent;
+  };
 
   // `call` is 0 for dispatch and 1 for combine.
   WEFT_FN Delivery(const weft_args& args, u32 call)
       : args_(reinterpret_cast<const Args&>(args)), router_(args_.router), call_(call) {}
 
-  WEFT_FN void beginDelivery() {
-    const Local state(router_.state);
-    halves_ = state.load<u64>();
-    if (Cta::rank() == 0) counted_ = (state + (1 + call_) * sizeof(u64)).load<u64>();
+  // One thread reads the state for its CTA. It has no other load to wait for, as the last warp has.
+  WEFT_FN static bool readsState() { return Cta::rank() == Cta::size() / 2; }
+  WEFT_FN static Shared copyOfState(u32 at) { return Table(0).at(2 * kRankWords) + at; }
+
+  WEFT_FN void beginDelivery() const {
     eachOfCta(ranks() + 3, [](u32 i) { sentBytes().set(i, 0); });
+    if (!readsState()) return;
+    const Local state(router_.state);
+    const u64 halves = state.load<u64>(), counted = (state + countedAt()).load<u64>();
+    if (call_ == 1) copyOfState(kTokensAt).store((state + kTokensAt).load<Step>());
+    copyOfState(0).store(halves);
+    copyOfState(countedAt()).store(counted);
   }
 
   WEFT_FN u32 ranks() const { return args_.common.ranks; }
@@ -115,6 +92,8 @@ class Delivery : public DefaultBody {
   WEFT_FN static weft_note noteOf(Local message, u32 k) {
     return bitCast<weft_note>((message + k * sizeof(weft_note)).load<Unit>());
   }
+
+  WEFT_FN u32 ownerOf(u32 expert) const { return expert * router_.local_reciprocal >> WEFT_EXPERTS_SHIFT; }
 
   WEFT_FN static u32 route(u32 rank, u32 place) { return rank << WEFT_ROUTE_SHIFT | place; }
   WEFT_FN static u32 rankOf(u32 route) { return route >> WEFT_ROUTE_SHIFT; }
@@ -147,11 +126,12 @@ class Delivery : public DefaultBody {
   }
 
   WEFT_FN bool isInTurn() const {
-    return require(halves_ % 4 == 2 * call_ + !sends(), Fault::kOutOfTurn, halves_ % 4);
+    return require(halvesRun() % 4 == 2 * call_ + !sends(), Fault::kOutOfTurn, halvesRun() % 4);
   }
 
   // It is one of a Port's calls, for the chunk that is being sent.
-  WEFT_FN void put(Port& port, u32 rank, u64 at, const Chunk& chunk, u32 units) const {
+  template <u32 kDepth>
+  WEFT_FN void put(Port& port, u32 rank, u64 at, const Block<kDepth>& chunk, u32 units) const {
     if (rank == args_.common.rank) return chunk.store(inbox(at), units);
     if (!isCounted()) return port.send(placeAt(rank, at), chunk, units);
     port.sendCounted(placeAt(rank, at), router_.offset + counterAt(), chunk, units);
@@ -236,7 +216,9 @@ class Delivery : public DefaultBody {
  private:
   WEFT_FN bool isCounted() const { return args_.common.flags & WEFT_COUNTED; }
   WEFT_FN u32 nthPeer(u32 i) const { return impl::nthPeer(endpointsOf(args_.common), i); }
-  WEFT_FN u32 flag() const { return impl::toFlag(static_cast<u32>(halves_ / 2) | 1); }
+  WEFT_FN u32 flag() const { return impl::toFlag(static_cast<u32>(halvesRun() / 2) | 1); }
+  WEFT_FN static u64 halvesRun() { return copyOfState(0).load<u64>(); }
+  WEFT_FN u32 countedAt() const { return (1 + call_) * sizeof(u64); }
   WEFT_FN u32 counterAt() const { return call_ * WEFT_COUNTER_BYTES; }
   WEFT_FN u32 packetAt(u32 sender) const {
     return 2 * WEFT_COUNTER_BYTES + (call_ * ranks() + sender) * kUnitBytes;
@@ -259,7 +241,7 @@ class Delivery : public DefaultBody {
     meeting_ = (arrived - 1) / kMeeting;
     if (arrived % kMeeting != 0) return false;
     fenceOwnThreads<Order::kAcquire>();
-    Local(router_.state).store(halves_ + sends() + receives());
+    Local(router_.state).store(halvesRun() + sends() + receives());
     return true;
   }
 
@@ -279,7 +261,7 @@ class Delivery : public DefaultBody {
 
   // It also waits for the rank's own CTAs, whose stores no counter sees.
   WEFT_FN bool awaitBytes(u64 bytes) const {
-    const u64 total = counted_ + (isCounted() ? bytes : 0);
+    const u64 total = copyOfState(countedAt()).load<u64>() + (isCounted() ? bytes : 0);
     const auto isHere = [&] {
       const u64 counted = inbox(counterAt()).poll(), arrived = Local(args_.common.state + kArrivalsAt).poll();
       return (static_cast<i64>(counted - total) >= 0) & (arrived / kMeeting != meeting_);
@@ -290,20 +272,13 @@ class Delivery : public DefaultBody {
       fenceOwnThreads<Order::kAcquire>();  // redundant: otherFence
       acquireFromPeers();                  // redundant: kernelEnd
     }
-    if (Cta::index() == 0) (Local(router_.state) + (1 + call_) * sizeof(u64)).store(total);
+    if (Cta::index() == 0) (Local(router_.state) + countedAt()).store(total);
     return true;
   }
 
   u32 call_;
   bool lends_ = false;
-  u64 halves_ = 0, counted_ = 0, meeting_ = 0;
+  u64 meeting_ = 0;
 };
-
-// Offsets in weft_router_state. NVRTC has no offsetof.
-constexpr u32 kTokensAt = 24, kRowsAt = 32;
-#if WEFT_CPU
-static_assert(kTokensAt == __builtin_offsetof(weft_router_state, tokens));
-static_assert(kRowsAt == __builtin_offsetof(weft_router_state, rows));
-#endif
 
 }  // namespace weft::kernels

@@ -8,6 +8,10 @@ enum {
   WEFT_SCALE_GROUP = 128,
   // A route is a rank above this many bits, which hold a place at that rank.
   WEFT_ROUTE_SHIFT = 24,
+  // With so many bits in its reciprocal, a product divides every expert's id exactly.
+  WEFT_EXPERTS_SHIFT = 20,
+  // A thread loads so many of a token's ids, or a unit of so many of its rows, before it uses the first.
+  WEFT_CHOICES_AT_ONCE = 8,
 };
 
 enum weft_half { WEFT_SEND_HALF = 1, WEFT_RECEIVE_HALF = 2 };
@@ -39,10 +43,11 @@ struct weft_router {
   // These are addresses that no peer reaches.
   unsigned long long state;
   unsigned long long outbox;   // each token's message, without its row unless that is cast
-  unsigned long long routes;   // of each choice's message, or ~0 if it has none of its own
   unsigned long long origins;  // of each row received: its index, and the route of its choice
 
   unsigned int experts, local_experts, top_k, max_tokens, align;
+  unsigned int local_reciprocal;  // of local_experts, rounded up
+  unsigned int choice_bits;       // 2^choice_bits is at least top_k and WEFT_CHOICES_AT_ONCE
   unsigned int row_bytes, wire_bytes, scale_bytes, side_bytes;  // wire_bytes is a row's, once cast
   // A message has its notes, scales, side payload and row, each in whole units.
   unsigned int scales_at, side_at, row_at, message_bytes, outbox_bytes, counts_bytes;

@@ -1,21 +1,21 @@
 // Where a receiver finds a row: in its own memory, or in a peer's buffer.
 #pragma once
 
-#include "weft/port.cuh"
+#include "src/frame/execute.cuh"
 
 namespace weft::kernels {
 
-// Rows lie on whole units, so the lowest bit is free to mark a peer's.
+// Rows lie on whole units, so the lowest bit is free to mark a peer's, where that must be staged.
 class Source {
  public:
   WEFT_FN explicit Source(u64 bits = 0) : bits_(bits) {}
   WEFT_FN explicit Source(Local place) : bits_(place.address()) {}
-  WEFT_FN explicit Source(Remote place) : bits_(place.handle() | 1) {}
+  WEFT_FN explicit Source(Remote place) : bits_(place.handle() | WEFT_STAGED) {}
 
   WEFT_FN Source operator+(u64 bytes) const { return Source(bits_ + bytes); }
   WEFT_FN u64 bits() const { return bits_; }
   WEFT_FN bool exists() const { return bits_ != 0; }
-  WEFT_FN bool isRemote() const { return bits_ & 1; }
+  WEFT_FN bool isRemote() const { return WEFT_STAGED && bits_ & 1; }
 
   // These are a Port's calls of the same names.
   template <u32 kDepth>
@@ -25,7 +25,6 @@ class Source {
 
   template <u32 kDepth>
   WEFT_FN void take(Port& port, Block<kDepth>& block, u32 bay, u32 units) const {
-    if (!WEFT_STAGED) return block.load(Local(bits_ & ~u64{1}), units);  // A handle is an address there.
     isRemote() ? port.take(block, bay, remote(), units) : block.load(Local(bits_), units);
   }
 
