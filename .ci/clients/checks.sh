@@ -21,10 +21,10 @@ on_weft() {
 }
 
 # The real NCCL is preloaded in the same way. conda's build needs the C++ runtime that lies beside it.
-# Its ranks hang unless all of their CTAs fit the GPU together, as 32 for each of four do.
+# Its ranks hang unless all of their CTAs fit the GPU together, as 32 for each of four do with one communicator.
 on_nccl() {
   step "$2 on NCCL, $1 ranks" 150 env LD_PRELOAD="$nccl" LD_LIBRARY_PATH="${nccl%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-    NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_MAX_CTAS=32 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 \
+    NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_MAX_CTAS="${nccl_ctas:-32}" NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 \
     torchrun --standalone --nproc-per-node "$1" "$clients/$2" "${@:3}"
 }
 
@@ -51,7 +51,7 @@ client_torch() {
 
 client_training() {
   needs_real_nccl && begin_client torch || return 0
-  local ranks
+  local ranks nccl_ctas=4
   for ranks in 2 4; do
     on_nccl $ranks torch_training.py --write "$TMPDIR/losses$ranks"
     on_weft $ranks torch_training.py --follow "$TMPDIR/losses$ranks"
