@@ -26,6 +26,16 @@ var mixes = []struct {
 	{9, collectives.NormParts{DType: cftdev.BFloat16, GroupScales: 128, Unscaled: true}},
 }
 
+// summarisedMixes have each thing that a block's summary can carry.
+var summarisedMixes = []collectives.NormParts{
+	{DType: cftdev.Float32, Layer: true, Shift: true},
+	{DType: cftdev.BFloat16, RowScales: true, OnePlusWeight: true, Float32Weight: true},
+	{DType: cftdev.Float16, GroupScales: 512, Unscaled: true},
+	{DType: cftdev.Float32, GroupScales: 512, Bias: true},
+	{DType: cftdev.Float32, RowScales: true, NoResidual: true},
+	{DType: cftdev.BFloat16, Layer: true},
+}
+
 var normCollectives = []plan.Collective{plan.AllReduce, plan.ReduceScatter, plan.AllGather}
 
 func sampleParts(random *rand.Rand) collectives.NormParts {
@@ -125,6 +135,10 @@ func TestMixesPassTheModel(t *testing.T) {
 				b.checkNorm(b.sampleMix(route{algorithm, collectives.Packet}, parts, plan.AllReduce, modelBytes/4))
 				b.checkNorm(b.fit(directNorm(algorithm, seed%2 == 0), parts, plan.AllReduce, modelBytes/2))
 			}
+			for i, collective := range []plan.Collective{plan.AllReduce, plan.AllReduce, plan.ReduceScatter} {
+				tr := normTrial{route: route{[]collectives.Algorithm{collectives.OneShot, collectives.TwoShot}[i%2], collectives.Packet}, rows: 2, hidden: 1024}
+				b.checkNorm(b.fit(tr, summarisedMixes[seed%len(summarisedMixes)], collective, modelBytes/2))
+			}
 			for _, collective := range normCollectives[1:] {
 				b.checkNorm(b.sampleMix(route{}, parts, collective, modelBytes/4))
 				b.checkNorm(b.fit(directNorm(collectives.OneShot, seed%2 == 0), parts, collective, modelBytes/2))
@@ -187,6 +201,19 @@ func TestDefaultPartsAreAllReduceRMSNorm(t *testing.T) {
 	require.Equal(t, want, b.norm(tr, data))
 }
 
+// On cpu a block is longer than on a GPU, so only the longest groups are found from the blocks' summaries.
+func TestABlocksSummaryServesEveryPart(t *testing.T) {
+	testdev.Parallel(t)
+	needsCPU(t)
+	const maxBytes = 128 << 10
+	for i, parts := range summarisedMixes {
+		tm := newTeam(t, 2+i%2, collectives.WithMaxCTAs(4), collectives.WithHostThreads([]int{64, 4, 1}[i%3]))
+		b := newFusedBench(newBench(tm, maxBytes), maxBytes)
+		b.requireSameBits(parts, 2560, maxBytes)
+		b.requireSameBits(parts, 1002, maxBytes)
+	}
+}
+
 // A sum of squares less the mean's square would lose these rows' variance, and rows of zeros have no magnitude to scale by.
 func TestALayerNormOfHardRows(t *testing.T) {
 	mix := mixes[1]
@@ -202,6 +229,27 @@ func TestALayerNormOfHardRows(t *testing.T) {
 	got := b.norm(tr, data)
 	require.NoError(t, tr.verify(data, got))
 	require.EqualValues(t, float32(0x1p-100)/448, valueAt(got.scales, cftdev.Float32, 1))
+}
+
+// The lines of the first row have means that differ by far more than their elements do. The second is constant.
+func TestALayerNormJoinsBlocksStably(t *testing.T) {
+	needsCPU(t)
+	b := newFusedBench(newBench(newTeam(t, 2), 32000), 32000)
+	for _, hidden := range []int{3001, 3008} {
+		for _, r := range fusedRoutes {
+			tr := b.fit(normTrial{route: r, rows: 2, hidden: hidden}, collectives.NormParts{DType: cftdev.Float32, Layer: true}, plan.AllReduce, 32000)
+			data := b.randomNormData(tr)
+			clear(data.inputs[0])
+			clear(data.inputs[1])
+			fillWith(data.residual, tr.dtype, 3000)
+			for j := range hidden {
+				setElement(data.residual, tr.dtype, j, floatFormats[tr.dtype].round(3000+float64(j%2)/16+float64(j/500)))
+			}
+			got := b.norm(tr, data)
+			require.NoError(t, tr.verify(data, got), "%+v", tr)
+			require.Zero(t, valueAt(got.normed, tr.dtype, 2*hidden-1), "%+v", tr)
+		}
+	}
 }
 
 func fillWith(data []byte, dtype cftdev.DType, value float64) {

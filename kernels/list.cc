@@ -25,6 +25,7 @@
 
 // Fabric leaves out the interpreters for one type, whose calls have specialised kernels there.
 constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = WEFT_ON_CPU | WEFT_ON_MAPPED;
+constexpr int kWholeRows = kAll | WEFT_FOR_WHOLE_ROWS;
 
 // A row is X if the kernel has a host build, and otherwise GPU. Its columns are the name, job, fusion, type,
 // op and transports, how the text begins, and the macro that defines the kernel with its body.
@@ -43,8 +44,8 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
   X(weft_norm_one_shot##suffix, ONE_SHOT,    FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormShot<Shape::kOneShot, Floats>) \
   X(weft_norm_two_shot##suffix, TWO_SHOT,    FUSED_NORM, T, WEFT_SUM, on, FROM("calls/norm"), WEFT_CALL, NormShot<Shape::kTwoShot, Floats>)
 
-#define MIX(X, name, job, macro, ...) \
-  X(weft_norm_##name, job, FUSED_NORM, 0, WEFT_SUM, kAll | WEFT_FOR_MIXES, FROM("calls/norm"), macro, __VA_ARGS__)
+#define MIX(X, name, job, on, macro, ...) \
+  X(weft_norm_##name, job, FUSED_NORM, 0, WEFT_SUM, on | WEFT_FOR_MIXES, FROM("calls/norm"), macro, __VA_ARGS__)
 
 #define LARGE(X, shot, SHOT, fusion, type, start, ...) \
   X(weft_large_##shot, LARGE_##SHOT, fusion, type, WEFT_SUM, kAll, start, WEFT_CALL, __VA_ARGS__)
@@ -60,11 +61,12 @@ constexpr int kAll = WEFT_ON_CPU | WEFT_ON_MAPPED | WEFT_ON_FABRIC, kNoFabric = 
 #define KERNELS(X, GPU) \
   NORMS(X, , 0, kAll, NormSum) \
   NORMS(GPU, _bfloat16, WEFT_BFLOAT16, WEFT_ON_MAPPED, FloatSum<WEFT_BFLOAT16>) \
-  MIX(X, whole_direct,   DIRECT_SHOT,  WEFT_CALL, DirectRowNorm<NormSum>) \
-  MIX(X, whole_one_shot, ONE_SHOT,     WEFT_CALL, NormAfterShot<Shape::kOneShot, NormSum>) \
-  MIX(X, whole_two_shot, TWO_SHOT,     WEFT_CALL, NormAfterShot<Shape::kTwoShot, NormSum>) \
-  MIX(X, scatter,        SCATTER_SHOT, WEFT_CALL, NormAfterShot<Shape::kScatter, NormSum>) \
-  MIX(X, rows,           NORM_ROWS,    WEFT_ROWS, NormSum) \
+  MIX(X, whole_direct,   DIRECT_SHOT,  kWholeRows, WEFT_CALL, DirectRowNorm<NormSum>) \
+  MIX(X, whole_one_shot, ONE_SHOT,     kWholeRows, WEFT_CALL, NormAfterShot<Shape::kOneShot, NormSum>) \
+  MIX(X, whole_two_shot, TWO_SHOT,     kWholeRows, WEFT_CALL, NormAfterShot<Shape::kTwoShot, NormSum>) \
+  MIX(X, whole_scatter,  SCATTER_SHOT, kWholeRows, WEFT_CALL, NormAfterShot<Shape::kScatter, NormSum>) \
+  MIX(X, scatter,        SCATTER_SHOT, kAll,       WEFT_CALL, NormShot<Shape::kScatter, NormSum>) \
+  MIX(X, rows,           NORM_ROWS,    kAll,       WEFT_ROWS, NormSum) \
   X(weft_tiles_general,      TILES,       UNFUSED,    0, 0, kAll,           PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Reducing<General>>>) \
   X(weft_packets_general,    PACKETS,     UNFUSED,    0, 0, kAll,           PLAIN("interpreter"), WEFT_CALL, Interpreter<Packets<General>>) \
   X(weft_tiles_offloading,   OFFLOADING,  UNFUSED,    0, 0, kNoFabric,      PLAIN("interpreter"), WEFT_CALL, Interpreter<Tiles<Offloading<kAnyPull>>>) \

@@ -33,8 +33,15 @@ enum weft_job {
   WEFT_JOBS,
 };
 
-// A kernel that is WEFT_FOR_MIXES is loaded only with a mix of a norm's parts that needs it.
-enum weft_transports { WEFT_ON_CPU = 1, WEFT_ON_MAPPED = 2, WEFT_ON_FABRIC = 4, WEFT_FOR_MIXES = 8 };
+// A kernel that is WEFT_FOR_MIXES is loaded only with a mix of a norm's parts. One that is
+// WEFT_FOR_WHOLE_ROWS too replaces the other of its job, for a mix that needs whole rows.
+enum weft_transports {
+  WEFT_ON_CPU = 1,
+  WEFT_ON_MAPPED = 2,
+  WEFT_ON_FABRIC = 4,
+  WEFT_FOR_MIXES = 8,
+  WEFT_FOR_WHOLE_ROWS = 16,
+};
 
 // In place of a type: float32, float16 and bfloat16.
 enum { WEFT_COMMON_FLOATS = -1 };

@@ -29,9 +29,8 @@ const (
 	Float32Weight Parts = C.WEFT_FLOAT32_WEIGHT
 	Unscaled      Parts = C.WEFT_UNSCALED
 	RowScales     Parts = C.WEFT_ROW_SCALES
-	// Scales is a mask of the parts that compute scales, and WholeRows of those that need all of a row in one CTA.
-	Scales    Parts = C.WEFT_SCALES
-	WholeRows Parts = C.WEFT_WHOLE_ROWS
+	// Scales is a mask of the parts that compute scales.
+	Scales Parts = C.WEFT_SCALES
 )
 
 // partNames is in the order of the bits.
@@ -123,15 +122,31 @@ func ParseMix(text string) (Mix, error) {
 // String is the dtype and the parts, joined with "+".
 func (m Mix) String() string { return strings.TrimSuffix(fmt.Sprintf("%v+%v", m.DType, m.Parts), "+") }
 
+// PacketBlockBytes is the data that a warp's block of packets holds.
+func PacketBlockBytes(gpu bool) int {
+	const onGPU, hostBlockScale = 32 * 12, 4 // The latter is the device header's kBlockScale on cpu.
+	if gpu {
+		return onGPU
+	}
+	return onGPU * hostBlockScale
+}
+
+// WholeRows reports whether the mix's scales need all of a row in one CTA, because its blocks' summaries cannot give them.
+// A summary has room for two groups. Blocks are three times a power of two, so a group of two thirds of one is long enough.
+func (m Mix) WholeRows(gpu bool) bool {
+	group := m.Parts.Group() * m.DType.Size()
+	return m.Parts.Has(Scales) && m.Parts.Has(C.WEFT_OFFSETS) || group != 0 && 3*group < 2*PacketBlockBytes(gpu)
+}
+
 // Kernels lists the mix's kernels for teams of every size. There is at most one for each job.
 func (m Mix) Kernels(t device.Transport) List {
-	whole := m.Parts.Has(WholeRows)
+	whole := m.WholeRows(t != device.CPU)
 	kernels := list(t, func(row *C.struct_weft_kernel) bool {
 		switch {
 		case row.fusion != C.WEFT_FUSED_NORM || row._type != 0:
 			return false
-		case row.job >= C.WEFT_DIRECT_SHOT && row.job <= C.WEFT_TWO_SHOT:
-			return whole == (row.transports&C.WEFT_FOR_MIXES != 0)
+		case row.job >= C.WEFT_DIRECT_SHOT && row.job <= C.WEFT_SCATTER_SHOT:
+			return whole == (row.transports&C.WEFT_FOR_WHOLE_ROWS != 0)
 		default:
 			return !whole || row.job != C.WEFT_LARGE_ONE_SHOT && row.job != C.WEFT_LARGE_TWO_SHOT
 		}

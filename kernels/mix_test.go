@@ -61,8 +61,9 @@ func TestATeamLoadsOnlyWhatItsMixNeeds(t *testing.T) {
 		{0, 1, "rows tiles packets"},
 		{0, 8, "direct one_shot two_shot scatter rows tiles packets"},
 		{0, 9, "rows tiles packets large_direct large_one_shot large_two_shot"},
-		{1, 2, "whole_direct whole_one_shot whole_two_shot scatter rows tiles packets"},
-		{2, 9, "rows tiles packets large_direct"},
+		{1, 2, "whole_direct whole_one_shot whole_two_shot whole_scatter rows tiles packets"},
+		{1, 9, "rows tiles packets large_direct"},
+		{2, 2, "direct one_shot two_shot scatter rows tiles packets"},
 	} {
 		assert.Equal(t, x.want, names(parseMix(t, mixes[x.mix]).Kernels(device.Mapped).ForTeam(x.ranks)))
 	}

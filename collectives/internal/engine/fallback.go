@@ -11,7 +11,6 @@ import (
 
 	"github.com/weft-gpu/weft/collectives/plan"
 	"github.com/weft-gpu/weft/internal/device"
-	"github.com/weft-gpu/weft/kernels"
 )
 
 // A rank with symmetric buffers cannot know that its peers have them too. So its kernel offers the direct plan, and if the
@@ -55,9 +54,9 @@ func (r *Rank) pair(fallback *Call, prepare func(*Call) *C.struct_weft_args) *C.
 	case p.offloads || p.multicasts:
 	case fallback.Protocol != Packet:
 		first.fallback = C.WEFT_HELD_TILES
-	case fallback.family() == 0, fallback.Parts.Has(kernels.WholeRows):
+	case fallback.family() == 0, r.needsWholeRows(fallback):
 		first.fallback = C.WEFT_HELD_PACKETS
-	case both.second.cut.blocks != 0:
+	case both.second.cut.blocks != 0 && fallback.Collective == plan.AllReduce:
 		first.fallback = C.WEFT_HELD_PACKETS + C.uint(fallback.Algorithm-plan.OneShot)
 	}
 	if first.fallback != C.WEFT_SECOND_LAUNCH {

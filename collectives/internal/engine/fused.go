@@ -80,7 +80,7 @@ func (r *Rank) prepareFused(call *Call, o *Operands) {
 		if byRows = call.RowBytes()%unitBytes == 0 && call.Count != 0; byRows {
 			kernel, g.channels = specialised, ceilDiv(call.rows(), ceilDiv(call.rows(), g.channels))
 		}
-	case call.Parts.Has(kernels.WholeRows), call.Collective == plan.ReduceScatter:
+	case r.needsWholeRows(call):
 		// This kernel sends what an interpreter would, and cannot be a fallback.
 		if spreads = !r.interprets && !call.continues; spreads {
 			kernel = specialised
@@ -104,6 +104,10 @@ func (r *Rank) prepareFused(call *Call, o *Operands) {
 	a.common = r.args
 	r.setLaunch(kernel, ctas, warps)
 	r.launch.Args, r.launch.Short = bytesOf(a), true
+}
+
+func (r *Rank) needsWholeRows(call *Call) bool {
+	return kernels.Mix{DType: call.DType, Parts: call.Parts}.WholeRows(r.gpu)
 }
 
 // setNormArgs fills in what the norm itself needs of r.fusedArgs.
@@ -140,21 +144,27 @@ func (r *Rank) shareRows(call *Call, bytes int64) {
 // Such packets differ from an interpreter's, so the answer depends only on what the ranks compare.
 func (r *Rank) cutRows(call *Call, mail area, g *geometry, cut *C.struct_weft_cut) bool {
 	const payload = packetPayload
-	units, p := int64(warpThreads), call.program
-	if !r.gpu {
-		units *= hostBlockScale
-	}
+	units, p := int64(kernels.PacketBlockBytes(r.gpu)/payload), call.program
 	rowBytes := call.RowBytes()
 	if call.OffWords || call.Count == 0 {
 		return false
 	}
 	rowBlocks := ceilDiv(rowBytes, units*payload)
 	blocks := call.rows() * rowBlocks
+	summaries, sliceBits := blocks, bits.Len64(uint64(p.slices-1))
+	if call.Collective == plan.ReduceScatter { // The rows are those of the rank's slice.
+		blocks, sliceBits = blocks*p.slices, 0
+	}
 	sliceBlocks := ceilDiv(blocks, p.slices)
 	pieceBlocks := ceilDiv(sliceBlocks, min(r.team.channels(call), ceilDiv(sliceBlocks*p.moves, r.team.machine.packetBlocks())))
-	channels, sliceBits := ceilDiv(sliceBlocks, pieceBlocks), bits.Len64(uint64(p.slices-1))
-	pieceRows := ceilDiv(pieceBlocks-1, rowBlocks) + 1
-	if (channels*p.slots*pieceBlocks*units+blocks)*unitBytes > mail.bytes || pieceRows<<sliceBits > C.WEFT_MAX_FACTORS {
+	channels, pieceRows := ceilDiv(sliceBlocks, pieceBlocks), ceilDiv(pieceBlocks-1, rowBlocks)+1
+	record := int64(1) // in floats: see NormShot
+	if call.Parts.Group() != 0 {
+		record += 2 * rowBlocks
+	} else if call.Parts.Has(kernels.Layer | kernels.RowScales) {
+		record++
+	}
+	if (channels*p.slots*pieceBlocks*units+summaries)*unitBytes > mail.bytes || record*pieceRows<<sliceBits > C.WEFT_MAX_FACTORS {
 		return false
 	}
 	*g = geometry{
@@ -168,9 +178,6 @@ func (r *Rank) cutRows(call *Call, mail area, g *geometry, cut *C.struct_weft_cu
 	}
 	return true
 }
-
-// hostBlockScale is the device header's kBlockScale on cpu.
-const hostBlockScale = 4
 
 // OffWords reports whether a row of one of a norm's buffers may start inside a 32-bit word.
 func (o *Operands) OffWords(call *Call) bool {

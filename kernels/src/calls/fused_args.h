@@ -26,8 +26,9 @@ enum weft_norm_parts {
   WEFT_GROUP_AT = 8,
   WEFT_GROUP_SCALES = 15 << WEFT_GROUP_AT,
   WEFT_SCALES = WEFT_ROW_SCALES | WEFT_GROUP_SCALES,
-  // These need more of a row than its sum of squares, so one CTA must have all of it.
-  WEFT_WHOLE_ROWS = WEFT_LAYER | WEFT_SCALES,
+  // With these an output is not an element times its weight and the row's factor, so its greatest magnitude
+  // cannot be found before that factor.
+  WEFT_OFFSETS = WEFT_LAYER | WEFT_SHIFT,
   WEFT_ANY_PARTS = 1 << 30,
 };
 
@@ -36,8 +37,8 @@ enum {
   WEFT_MOST_GROUP = 512,
   WEFT_MAX_HIDDEN = 16384,
   WEFT_ROW_RECIPROCAL_SHIFT = 31,
-  // A specialised kernel keeps a factor for each row of its pieces in shared memory, where a program would
-  // be.
+  // A specialised kernel keeps some floats for each row of its pieces in shared memory, where a program
+  // would be.
   WEFT_MAX_FACTORS = 4096,
 };
 

@@ -41,7 +41,7 @@ class AddResidual : public Unfused {
 };
 
 // The norm after any reduction. A row may be spread over its channels, so the rank's CTAs meet first.
-template <class Floats, class AllReduce>
+template <class Floats, class AllReduce, bool kFast = true>
 class NormAfter : public Fused<AllReduce> {
  public:
   using Fused<AllReduce>::Fused;
@@ -49,7 +49,7 @@ class NormAfter : public Fused<AllReduce> {
   WEFT_FN bool run(Channel& channel) {
     if (!Cta::all(AllReduce::run(channel)) || !Cta::all(Cta::rank() != 0 || meetOwnCtas(channel)))
       return false;
-    Norm<Floats>(fusedOf(channel.args)).ownRows();
+    Norm<Floats>(fusedOf(channel.args)).template ownRows<kFast>();
     return true;
   }
 
@@ -70,11 +70,11 @@ class NormAfter : public Fused<AllReduce> {
   }
 };
 
-template <class Floats>
-using NormPackets = NormAfter<Floats, Interpreter<Packets<Floats, AddResidual>>>;
-template <class Floats>
-using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidual>>>>;
-// For a ReduceScatter, and for parts that need whole rows.
+template <class Floats, bool kFast = true>
+using NormPackets = NormAfter<Floats, Interpreter<Packets<Floats, AddResidual>>, kFast>;
+template <class Floats, bool kFast = true>
+using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidual>>>, kFast>;
+// For scales that a NormShot cannot find.
 template <Shape kShape, class Floats>
 using NormAfterShot = NormAfter<Floats, PacketShot<kShape, Floats, false, AddResidual>>;
 
@@ -95,7 +95,7 @@ class NormDirect : public Fused<Direct<Floats, kLarge, AddResidual>> {
 };
 
 // After the frame, shared memory holds the factors of a CTA's rows, and then room for each warp's
-// packetSquares.
+// packetSummary.
 constexpr u32 kFactorsEnd = WEFT_FRAME_BYTES + WEFT_MAX_FACTORS * sizeof(float);
 static_assert(kFactorsEnd + WEFT_MAX_THREADS / kWarpThreads / (kBlockScale > 1 ? 2 : 1) * kRegroupBytes <=
               WEFT_PORTS_AT);
@@ -110,49 +110,112 @@ WEFT_FN Unit loadWords(Local from, u32 bytes, Site site = {}) {
   return unit;
 }
 
-// Also attaches each block's sum of squares.
-template <class Floats, bool kLarge>
-struct ShareSquares : AddResidual {
+// Calls visit(slot, offset in the block, bytes) for this lane's packets of a block of so many bytes.
+template <class Visit>
+WEFT_FN void eachPacket(u32 bytes, Visit visit) {
+  Block<1>::eachUnit((bytes + kPayload - 1) / kPayload, [&](u32 slot, u32 unit) {
+    visit(slot, unit * kPayload, lesser(bytes - unit * kPayload, kPayload));
+  });
+}
+
+// Loads the weights or the shift of a packet, if Parameters holds them.
+WEFT_FN Unit loadHeld(const weft_fused_args& args, u64 row, u32 column, u32 bytes) {
+  return loadWords(Local(row) + column, partsOf(args, WEFT_FLOAT32_WEIGHT) ? 0 : bytes);
+}
+
+// Also attaches each block's summary: its squares, and then its sum or its most. With scales for groups a
+// block touches at most two, and has a most for each.
+template <Shape kShape, class Floats, bool kLarge>
+struct ShareSummary : AddResidual {
   static constexpr bool kAttaches = true;
   using AddResidual::AddResidual;
 
   WEFT_FN Attachment attachment(const Channel& channel, const Block<1>& sums, u32 slice, u32 block) const {
-    const Shared memory = Shared::base() + (kFactorsEnd + Warp::index() * kRegroupBytes);
-    const float squares = packetSquares(Floats(args_), sums, memory);
+    const weft_fused_args& args = fusedOf(args_);
+    const Norm<Floats> norm(args);
     const RowCut<kLarge> rows(args_);
-    return {{bitCast<u32>(squares), 0, 0, channel.packetFlag(0)},
-            rows.squaresAt(channel.parity(), rows.number(slice, block))};
+    const u32 number = rows.number(kShape == Shape::kScatter ? 0 : slice, block), column = rows.inRow(number);
+    const u32 bytes = lesser(kBlockPayload, args.cut.row_bytes - column);
+    float most[2] = {};
+    if (norm.has(WEFT_SCALES)) {
+      const u32 split = norm.has(WEFT_GROUP_SCALES) ? norm.restOfGroup(column) : bytes;
+      eachPacket(bytes, [&](u32 slot, u32 at, u32 length) {
+        const auto values = norm.template weighed<false>(
+            sums.slots[slot], loadHeld(args, args.weight, column + at, length), column + at, length);
+        WEFT_UNROLL
+        for (u32 i = 0; i < 8; ++i) {
+          const u32 byte = i << norm.widthShift();
+          if (byte >= kPayload) continue;
+          most[0] = Greater{}(most[0], at + byte < split ? values.at[i] : 0);
+          most[1] = Greater{}(most[1], at + byte < split ? 0 : values.at[i]);
+        }
+      });
+      most[0] = acrossWarp(most[0], Greater{});
+      most[1] = norm.has(WEFT_GROUP_SCALES) ? acrossWarp(most[1], Greater{}) : 0;
+    }
+    const Shared memory = Shared::base() + (kFactorsEnd + Warp::index() * kRegroupBytes);
+    const Summary summary = packetSummary<Floats>(args, sums, bytes, memory);
+    return {{bitCast<u32>(summary.squares), bitCast<u32>(norm.has(WEFT_LAYER) ? summary.sum : most[0]),
+             bitCast<u32>(most[1]), channel.packetFlag(0)},
+            rows.summaryAt(channel.parity(), number)};
   }
 };
 
-// The norm in a PacketShot. The blocks' sums of squares are packets, so a CTA finds the factors of its rows
-// with no fence and no meeting, and normalises what it has itself stored.
+// The norm in a PacketShot. The blocks' summaries are packets, so a CTA finds the factors of its rows with no
+// fence and no meeting, and normalises what it has itself stored.
 template <Shape kShape, class Floats, bool kLarge = false>
-class NormShot : public PacketShot<kShape, Floats, kLarge, ShareSquares<Floats, kLarge>, RowCut<kLarge>> {
-  using AllReduce = PacketShot<kShape, Floats, kLarge, ShareSquares<Floats, kLarge>, RowCut<kLarge>>;
+class NormShot
+    : public PacketShot<kShape, Floats, kLarge, ShareSummary<kShape, Floats, kLarge>, RowCut<kLarge>> {
+  using Reduction = PacketShot<kShape, Floats, kLarge, ShareSummary<kShape, Floats, kLarge>, RowCut<kLarge>>;
 
  public:
   using Args = weft_fused_args;
   static constexpr bool kFallsBack = true;
 
-  WEFT_FN explicit NormShot(const weft_args& args) : AllReduce(args), args_(fusedOf(args)), rows_(args) {}
+  WEFT_FN explicit NormShot(const weft_args& args) : Reduction(args), args_(fusedOf(args)), rows_(args) {}
+
+  // A block's most cannot leave before its weights have come, so this brings them into the nearest cache.
+  WEFT_FN void begin() {
+    Reduction::begin();
+    if (!partsOf(args_, WEFT_SCALES)) return;
+    const u32 slice = kSliced ? args_.common.rank : 0;
+    eachPacket(rows_.bytesOf(slice, Warp::index()), [&](u32, u32 at, u32) {
+      const u32 column = rows_.inRow(rows_.number(slice, Warp::index())) + at;
+      touched_ =
+          (Local(args_.weight) + (partsOf(args_, WEFT_FLOAT32_WEIGHT) ? 2 : 1) * column).template load<u32>();
+    });
+  }
 
   WEFT_FN bool run(Channel& channel) {
-    const bool summed = AllReduce::run(channel);
+    const bool summed = Reduction::run(channel);
     const Norm<Floats> norm(args_);
-    const float unscale = norm.unscale();
-    Lanes residual, weight;
-    if (!kSliced) load(residual, weight, Warp::index());  // In one shot these are the thread's own stores.
+    if (norm.has(WEFT_SCALES)) computeNow(touched_);
+    const float byScale = norm.unscale();
+    Lanes residual, weight, shift;
+    if (!kSliced) load(residual, weight, shift, Warp::index());  // These are the thread's own stores.
     if (!Cta::all(summed && findFactors(channel))) return false;
     WEFT_NO_UNROLL
     for (u32 index = Warp::index(); index < args_.cut.piece_blocks << sliceBits(); index += Warp::count()) {
-      if (kSliced || index != Warp::index()) load(residual, weight, index);
-      eachPacket(index, [&](u32 slot, u32 number, u32 at, u32 bytes) {
+      if (kSliced || index != Warp::index()) load(residual, weight, shift, index);
+      eachPacketOf(index, [&](u32 slot, u32 number, u32 at, u32 bytes) {
         const u32 row = rows_.rowOf(number) - rows_.rowOf(rows_.number(sliceOf(index), 0));
-        const float factor = factorAt(row << sliceBits() | sliceOf(index)).template load<float>();
-        const auto values = norm.template normalised<false>(residual.slots[slot], weight.slots[slot],
-                                                            rows_.inRow(number) + at, bytes, 0, factor);
-        norm.emitWords(rows_.offsetOf(number) + at, values, unscale, bytes);
+        const Shared record = recordAt(row << sliceBits() | sliceOf(index));
+        const float second = hasSecond() ? (record + sizeof(float)).template load<float>() : 0;
+        const Factors by{second, record.template load<float>(), norm.has(WEFT_ROW_SCALES) ? second : byScale};
+        const u32 column = rows_.inRow(number) + at, place = rows_.offsetOf(number) + at;
+        float unscale = by.unscale, beyond = by.unscale;
+        u32 split = kPayload;
+        if (norm.has(WEFT_GROUP_SCALES)) {
+          // The packet that has a group's first element stores its scale.
+          const u32 last = bytes - 1, shift = norm.groupShift();
+          split = norm.restOfGroup(column);
+          unscale = norm.emitScale(mostOfGroup(record, column) * by.factor, place >> shift, split >> shift);
+          beyond = norm.emitScale(mostOfGroup(record, column + last) * by.factor, (place + last) >> shift,
+                                  split <= last);
+        }
+        const auto values = norm.template normalised<false>(
+            residual.slots[slot], {weight.slots[slot], shift.slots[slot]}, column, bytes, by);
+        norm.emitWords(place, values, bytes, [&](u32 byte) { return byte < split ? unscale : beyond; });
       });
     }
     return true;
@@ -165,12 +228,32 @@ class NormShot : public PacketShot<kShape, Floats, kLarge, ShareSquares<Floats, 
   // The blocks and the rows of all of a channel's pieces are each numbered with the slice in the low bits.
   WEFT_FN u32 sliceBits() const { return kSliced ? args_.cut.slice_bits : 0; }
   WEFT_FN u32 sliceOf(u32 index) const { return index & ((1u << sliceBits()) - 1); }
-  WEFT_FN static Shared factorAt(u32 index) {
-    return Shared::base() + WEFT_FRAME_BYTES + index * sizeof(float);
+
+  // A row's record has its factor. Then comes its mean, the reciprocal of its scale, or two mosts a block.
+  WEFT_FN bool hasSecond() const { return partsOf(args_, WEFT_LAYER | WEFT_ROW_SCALES) != 0; }
+  WEFT_FN Shared recordAt(u32 index) const {
+    const u32 floats = 1 + (partsOf(args_, WEFT_GROUP_SCALES) ? 2 * args_.cut.row_blocks : hasSecond());
+    return Shared::base() + WEFT_FRAME_BYTES + index * floats * sizeof(float);
+  }
+  WEFT_FN static Shared mostAt(Shared record, u32 block, bool second) {
+    return record + (1 + 2 * block + second) * sizeof(float);
+  }
+
+  // Of the group that has a column. It is the first of each block that starts in it, and otherwise the
+  // second.
+  WEFT_FN float mostOfGroup(Shared record, u32 column) const {
+    const u32 shift = Norm<Floats>(args_).groupShift(), bytes = 1u << shift, start = column >> shift << shift;
+    float most = 0;
+    for (u32 i = 0; i <= (bytes + kBlockPayload - kLineBytes - 1) / kBlockPayload; ++i) {
+      const u32 block = lesser(start / kBlockPayload + i, (start + bytes - 1) / kBlockPayload);
+      most = Greater{}(most, mostAt(record, block, block * kBlockPayload < start).template load<float>());
+    }
+    return most;
   }
 
   // The last warp has the headers to check and the first ones the data, so this starts from the last but one.
   WEFT_FN bool findFactors(const Channel& channel) const {
+    const Norm<Floats> norm(args_);
     WEFT_NO_UNROLL
     for (u32 index = Warp::index() + 1 == Warp::count() ? Warp::index() : Warp::count() - 2 - Warp::index();
          index < args_.cut.piece_rows << sliceBits(); index += Warp::count()) {
@@ -179,20 +262,26 @@ class NormShot : public PacketShot<kShape, Floats, kLarge, ShareSquares<Floats, 
       if (blocks <= 0 || !Part<kLarge>::serves(args_.common, sliceOf(index)) ||
           row > rows_.rowOf(first + blocks - 1))
         continue;
-      float squares = 0;
-      if (!Warp::all(addSquares(channel, row, squares))) return false;
-      const float factor = Norm<Floats>(args_).factor(warpSum(squares));
-      if (Warp::rank() == 0) factorAt(index).store(factor);
+      Summary run{};
+      if (!Warp::all(joinBlocks(channel, row, recordAt(index), run))) return false;
+      // The CTA that has a row's first block stores its scale.
+      const Factors by = norm.factorsOf(norm.statistics().ofRow(run, norm.carriesMost()), row,
+                                        Warp::rank() == 0 && row * args_.cut.row_blocks >= first);
+      if (Warp::rank() != 0) continue;
+      recordAt(index).store(by.factor);
+      if (hasSecond()) (recordAt(index) + sizeof(float)).store(norm.has(WEFT_LAYER) ? by.mean : by.unscale);
     }
     return true;
   }
 
-  // Adds this lane's share of a row's sums.
-  WEFT_FN bool addSquares(const Channel& channel, u32 row, float& squares) const {
-    const u32 flag = channel.packetFlag(0), end = (row + 1) * args_.cut.row_blocks;
+  // Joins this lane's share of a row's blocks.
+  WEFT_FN bool joinBlocks(const Channel& channel, u32 row, Shared record, Summary& run) const {
+    const auto statistics = Norm<Floats>(args_).statistics();
+    const u32 flag = channel.packetFlag(0), end = (row + 1) * args_.cut.row_blocks,
+              start = end - args_.cut.row_blocks;
     WEFT_NO_UNROLL
-    for (u32 number = end - args_.cut.row_blocks + Warp::rank(); number < end; number += 2 * Warp::size()) {
-      const Local at = Local(args_.common.home) + rows_.squaresAt(channel.parity(), number);
+    for (u32 number = start + Warp::rank(); number < end; number += 2 * Warp::size()) {
+      const Local at = Local(args_.common.home) + rows_.summaryAt(channel.parity(), number);
       Unit packets[2] = {{}, {0, 0, 0, number + Warp::size() < end ? 0 : flag}};
       const auto allArrived = [&] {
         at.pollPacketIf(packets[0].words[3] != flag, packets[0]);
@@ -200,43 +289,52 @@ class NormShot : public PacketShot<kShape, Floats, kLarge, ShareSquares<Floats, 
         return allCarry(packets, flag);
       };
       if (!channel.watch().await(allArrived, [] { return kNoRank; })) return false;
-      squares = squares + bitCast<float>(packets[0].words[0]) + bitCast<float>(packets[1].words[0]);
+      WEFT_UNROLL
+      for (u32 i = 0; i < 2; ++i) {
+        const u32 block = number - start + i * Warp::size();
+        const auto words = bitCast<Array<float, 4>>(packets[i]);
+        const float count = statistics.elementsIn(args_.cut.row_bytes - block * kBlockPayload, kBlockPayload);
+        run = statistics.join({run, {words.at[0], words.at[1], count, words.at[1]}});
+        if (!partsOf(args_, WEFT_GROUP_SCALES) || block >= args_.cut.row_blocks) continue;
+        mostAt(record, block, false).store(words.at[1]);
+        mostAt(record, block, true).store(words.at[2]);
+      }
     }
     return true;
   }
 
   // Calls visit(slot, the block's number, offset in it, bytes) for this lane's packets of a block.
   template <class Visit>
-  WEFT_FN void eachPacket(u32 index, Visit visit) const {
-    const u32 slice = sliceOf(index), block = index >> sliceBits(),
-              bytes = Part<kLarge>::serves(args_.common, slice) ? rows_.bytesOf(slice, block) : 0;
-    Lanes::eachUnit((bytes + kPayload - 1) / kPayload, [&](u32 slot, u32 unit) {
-      const u32 at = unit * kPayload;
-      visit(slot, rows_.number(slice, block), at, lesser(bytes - at, kPayload));
-    });
+  WEFT_FN void eachPacketOf(u32 index, Visit visit) const {
+    const u32 slice = sliceOf(index), block = index >> sliceBits();
+    eachPacket(Part<kLarge>::serves(args_.common, slice) ? rows_.bytesOf(slice, block) : 0,
+               [&](u32 slot, u32 at, u32 bytes) { visit(slot, rows_.number(slice, block), at, bytes); });
   }
 
-  WEFT_FN void load(Lanes& residual, Lanes& weight, u32 index) const {
-    eachPacket(index, [&](u32 slot, u32 number, u32 at, u32 bytes) {
+  WEFT_FN void load(Lanes& residual, Lanes& weight, Lanes& shift, u32 index) const {
+    eachPacketOf(index, [&](u32 slot, u32 number, u32 at, u32 bytes) {
+      const u32 column = rows_.inRow(number) + at;
       residual.slots[slot] = loadWords(Local(args_.common.output) + (rows_.offsetOf(number) + at), bytes);
-      weight.slots[slot] = loadWords(Local(args_.weight) + (rows_.inRow(number) + at),
-                                     partsOf(args_, WEFT_FLOAT32_WEIGHT) ? 0 : bytes);
+      weight.slots[slot] = loadHeld(args_, args_.weight, column, bytes);
+      shift.slots[slot] = loadHeld(args_, args_.shift, column, partsOf(args_, WEFT_SHIFT) ? bytes : 0);
     });
   }
 
   const weft_fused_args& args_;
   RowCut<kLarge> rows_;
+  u32 touched_ = 0;
 };
 
-// A large team's shots serve any team, in half the code.
+// Fallbacks are rare, so they are built for a quick compile. A large team's shots serve any team, in half the
+// code.
 template <class Floats>
 using DirectNorm =
-    WithFallbacks<NormDirect<Floats>, NormTiles<Floats>, NormShot<Shape::kOneShot, Floats, true>,
+    WithFallbacks<NormDirect<Floats>, NormTiles<Floats, false>, NormShot<Shape::kOneShot, Floats, true>,
                   NormShot<Shape::kTwoShot, Floats, true>>;
 
-// For parts that need whole rows.
+// For scales that a NormShot cannot find.
 template <class Floats>
-using DirectRowNorm = WithFallbacks<NormDirect<Floats>, NormTiles<Floats>, NormPackets<Floats>>;
+using DirectRowNorm = WithFallbacks<NormDirect<Floats>, NormTiles<Floats, false>, NormPackets<Floats, false>>;
 
 // The norm with no collective. It waits for no peer, so it needs no call frame, and the stream's next kernel
 // may start at once.

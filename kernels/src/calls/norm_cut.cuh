@@ -31,9 +31,9 @@ class RowCut {
                : 0;
   }
 
-  // Where the packet with a block's sum of squares lies in every rank's endpoint: after the slots of all
+  // Where the packet with a block's summary lies in every rank's endpoint: after the slots of all
   // channels.
-  WEFT_FN u32 squaresAt(u32 parity, u32 number) const {
+  WEFT_FN u32 summaryAt(u32 parity, u32 number) const {
     return args_.mail + parity * args_.mail_half + args_.channels * args_.slots * args_.slot_bytes +
            number * kUnitBytes;
   }

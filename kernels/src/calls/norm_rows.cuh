@@ -2,32 +2,72 @@
 #pragma once
 
 #include "src/calls/direct.cuh"
-#include "src/calls/norm_parts.cuh"
-#include "src/calls/norm_squares.cuh"
-#include "src/reduce/float8.cuh"
+#include "src/calls/norm_statistics.cuh"
 
 namespace weft::kernels {
+
+// What a row's elements are normalised by. The last is the reciprocal of the output's scale.
+struct Factors {
+  float mean, factor, unscale;
+};
+
+// A unit's weights and shift, unless they are float32 beside 16-bit data: there are no registers to hold
+// those.
+struct Parameters {
+  Unit weight, shift;
+};
 
 // Floats is a FloatSum.
 template <class Floats>
 class Norm {
+  // What a float for each line of the longest row takes.
+  static constexpr u32 kSetBytes = WEFT_MAX_HIDDEN * sizeof(float) / kLineBytes * sizeof(float),
+                       kSecond = 2 * kSetBytes;
+
  public:
   using Values = typename Floats::State;
 
   WEFT_FN explicit Norm(const weft_fused_args& args) : args_(args), floats_(args.common) {}
 
-  // The whole CTA normalises its rows.
+  // The whole CTA normalises its rows. Unless kFast, it has only the short code that serves any alignment.
+  template <bool kFast = true>
   WEFT_FN void ownRows() const {
-    const u64 others = has(WEFT_SHIFT | WEFT_UNSCALED) ? args_.shift | args_.unscaled : 0;
-    const bool whole =
-        (args_.common.output | args_.normed | args_.weight | others | rowBytes()) % kUnitBytes == 0;
-    whole ? eachRow<true, 2 * kStagedScale>() : eachRow<false, 1>();
+    if constexpr (kFast) {
+      const u64 others = has(WEFT_SHIFT | WEFT_UNSCALED) ? args_.shift | args_.unscaled : 0;
+      if ((args_.common.output | args_.normed | args_.weight | others | rowBytes()) % kUnitBytes == 0 &&
+          (!has(WEFT_LAYER) || rowBytes() % kLineBytes == 0))
+        return eachRow<true, 2 * kStagedScale>();
+    }
+    eachRow<false, 1>();
   }
 
   WEFT_FN bool has(u32 parts) const { return partsOf(args_, parts) != 0; }
+  WEFT_FN Statistics<Floats, kSecond> statistics() const { return Statistics<Floats, kSecond>(args_); }
+  WEFT_FN u32 widthShift() const { return statistics().widthShift(); }
+  WEFT_FN u32 groupShift() const {
+    return (partsOf(args_, WEFT_GROUP_SCALES) >> WEFT_GROUP_AT) + widthShift();
+  }
 
-  WEFT_FN float factor(float squares) const {
-    return math::rsqrt(squares * args_.per_element + args_.epsilon);
+  // The bytes from a column to the end of its group.
+  WEFT_FN u32 restOfGroup(u32 column) const { return (~column & ((1u << groupShift()) - 1)) + 1; }
+
+  // Whether an output is (element * weight) * factor and has scales. Rounding keeps the order of magnitudes,
+  // so the greatest output is then exactly the greatest product times the factor.
+  WEFT_FN bool weighsFirst() const { return has(WEFT_SCALES) && !has(WEFT_OFFSETS); }
+
+  // From what Statistics::ofRow gives. A row's scale is found too if it can be, and stored if so told.
+  WEFT_FN Factors factorsOf(const Summary& row, u64 index, bool stores) const {
+    const float factor = math::rsqrt(row.squares * args_.per_element + args_.epsilon);
+    return {row.sum, factor, carriesMost() ? emitScale(row.most * factor, index, stores) : 0};
+  }
+
+  WEFT_FN bool carriesMost() const { return weighsFirst() && has(WEFT_ROW_SCALES); }
+
+  // Finds the scale of a greatest magnitude, and returns its reciprocal.
+  WEFT_FN float emitScale(float most, u64 index, bool stores) const {
+    const float scale = scaleOf(math::abs(most), args_.normed_type);
+    if (stores) (Local(args_.scale) + index * sizeof(float)).store(scale);
+    return 1.0f / scale;
   }
 
   // What a scale that the caller gave multiplies the output by.
@@ -35,55 +75,62 @@ class Norm {
     return !has(WEFT_SCALES) && args_.scale != 0 ? 1.0f / Local(args_.scale).load<float>() : 1.0f;
   }
 
-  // Returns the norm of up to a unit, which lies at `column` in its row. Float32 weights and the shift are
-  // loaded here, since there are no registers to hold them.
+  // Returns the magnitudes of the elements times their weights, for up to a unit at `column` in its row.
   template <bool kWhole>
-  WEFT_FN Values normalised(const Unit& sums, const Unit& weights, u32 column, u32 bytes, float mean,
-                            float factor) const {
+  WEFT_FN Values weighed(const Unit& sums, const Unit& weights, u32 column, u32 bytes) const {
     Values values = floats_.unpack(sums);
-    const Values weight =
-        has(WEFT_FLOAT32_WEIGHT) ? parameters<kWhole>(args_.weight, column, bytes) : floats_.unpack(weights);
+    const Values weight = weightsOf<kWhole>(weights, column, bytes);
+    WEFT_UNROLL
+    for (u32 i = 0; i < 8; ++i) values.at[i] = math::abs(values.at[i]) * math::abs(weight.at[i]);
+    return values;
+  }
+
+  // Returns the norm of the same.
+  template <bool kWhole>
+  WEFT_FN Values normalised(const Unit& sums, const Parameters& held, u32 column, u32 bytes,
+                            const Factors& by) const {
+    Values values = floats_.unpack(sums);
+    const Values weight = weightsOf<kWhole>(held.weight, column, bytes);
+    const Values shift = has(WEFT_SHIFT) ? widened<kWhole>(held.shift, args_.shift, column, bytes) : Values{};
     WEFT_UNROLL
     for (u32 i = 0; i < 8; ++i) {
-      values.at[i] = (has(WEFT_LAYER) ? values.at[i] - mean : values.at[i]) * factor *
-                     (has(WEFT_ONE_PLUS_WEIGHT) ? 1 + weight.at[i] : weight.at[i]);
-    }
-    if (has(WEFT_SHIFT)) {
-      const Values shift = parameters<kWhole>(args_.shift, column, bytes);
-      WEFT_UNROLL
-      for (u32 i = 0; i < 8; ++i) values.at[i] += shift.at[i];
+      const float x = has(WEFT_LAYER) ? values.at[i] - by.mean : values.at[i];
+      values.at[i] = weighsFirst()     ? x * weight.at[i] * by.factor
+                     : has(WEFT_SHIFT) ? multiplyAdd(x * by.factor, weight.at[i], shift.at[i])
+                                       : x * by.factor * weight.at[i];
     }
     return values;
   }
 
-  // Stores the norm of up to three aligned words.
-  WEFT_FN void emitWords(u32 at, const Values& normed, float unscale, u32 bytes) const {
-    if (has(WEFT_UNSCALED)) storeWords(args_.unscaled, at, normed, bytes);
-    const Values values = times(normed, unscale);
+  // Stores the norm of up to three aligned words. unscale(byte) is for the element that starts there.
+  template <class Unscale>
+  WEFT_FN void emitWords(u32 at, Values values, u32 bytes, Unscale unscale) const {
+    if (has(WEFT_UNSCALED)) storeWords(args_.unscaled, at, values, bytes);
+    WEFT_UNROLL
+    for (u32 i = 0; i < 8; ++i) values.at[i] *= unscale(i << widthShift());
     if (!narrows()) return storeWords(args_.normed, at, values, bytes);
-    storeRagged(Local(args_.normed) + (at >> widthShift()), toFloat8(values, args_.normed_type),
-                bytes >> widthShift());
+    storeBy<u8, kPayload / 2>(Local(args_.normed) + (at >> widthShift()), narrowed(values),
+                              bytes >> widthShift());
   }
 
  private:
   using Lanes = Block<1>;
 
-  // Shared memory holds the line sums of the rows in hand, in two sets so that a pass needs only one sync.
+  // Shared memory holds the lines of the rows in hand, in two sets so that a pass needs only one sync.
   // Where ports are deep they lie in the second warp's staging, since the first warp may still be signalling.
   static constexpr u32 kSumsAt = WEFT_FRAME_BYTES + kDeepPortBytes;
-  static constexpr u32 kSetBytes = WEFT_MAX_HIDDEN * sizeof(float) / kLineBytes * sizeof(float);
-  static_assert(2 * kSetBytes <= kPortDepth * Lanes::kBytes && kSumsAt + 2 * kSetBytes <= WEFT_PORTS_AT);
-  static_assert(kDeepPortsAt == WEFT_PORTS_AT || kSumsAt == kDeepPortsAt + kDeepPortBytes);
+  static_assert(kSumsAt + 2 * kSecond <= WEFT_PORTS_AT);
+  static_assert(kDeepPortsAt == WEFT_PORTS_AT || (kSumsAt == kDeepPortsAt + kDeepPortBytes &&
+                                                  2 * kSecond <= kStagedScale * kPortDepth * Lanes::kBytes));
 
-  WEFT_FN u32 widthShift() const { return floats_.type() == WEFT_FLOAT32 ? 2 : 1; }
   WEFT_FN u32 rowBytes() const { return args_.hidden << widthShift(); }
-  WEFT_FN u32 rowLines() const { return (rowBytes() + kLineBytes - 1) / kLineBytes; }
   WEFT_FN bool narrows() const {
     return has(WEFT_SCALES | WEFT_UNSCALED) || args_.normed_type != args_.common.type;
   }
 
   // A row has as many warps as can hold it and its weights in registers, kHeld blocks each. They load their
-  // next row while they work on this one. What they cannot hold is loaded for each pass over the row.
+  // next row while they work on this one. What they cannot hold is loaded for each pass over the row, and so
+  // is all of a row that is not kWhole, whose loads and stores are too long to compile twice.
   template <bool kWhole, u32 kHeld>
   WEFT_FN void eachRow() const {
     const u64 first = u64{Cta::index()} * args_.cta_rows;
@@ -100,24 +147,25 @@ class Norm {
     };
     const auto eachHeld = [](auto visit) {
       WEFT_UNROLL
-      for (u32 i = 0; i < kHeld; ++i) visit(i, i * Lanes::kBytes);
+      for (u32 i = 0; i < (kWhole ? kHeld : 0); ++i) visit(i, i * Lanes::kBytes);
     };
     const auto eachBeyond = [&](i32 bytes, auto visit) {
-      if (!WEFT_RARELY(held < rowBytes())) return;
+      if (kWhole && !WEFT_RARELY(held < rowBytes())) return;
       WEFT_NO_UNROLL
-      for (i32 at = held - start + start / kHeld; at < bytes; at += held / kHeld) visit(at);
+      for (i32 at = kWhole ? held - start + start / kHeld : 0; at < bytes; at += held / kHeld) visit(at);
     };
 
-    const Local residual(args_.common.output), weight = Local(args_.weight) + start;
-    const auto loadWeights = [&](i32 at, i32 bytes) {
-      return load<kWhole>(weight, at, has(WEFT_FLOAT32_WEIGHT) ? 0 : bytes);
+    const Local residual(args_.common.output);
+    const auto loadRow = [&](u64 row, bool wanted, i32 at, i32 bytes) {
+      return load<kWhole>(Local(row) + start, at, wanted && !has(WEFT_FLOAT32_WEIGHT) ? bytes : 0);
     };
     const auto columnOf = [&](u32 slot, i32 at) { return Lanes::placeOf(slot, start) + at; };
     u64 offset = (first + seat) * rowBytes() + start;
-    Lanes now[kHeld], next[kHeld], weights[kHeld];
+    Lanes now[kHeld], next[kHeld], weights[kHeld], shifts[kHeld];
     eachHeld([&](u32 i, i32 at) {
       next[i] = load<kWhole>(residual + offset, at, bytesIf(rows));
-      weights[i] = loadWeights(at, bytesIf(rows));
+      weights[i] = loadRow(args_.weight, true, at, bytesIf(rows));
+      shifts[i] = loadRow(args_.shift, has(WEFT_SHIFT), at, bytesIf(rows));
     });
     const float byScale = unscale();
     u32 set = 0;
@@ -129,106 +177,143 @@ class Norm {
         next[i] = load<kWhole>(residual + (offset + together * rowBytes()), at, bytesIf(left - together));
       });
       const auto eachBlock = [&](auto visit) {
-        eachHeld([&](u32 i, i32 at) { visit(now[i], weights[i], at); });
+        eachHeld([&](u32 i, i32 at) { visit(now[i], weights[i], shifts[i], at); });
         eachBeyond(bytes, [&](i32 at) {
-          visit(load<kWhole>(residual + offset, at, bytes), loadWeights(at, bytes), at);
+          visit(load<kWhole>(residual + offset, at, bytes), loadRow(args_.weight, true, at, bytes),
+                loadRow(args_.shift, has(WEFT_SHIFT), at, bytes), at);
         });
       };
-      // The whole CTA combines term(sums, weights, column, length) over the units of each line of its rows.
-      const auto toLines = [&](auto combine, auto term) {
+      // The whole CTA stores something for each line of its rows, and returns where this row's lines start.
+      const auto toLines = [&](auto store) {
         const Shared lines = Shared::base() + (kSumsAt + set + seat * held / kLineBytes * sizeof(float));
-        eachBlock([&](auto&& block, auto&& weights, i32 at) {
-          if (has(WEFT_WHOLE_ROWS)) keepPacked(block, weights);
+        eachBlock([&](auto&& block, auto&& weights, auto&& shifts, i32 at) {
+          if (kWhole && has(WEFT_LAYER | WEFT_SCALES)) keepPacked(block, weights, shifts);
           if (WEFT_CPU && at >= bytes) return;
           const u32 units = WEFT_CPU ? unitsIn(lesser<u32>(bytes - at, Lanes::kBytes)) : Lanes::kUnits;
-          const auto ofSlot = [&](u32 slot) {
-            const i32 rest = bytes - at - static_cast<i32>(Lanes::placeOf(slot, 0u));
-            const u32 length = rest <= 0 ? 0 : kWhole ? kUnitBytes : lesser<u32>(rest, kUnitBytes);
-            return term(block.slots[slot], weights.slots[slot], columnOf(slot, at), length);
+          const Shared to = lines + start / kLineBytes * sizeof(float) + at / kLineBytes * sizeof(float);
+          // Stores the greatest of the magnitudes in each line.
+          const auto storeMost = [&](auto magnitudes, auto combine) {
+            const auto most = [&](u32 slot, u32 unit) {
+              const i32 rest = bytes - at - static_cast<i32>(unit * kUnitBytes);
+              const u32 length = rest <= 0 ? 0 : kWhole ? kUnitBytes : lesser<u32>(rest, kUnitBytes);
+              const Parameters parameters{weights.slots[slot], shifts.slots[slot]};
+              return statistics().template reduce<kWhole>(
+                  magnitudes(block.slots[slot], parameters, columnOf(slot, at), length), length, combine);
+            };
+            Lines(units, most, Greater{}).store(to + kSecond);
           };
-          storeLines(units, lines + start / kLineBytes * sizeof(float) + at / kLineBytes * sizeof(float),
-                     ofSlot, combine);
+          store([&] { statistics().template storeLines<kWhole>(block, units, bytes - at, to); }, storeMost);
         });
         Cta::sync();
         set ^= kSetBytes;
         return lines;
       };
 
-      float mean = 0, byRow = 0, unscale = byScale;
-      if (has(WEFT_LAYER)) {
-        const Shared sums = toLines(Adding{}, [&](const Unit& unit, const Unit&, u32, u32 length) {
-          return reduce(floats_.unpack(unit), length, Adding{});
-        });
-        if (bytes > 0) mean = acrossRow(sums, rowLines(), Adding{}) / args_.hidden;
-      }
-      Shared lines = toLines(Adding{}, [&](const Unit& unit, const Unit&, u32, u32 length) {
-        if (!has(WEFT_LAYER)) return floats_.addSquares(0, unit);
-        return reduce(floats_.unpack(unit), length, [&](float squares, float value) {
-          return multiplyAdd(value - mean, value - mean, squares);
-        });
+      Shared lines = toLines([&](auto storeSquares, auto storeMost) {
+        storeSquares();
+        if (!weighsFirst()) return;
+        storeMost([&](const Unit& sums, const Parameters& held, u32 column,
+                      u32 length) { return weighed<kWhole>(sums, held.weight, column, length); },
+                  Greater{});
       });
-      if (!has(WEFT_SCALES) && bytes <= 0) continue;
-      if (bytes > 0) byRow = factor(acrossRow(lines, rowLines(), Adding{}));
-      if (has(WEFT_SCALES)) {
-        lines = toLines(Greatest{}, [&](const Unit& unit, const Unit& weights, u32 column, u32 length) {
-          return reduce(normalised<kWhole>(unit, weights, column, length, mean, byRow), length, Greatest{});
+      const u64 row = first + seat + (rows - left);
+      Factors by = shareFactors<kWhole>(lines, row, bytes > 0, start == 0);
+      if (!carriesMost()) by.unscale = byScale;
+      if (has(WEFT_SCALES) && !weighsFirst()) {
+        lines = toLines([&](auto, auto storeMost) {
+          storeMost([&](const Unit& sums, const Parameters& held, u32 column,
+                        u32 length) { return normalised<kWhole>(sums, held, column, length, by); },
+                    Greatest{});
         });
-        if (bytes <= 0) continue;
+        if (has(WEFT_ROW_SCALES) && bytes > 0)
+          by.unscale = emitScale(greatestOf(lines), row, start == 0 && Warp::rank() == 0);
       }
-      if (has(WEFT_ROW_SCALES)) {
-        unscale = emitScale(acrossRow(lines, rowLines(), Greatest{}), first + seat + (rows - left),
-                            start == 0 && Warp::rank() == 0);
-      }
+      if (bytes <= 0) continue;
 
-      eachBlock([&](auto&& block, auto&& weights, i32 at) {
-        keepPacked(block, weights);
+      eachBlock([&](auto&& block, auto&& weights, auto&& shifts, i32 at) {
+        if (kWhole) keepPacked(block, weights, shifts);
         eachPart(at, bytes, [&](u32 slot, u32 length) {
           const u64 place = Lanes::placeOf(slot, offset) + at;
           const u32 column = columnOf(slot, at);
-          emit<kWhole>(
-              place, normalised<kWhole>(block.slots[slot], weights.slots[slot], column, length, mean, byRow),
-              has(WEFT_GROUP_SCALES) ? emitGroupScale(lines, column, place) : unscale, length);
+          const Parameters parameters{weights.slots[slot], shifts.slots[slot]};
+          emit<kWhole>(place, normalised<kWhole>(block.slots[slot], parameters, column, length, by),
+                       has(WEFT_GROUP_SCALES) ? emitGroupScale(lines, column, place, by.factor) : by.unscale,
+                       length);
         });
       });
     }
   }
 
+  // The whole CTA finds the factors of its rows. Each warp of a plain RMSNorm does so for itself. The others
+  // take so long that a sync costs less, so the first warp of a row leaves them in place of its first line.
+  template <bool kWhole>
+  WEFT_FN Factors shareFactors(Shared lines, u64 row, bool present, bool leads) const {
+    const bool shares = has(WEFT_LAYER | WEFT_SCALES), hasSecond = has(WEFT_LAYER) || carriesMost();
+    Factors by{};
+    if (present && (leads || !shares)) {
+      Summary run{};
+      WEFT_NO_UNROLL
+      for (u32 block = Warp::rank(); block * kBlockPayload < rowBytes(); block += Warp::size()) {
+        const Summary payload = statistics().template ofPayload<kWhole>(
+            lines + block * kPayloadLines * sizeof(float), rowBytes() - block * kBlockPayload, carriesMost());
+        run = statistics().join({run, payload});
+      }
+      by = factorsOf(statistics().ofRow(run, carriesMost()), row, Warp::rank() == 0);
+      if (shares) Warp::sync();
+      if (shares && Warp::rank() == 0) {
+        lines.store(by.factor);
+        if (hasSecond) (lines + kSecond).store(has(WEFT_LAYER) ? by.mean : by.unscale);
+      }
+    }
+    if (!shares) return by;
+    Cta::sync();
+    if (!present) return by;
+    const float second = hasSecond ? (lines + kSecond).template load<float>() : 0;
+    return {second, lines.template load<float>(), second};
+  }
+
+  // Every lane of a warp gets the greatest magnitude of a row's lines.
+  WEFT_FN float greatestOf(Shared lines) const {
+    float most = 0;
+    WEFT_NO_UNROLL
+    for (u32 line = Warp::rank(); line * kLineBytes < rowBytes(); line += Warp::size())
+      most = Greater{}(most, (lines + (kSecond + line * sizeof(float))).template load<float>());
+    return acrossWarp(most, Greater{});
+  }
+
   // Otherwise the compiler keeps them as floats from one pass to the next, which takes twice the registers.
-  WEFT_FN static void keepPacked(Lanes& block, Lanes& weights) {
-    for (u32 word = 0; word < 4; ++word) computeNow(block.slots[0].words[word], weights.slots[0].words[word]);
+  WEFT_FN void keepPacked(Lanes& block, Lanes& weights, Lanes& shifts) const {
+    for (u32 word = 0; word < 4; ++word) {
+      computeNow(block.slots[0].words[word]);
+      if (has(WEFT_FLOAT32_WEIGHT)) continue;
+      computeNow(weights.slots[0].words[word]);
+      if (has(WEFT_SHIFT)) computeNow(shifts.slots[0].words[word]);
+    }
   }
 
-  // Combines the values of so many bytes in turn, starting from 0.
-  template <class Combine>
-  WEFT_FN float reduce(const Values& values, u32 bytes, Combine combine) const {
-    float result = 0;
-    WEFT_UNROLL
-    for (u32 i = 0; i < 8; ++i) result = i << widthShift() < bytes ? combine(result, values.at[i]) : result;
-    return result;
-  }
-
-  // Finds the scale of a greatest magnitude, and returns its reciprocal.
-  WEFT_FN float emitScale(float most, u64 index, bool stores) const {
-    const float scale = scaleOf(most, args_.normed_type);
-    if (stores) (Local(args_.scale) + index * sizeof(float)).store(scale);
-    return 1.0f / scale;
-  }
-
-  // The same for the group of a unit, from the greatest magnitude of each of the row's lines.
-  WEFT_FN float emitGroupScale(Shared lines, u32 column, u64 place) const {
+  // Finds the scale of a unit's group from the row's lines, and returns its reciprocal.
+  WEFT_FN float emitGroupScale(Shared lines, u32 column, u64 place, float factor) const {
     static_assert(WEFT_LEAST_GROUP * sizeof(u16) % kLineBytes == 0);
-    const u32 shift = (partsOf(args_, WEFT_GROUP_SCALES) >> WEFT_GROUP_AT) + widthShift();
-    const u32 start = column >> shift << shift;
+    const u32 shift = groupShift(), start = column >> shift << shift;
+    const Shared group = lines + (kSecond + start / kLineBytes * sizeof(float));
     float most = 0;
     for (u32 line = 0; line < (1u << shift) / kLineBytes; ++line)
-      most = Greatest{}(most, (lines + (start / kLineBytes + line) * sizeof(float)).template load<float>());
-    return emitScale(most, place >> shift, column == start);
+      most = Greater{}(most, (group + line * sizeof(float)).template load<float>());
+    return emitScale(weighsFirst() ? most * factor : most, place >> shift, column == start);
   }
 
-  // Loads the weights or the shift for up to a unit.
   template <bool kWhole>
-  WEFT_FN Values parameters(u64 row, u32 column, u32 bytes) const {
-    if (!has(WEFT_FLOAT32_WEIGHT)) return floats_.unpack(loadPart<kWhole>(Local(row) + column, bytes));
+  WEFT_FN Values weightsOf(const Unit& held, u32 column, u32 bytes) const {
+    Values weights = widened<kWhole>(held, args_.weight, column, bytes);
+    WEFT_UNROLL
+    for (float& weight : weights.at) weight = has(WEFT_ONE_PLUS_WEIGHT) ? 1 + weight : weight;
+    return weights;
+  }
+
+  // Unpacks the weights or the shift of up to a unit, or loads them if they are not held.
+  template <bool kWhole>
+  WEFT_FN Values widened(const Unit& held, u64 row, u32 column, u32 bytes) const {
+    if (!has(WEFT_FLOAT32_WEIGHT)) return floats_.unpack(held);
     const Local from = Local(row) + 2 * column;
     if constexpr (kWhole) {
       return bitCast<Values>(
@@ -249,11 +334,36 @@ class Norm {
   }
 
   WEFT_FN void storeWords(u64 buffer, u32 at, const Values& values, u32 bytes) const {
-    const Unit unit = floats_.result(values);
+    storeBy<u32, kPayload>(Local(buffer) + at, floats_.result(values), bytes);
+  }
+
+  // It branches on the type once, and not for each pair.
+  WEFT_FN Unit narrowed(const Values& values) const {
+    return args_.normed_type == WEFT_FLOAT8_E4M3 ? toFloat8(values, WEFT_FLOAT8_E4M3)
+                                                 : toFloat8(values, WEFT_FLOAT8_E5M2);
+  }
+
+  // These know an element's alignment, so they take a third of the code of loadRagged and storeRagged.
+  WEFT_FN static Unit loadHalves(Local from, u32 bytes) {
+    Unit unit{};
     WEFT_UNROLL
-    for (u32 word = 0; word < 3; ++word) {
-      if (4 * word < bytes) (Local(buffer) + (at + 4 * word)).store(unit.words[word]);
+    for (u32 at = 0; at < kUnitBytes; at += sizeof(u16)) {
+      if (at < bytes) unit.words[at / 4] |= u32{(from + at).template load<u16>()} << at % 4 * 8;
     }
+    return unit;
+  }
+
+  template <class Step, u32 kMostBytes>
+  WEFT_FN static void storeBy(Local to, const Unit& unit, u32 bytes) {
+    WEFT_UNROLL
+    for (u32 at = 0; at < kMostBytes; at += sizeof(Step)) {
+      if (at < bytes) (to + at).store(static_cast<Step>(unit.words[at / 4] >> at % 4 * 8));
+    }
+  }
+
+  template <bool kWhole>
+  WEFT_FN static void store(Local to, const Unit& unit, u32 bytes) {
+    kWhole ? to.store(unit) : storeBy<u16, kUnitBytes>(to, unit, bytes);
   }
 
   // Calls visit(slot, length) for each of this lane's units of the block at an offset, among so many bytes.
@@ -270,19 +380,20 @@ class Norm {
     Lanes block;
     block.clear();
     eachPart(at, bytes, [&](u32 slot, u32 length) {
-      block.slots[slot] = loadPart<kWhole>(Lanes::placeOf(slot, from) + at, kWhole ? kUnitBytes : length);
+      const Local place = Lanes::placeOf(slot, from) + at;
+      block.slots[slot] = kWhole ? place.template load<Unit>() : loadHalves(place, length);
     });
     return block;
   }
 
   template <bool kWhole>
   WEFT_FN void emit(u64 at, const Values& normed, float unscale, u32 bytes) const {
-    if (has(WEFT_UNSCALED)) storePart<kWhole>(Local(args_.unscaled) + at, floats_.result(normed), bytes);
+    if (has(WEFT_UNSCALED)) store<kWhole>(Local(args_.unscaled) + at, floats_.result(normed), bytes);
     const Values values = times(normed, unscale);
-    if (!narrows()) return storePart<kWhole>(Local(args_.normed) + at, floats_.result(values), bytes);
-    const Unit unit = toFloat8(values, args_.normed_type);
+    if (!narrows()) return store<kWhole>(Local(args_.normed) + at, floats_.result(values), bytes);
+    const Unit unit = narrowed(values);
     const Local to = Local(args_.normed) + (at >> widthShift());
-    if (!kWhole) return storeRagged(to, unit, bytes >> widthShift());
+    if (!kWhole) return storeBy<u8, kUnitBytes / 2>(to, unit, bytes >> widthShift());
     widthShift() == 2 ? to.store(unit.words[0]) : to.store(bitCast<UnitHalves>(unit).low);
   }
 
