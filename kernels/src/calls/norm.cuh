@@ -72,8 +72,9 @@ class NormAfter : public Fused<AllReduce> {
 
 template <class Floats, bool kFast = true>
 using NormPackets = NormAfter<Floats, Interpreter<Packets<Floats, AddResidual>>, kFast>;
+// Only a direct kernel's fallback is not kFast.
 template <class Floats, bool kFast = true>
-using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidual>>>, kFast>;
+using NormTiles = NormAfter<Floats, Interpreter<Tiles<Reducing<Floats, AddResidual, !kFast>>>, kFast>;
 // For scales that a NormShot cannot find.
 template <Shape kShape, class Floats>
 using NormAfterShot = NormAfter<Floats, PacketShot<kShape, Floats, false, AddResidual>>;

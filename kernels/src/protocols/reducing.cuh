@@ -6,7 +6,9 @@
 
 namespace weft::kernels {
 
-template <class Reducer, class Fusion = Unfused>
+// kHeld says that it is the fallback in a direct kernel. That is rare, and its buffers are whole, aligned
+// units, so it has one shape and compiles quickly.
+template <class Reducer, class Fusion = Unfused, bool kHeld = false>
 class Reducing : public Blocks {
  public:
   WEFT_FN Reducing(Channel& channel, const Step& step, u32 round)
@@ -15,8 +17,11 @@ class Reducing : public Blocks {
   WEFT_FN bool moveAll() const {
     if constexpr (kGeneral) {
       return channel_.port.multicasting([&] { return moveByShape(); }, has(WEFT_MULTICASTS));
+    } else if constexpr (kHeld) {
+      return moveWhole<1, 4>();
+    } else {
+      return moveByShape();
     }
-    return moveByShape();
   }
 
  private:
@@ -98,7 +103,7 @@ class Reducing : public Blocks {
     using Lanes = Block<kDepth>;
     const u32 units = unitsIn(bytes);
     Lanes in[kBatch];
-    if (kBatch == 1 || ((kRagged || kGeneral) && onlyCopies())) {
+    if (kBatch == 1 || ((kRagged || kGeneral || kHeld) && onlyCopies())) {
       if (!read<kRagged, kConverts>(in, move.sources(), 1, offset, bytes)) return false;
       putAll<kRagged>(in[0], move.destinations(), move.destinationCount, offset, bytes);
     } else if constexpr (kBatch > 1) {
