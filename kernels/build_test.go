@@ -136,10 +136,12 @@ func TestMultinodeBuilds(t *testing.T) {
 
 func TestExpertsBuilds(t *testing.T) {
 	sources := kernels.Experts(device.Mapped).Sources(0, 0)
-	for _, build := range []buildtest.Build{
-		buildtest.Mapped("sm_80"), buildtest.Mapped("sm_90", "WEFT_STAGED=1"), buildtest.Mapped("sm_90", device.Mode{PCIe: true}.Defines()...),
-	} {
-		buildtest.Each(t, buildtest.Compilers(t)[0], build, sources, requireSystemScope)
+	buildtest.Each(t, buildtest.Compilers(t)[0], buildtest.Mapped("sm_90", "WEFT_STAGED=1"), sources, requireSystemScope)
+	for _, build := range []buildtest.Build{buildtest.Mapped("sm_80"), buildtest.Mapped("sm_90", device.Mode{PCIe: true}.Defines()...)} {
+		buildtest.Each(t, buildtest.Compilers(t)[0], build, sources, func(t *testing.T, built buildtest.Output) {
+			requireSystemScope(t, built)
+			assert.NotContains(t, built.PTX, "fence.proxy.async", "an unstaged build makes no bulk copies")
+		})
 	}
 	buildtest.Each(t, buildtest.FabricCompiler(t), buildtest.Fabric("sm_103"), sources, func(t *testing.T, built buildtest.Output) {
 		requireSystemScope(t, built)
