@@ -17,7 +17,7 @@ import (
 //
 // It does not block, and a graph can hold it. It queues a wait on a word of host memory, which costs some microseconds.
 // To spare that, from its first use every failed call within one domain holds its own stream, and straight after such a
-// call it queues nothing.
+// call it queues nothing. Then s does not wait for a later call that fails on another stream.
 func (c *Comm) HoldIfFailed(s *cftdev.Stream) error {
 	if !c.valid() {
 		return errNoComm

@@ -109,6 +109,63 @@ func TestACallThatIsRefusedAfterAGoodOneHoldsItsStream(t *testing.T) {
 	s.requireHeld(0)
 }
 
+// A user's kernel cannot hold its stream, so a call that does not run just before the hold must not stand in for it.
+func TestAFailedUserKernelIsHeldWhateverCallWasQueuedLast(t *testing.T) {
+	type step = func() error
+	for name, queue := range map[string]func(call, kernel, hold step, captured func(step) step) error{
+		"a captured call": func(call, kernel, hold step, captured func(step) step) error {
+			err := kernel()
+			captured(call)
+			return errors.Join(err, hold())
+		},
+		"a replayed kernel": func(call, kernel, hold step, captured func(step) step) error {
+			replay := captured(kernel)
+			return errors.Join(call(), replay(), hold())
+		},
+		"a captured hold": func(call, kernel, hold step, captured func(step) step) error {
+			err, replay := call(), captured(hold)
+			return errors.Join(err, kernel(), replay())
+		},
+		"two captures": func(call, kernel, hold step, captured func(step) step) error {
+			captured(call)
+			replay := captured(hold)
+			return errors.Join(kernel(), replay())
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newUserRing(smallTeam(t), 2)
+			c, s := r.comms[0], r.streams[0]
+			call := func() error {
+				if id := made(s.CaptureID())(t); id != 0 {
+					return c.Barrier(s)
+				}
+				return errors.Join(c.Barrier(s), r.comms[1].Barrier(r.streams[1]), s.Sync(t.Context()))
+			}
+			captured := func(record step) step {
+				graph := made(s.Capture(record))(t)
+				t.Cleanup(func() { require.NoError(t, graph.Close()) })
+				return func() error { return graph.Launch(s) }
+			}
+			require.NoError(t, c.HoldIfFailed(s))
+			require.NoError(t, queue(call, func() error { return r.pass(0, true) }, func() error { return c.HoldIfFailed(s) }, captured))
+			r.comms[1].Abort(nil)
+			r.requireHeld(0)
+			c.Abort(nil)
+			r.requireReleased(0)
+		})
+	}
+}
+
+func TestAHeldKernelDoesNotCountAsOneThatMayWriteToAPeer(t *testing.T) {
+	r := newUserRing(smallTeam(t), 2)
+	require.NoError(t, errors.Join(r.comms[1].HoldIfFailed(r.streams[1]), r.comms[1].Barrier(r.streams[1])))
+	r.comms[0].Abort(nil)
+	r.requireHeld(1)
+	require.NoError(t, r.comms[0].Close())
+	r.comms[1].Abort(nil)
+	require.NoError(t, cftdev.Upload(r.streams[0], r.inbox[0], r.numbers(0, 0)))
+}
+
 func TestAnAbortEndsTheHoldOfACallThatHasNotBegun(t *testing.T) {
 	first, second := newDoomed(t), newSums(smallTeam(t), false, 100)
 	second.wait()

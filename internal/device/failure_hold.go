@@ -50,8 +50,37 @@ type failureHolds struct {
 	unpublished atomic.Bool
 	// kernelsHold is set after the page's word of that name.
 	kernelsHold atomic.Bool
-	// selfHeld is the queue of the latest launch, if that holds it by itself.
-	selfHeld atomic.Pointer[queue]
+	// selfHeld is the queue of the latest launch, if that holds it by itself, and selfHeldIn its capture or 0.
+	selfHeld   atomic.Pointer[queue]
+	selfHeldIn atomic.Uint64
+	// replaysPass is set once a graph has a launch that cannot hold its stream. A replay of it may follow any eager launch.
+	replaysPass atomic.Bool
+}
+
+// noteSelfHeld follows a launch that holds s by itself.
+func (o *Order) noteSelfHeld(s *Stream, captured bool) {
+	var capture uint64
+	if captured {
+		if capture, _ = s.CaptureID(); capture == 0 {
+			return // HoldIfFailed then queues its wait.
+		}
+	}
+	o.selfHeldIn.Store(capture)
+	o.selfHeld.Store(s.queue)
+}
+
+// followsSelfHeld reports whether work that is queued on q now runs straight after a launch that holds by itself. It needs q.mu.
+func (o *Order) followsSelfHeld(q *queue) bool {
+	capture := o.selfHeldIn.Load()
+	if o.selfHeld.Swap(nil) != q {
+		return false
+	}
+	if capture != 0 {
+		now, err := q.stream.CaptureID()
+		return err == nil && now == capture
+	}
+	captured, err := q.capturing()
+	return err == nil && !captured && !o.replaysPass.Load()
 }
 
 // HoldIfFailed makes later work on s wait for as long as the rank has a failed launch, until LiftHolds. With inKernels, so
@@ -88,7 +117,7 @@ func (o *Order) HoldIfFailed(s *Stream, inKernels bool) error {
 		return err
 	}
 	defer q.unlock()
-	if o.selfHeld.Swap(nil) == q && page.at.failedLaunch.Load() == 0 { // A refused call may have followed that launch.
+	if o.followsSelfHeld(q) && page.at.failedLaunch.Load() == 0 { // A refused call may have followed that launch.
 		return nil
 	}
 	q.dirty, q.admitsNext = true, false
@@ -115,6 +144,15 @@ func (o *Order) Holding() bool {
 func (o *Order) holding() bool {
 	page := o.heldPage.Load()
 	return page != nil && !o.lifted.Load() && !o.device.unpinned && page.at.failedLaunch.Load() != 0
+}
+
+// IdleOrHeld is Idle, but also true while a failed launch holds its stream. Earlier launches have then ended, and no later
+// one has begun.
+func (o *Order) IdleOrHeld() bool {
+	dependencies.Lock()
+	held := o.holding() && o.heldPage.Load().at.kernelHeld.Load() != 0
+	dependencies.Unlock()
+	return held || o.Idle()
 }
 
 // AwaitReplays returns when the replays of the caller's own graphs have ended, or the rank is Holding, or ctx ends. Nothing

@@ -66,6 +66,9 @@ func (o *Order) Launch(s *Stream, l *Launch, captured bool) error {
 	}
 	holds := o.kernelsHold.Load()
 	o.selfHeld.Store(nil)
+	if captured && !l.CanHold {
+		o.replaysPass.Store(true)
+	}
 	h, c, err := o.before(s, captured)
 	if err == nil {
 		err = o.launch(s, l, captured)
@@ -74,7 +77,7 @@ func (o *Order) Launch(s *Stream, l *Launch, captured bool) error {
 		return err
 	}
 	if holds && l.CanHold {
-		o.selfHeld.Store(s.queue)
+		o.noteSelfHeld(s, captured)
 	}
 	return o.after(h, c)
 }

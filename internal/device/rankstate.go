@@ -30,8 +30,8 @@ type rankPage struct {
 	failedLaunch, firstEntry atomic.Uint64
 	// hold is the word that streams wait on: see holdFailed.
 	hold atomic.Uint64
-	// kernelsHold keeps a failed call's kernel from ending while it is set.
-	kernelsHold atomic.Uint64
+	// kernelsHold keeps a failed call's kernel from ending while it is set. A kernel that it keeps sets kernelHeld.
+	kernelsHold, kernelHeld atomic.Uint64
 }
 
 // entry is an item of the list that a rankPage starts.

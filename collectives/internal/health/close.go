@@ -137,7 +137,7 @@ func (r *Rank) awaitKernels() bool {
 	order := r.Engine.Order()
 	streamsIdle := func() bool { return true }
 	if r.UserKernels.Load() {
-		streamsIdle = order.Idle
+		streamsIdle = order.IdleOrHeld
 		if order.Replayed() {
 			streamsIdle = r.Device.Mark()
 		}

@@ -73,7 +73,8 @@ WEFT_FN u64 callNumber() { return Frame::ticket().load<u64>(); }
 // This wait has no deadline, since its end would let the program use a wrong result. The host ends it.
 WEFT_FN void holdStream(const weft_args& args) {
   WEFT_NO_UNROLL
-  while (stateOf(args).holdsFailedCalls()) {
+  for (bool first = true; stateOf(args).holdsFailedCalls(); first = false) {
+    if (first) stateOf(args).publishHold();
 #if WEFT_CPU
     cpu::machine->pause(true);
 #else

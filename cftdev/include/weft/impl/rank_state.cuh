@@ -68,6 +68,7 @@ struct RankState {
 
   // Whether the host wants a failed call's kernel not to end yet, which keeps its stream from going on.
   WEFT_FN bool holdsFailedCalls() const { return (page() + kKernelsHoldAt).poll() != 0; }
+  WEFT_FN void publishHold() const { (page() + kKernelHeldAt).post(1); }
 
   // For a launch that finds its rank failed or stopped.
   WEFT_FN void skip(const Snapshot& now, u64 call) const {
@@ -85,7 +86,7 @@ struct RankState {
   static constexpr u64 kFirstEntryAt = 8, kWatchedAt = 8, kLatestAt = 16;
   // Half of a word of the page that streams may wait on. The host writes the other half.
   static constexpr u64 kHoldsAt = 20;
-  static constexpr u64 kKernelsHoldAt = 24;
+  static constexpr u64 kKernelsHoldAt = 24, kKernelHeldAt = 32;
 
   // The host stores an entry and then loads the watched page, and kernels do the reverse. One side must see
   // the other.
