@@ -131,7 +131,7 @@ class Combine : public Delivery {
       eachTerm([&](u32 i, Shared term) {
         const Source source(term.load<u64>());
         Lanes::eachSlot(units, [&](u32 slot) { blocks[i].slots[slot] = {}; });
-        if (source.exists()) (source + at).take(port, blocks[i], i, units);
+        if (source.exists()) (source + at).takeOnce(port, blocks[i], i, units);
       });
       floats.withElement([&](auto element) {
         eachTerm([&](u32 i, Shared term) { add(element, blocks[i], (term + sizeof(u64)).load<float>()); });

@@ -42,7 +42,7 @@ class Delivery : public DefaultBody {
   }
 
  protected:
-  static constexpr u32 kChunkDepth = kBlockScale > 1 ? 4 : 8;
+  static constexpr u32 kChunkDepth = 4;
   using Chunk = Block<kChunkDepth>;
   static constexpr u32 kNoRoute = ~0u;
   // The first table has two runs of so many words, and then the copy of the state.

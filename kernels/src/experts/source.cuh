@@ -28,6 +28,11 @@ class Source {
     isRemote() ? port.take(block, bay, remote(), units) : block.load(Local(bits_), units);
   }
 
+  // The same, for a row that nothing else will read.
+  WEFT_FN void takeOnce(Port& port, Block<1>& block, u32 bay, u32 units) const {
+    isRemote() ? port.take(block, bay, remote(), units) : block.loadOnce(Local(bits_), units);
+  }
+
  private:
   WEFT_FN Remote remote() const { return Remote(bits_ - 1); }
 
