@@ -68,7 +68,7 @@ func (s *shard) attention(n int, l *layer) {
 	s.multiply(qkv, front(s.normed, n, s.Width), l.qkv, s.Width)
 	s.Run("rotate", 32*qkv.Len()/s.HeadWidth, qkv, l.cache, l.bias, l.qNorm, l.kNorm, s.angles, s.rows,
 		heads, kvHeads, s.HeadWidth, s.sizes.Context, s.Epsilon)
-	s.runCTAs("attend", n*heads, 256, attended, qkv, l.cache, s.rows,
+	s.runCTAs("attend", n*heads, 128, attended, qkv, l.cache, s.rows,
 		heads, kvHeads, s.HeadWidth, s.sizes.Context, s.group(), s.heads.from%s.group())
 	s.multiply(front(s.partial, n, s.Width), attended, l.out, width)
 }

@@ -121,6 +121,7 @@ func (s *shard) allocate(ctx context.Context) error {
 		return err
 	}
 	s.Queue = q
+	s.Keep(q.Stream.SetOverlap(true)) // cuBLAS's kernels let the next one start early.
 	for _, a := range s.wanted {
 		*a.into = s.Alloc(a.dtype, a.length)
 	}
@@ -143,14 +144,14 @@ func (s *shard) allocate(ctx context.Context) error {
 	return s.Err
 }
 
-// openCuBLAS tells it the rank's share of the GPU. A product that expects all of it would take turns with those of the
-// other ranks there, and run in two waves beside the ranks that wait.
+// openCuBLAS tells it to plan for twice the rank's share of the GPU. A product that expects all of it would take turns with
+// those of the other ranks there. With only its share, multiprocessors are idle once the first ranks are done.
 func (e *Engine) openCuBLAS(s *shard) error {
 	info := s.comm.Device().Info()
 	if !info.GPU {
 		return nil
 	}
-	handle, err := cublas.Open(s.comm.Device(), s.Stream, s.workspace, info.Multiprocessors/e.sharing[info.ID])
+	handle, err := cublas.Open(s.comm.Device(), s.Stream, s.workspace, 2*info.Multiprocessors/max(e.sharing[info.ID], 2))
 	if err == nil {
 		s.products = handle
 	}
