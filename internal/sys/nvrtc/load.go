@@ -56,7 +56,7 @@ func open(names []string) (*Library, error) {
 	if err != nil {
 		return nil, fmt.Errorf("loading NVRTC: %w", err)
 	}
-	library.identity = fmt.Sprintf("%s %s %d", library.version, info.Name(), info.Size())
+	library.identity = fmt.Sprintf("%s %d", library.version, info.Size())
 
 	// NVRTC opens its builtins by bare name, which finds a copy that is already
 	// loaded even when its folder is not on the loader's path.

@@ -117,7 +117,7 @@ func (l *Library) Path() string { return l.path }
 func (l *Library) Version() Version { return l.version }
 
 // Identity tells builds of NVRTC apart. NVRTC does not report its patch level,
-// so this adds the name and size of the library's file to the version.
+// so this adds the size of the library's file to the version. Its name would not do: PyTorch brings the same file under another.
 func (l *Library) Identity() string { return l.identity }
 
 // Compile compiles p. When the source is rejected, the error holds the log.
