@@ -24,6 +24,8 @@ var mixes = []struct {
 	{3, collectives.NormParts{DType: cftdev.BFloat16, Bias: true, OnePlusWeight: true, Float32Weight: true, Shift: true, Unscaled: true}},
 	{2, collectives.NormParts{DType: cftdev.Float16, Layer: true, Shift: true, Bias: true, NoResidual: true, RowScales: true}},
 	{9, collectives.NormParts{DType: cftdev.BFloat16, GroupScales: 128, Unscaled: true}},
+	{4, collectives.NormParts{DType: cftdev.BFloat16, Layer: true, Shift: true}},
+	{4, collectives.NormParts{DType: cftdev.BFloat16, RowScales: true}},
 }
 
 // summarisedMixes have each thing that a block's summary can carry.
@@ -81,7 +83,7 @@ func TestMixesMatchTheReference(t *testing.T) {
 	const maxBytes = 96 << 10
 	for i, mix := range mixes {
 		t.Run(fmt.Sprint(i), func(t *testing.T) {
-			b := newFusedBench(newBench(newTeam(t, mix.ranks, collectives.WithMaxCTAs(3), collectives.WithHostThreads(hostWidths[2-i])), maxBytes), maxBytes)
+			b := newFusedBench(newBench(newTeam(t, mix.ranks, collectives.WithMaxCTAs(3), collectives.WithHostThreads(hostWidths[2-i%3])), maxBytes), maxBytes)
 			for j, r := range fusedRoutes {
 				b.checkNorm(b.sampleMix(r, mix.NormParts, plan.AllReduce, maxBytes))
 				b.checkNorm(b.sampleMix(r, mix.NormParts, normCollectives[1+j%2], maxBytes))
@@ -128,7 +130,7 @@ func TestMixesPassTheModel(t *testing.T) {
 			c, random := seededTeam(seed)
 			c.ranks = min(c.ranks, 4)
 			b, parts := newFusedBench(c.open(t), modelBytes), sampleParts(random)
-			if b.random = random; seed < len(mixes) {
+			if b.random = random; seed < 3 {
 				parts = mixes[seed].NormParts
 			}
 			for _, algorithm := range []collectives.Algorithm{collectives.OneShot, collectives.TwoShot} {
@@ -182,10 +184,10 @@ func TestAMixsBitsDependOnlyOnARowsValues(t *testing.T) {
 	testdev.Parallel(t)
 	const maxBytes = 64 << 10
 	for i, mix := range mixes {
-		tm := newTeam(t, mix.ranks, collectives.WithMaxCTAs(4), collectives.WithHostThreads([]int{64, 4, 1}[i]))
+		tm := newTeam(t, mix.ranks, collectives.WithMaxCTAs(4), collectives.WithHostThreads([]int{64, 4, 1}[i%3]))
 		b := newFusedBench(newBench(tm, maxBytes), maxBytes)
-		b.requireSameBits(mix.NormParts, []int{2880, 1000, 256}[i], maxBytes)
-		if !onGPU(t) && mix.ranks < 8 { // In float32 the last bit of a row's mean or factor shows in its output.
+		b.requireSameBits(mix.NormParts, []int{2880, 1000, 256, 2560, 2880}[i], maxBytes)
+		if !onGPU(t) && i < 2 { // In float32 the last bit of a row's mean or factor shows in its output.
 			b.requireSameBits(collectives.NormParts{DType: cftdev.Float32, Layer: i == 1, Bias: true, Shift: true}, 1000, maxBytes)
 		}
 	}
