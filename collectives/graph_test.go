@@ -1,6 +1,7 @@
 package collectives_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"testing"
@@ -79,7 +80,7 @@ func (tm *team) foreignStreams(caller testdev.StreamOwner) *team {
 	return tm.on(streams)
 }
 
-func TestACallIsOneNodeInTheCallersCapture(t *testing.T) {
+func TestACallIsOnlyItsLaunchesInTheCallersCapture(t *testing.T) {
 	const count = 3000
 	caller := testdev.NewStreamOwner(t, testdev.Shared(t))
 	b := newBench(newTeam(t, 3).foreignStreams(caller), 3*4*count)
@@ -89,7 +90,11 @@ func TestACallIsOneNodeInTheCallersCapture(t *testing.T) {
 		tr.src.symmetric, tr.dst.symmetric = tr.algorithm != collectives.OneShot, tr.algorithm != collectives.OneShot
 		b.runReplays(tr, func(s *cftdev.Stream, record func() error) func() error {
 			nodes, replay := caller.Capture(s.Handle(), func() { require.NoError(t, record(), tr) })
-			if onGPU(t) {
+			switch {
+			case !onGPU(t):
+			case tr.src.symmetric: // A zero-copy call may have a second launch.
+				require.Contains(t, []int{1, 2}, nodes, tr)
+			default:
 				require.Equal(t, 1, nodes, tr)
 			}
 			return func() error {
@@ -98,6 +103,48 @@ func TestACallIsOneNodeInTheCallersCapture(t *testing.T) {
 			}
 		})
 	})
+}
+
+// A GPU's driver puts the branches in hardware queues of its own choice, so some of these streams share one with a branch.
+func TestAGraphWithBranchesEndsOnEveryStream(t *testing.T) {
+	d, slow := testdev.Shared(t), newSums(newTeam(t, 1, collectives.WithMaxCTAs(1)), false, 1<<20)
+	var all []*sums
+	var ends []*cftdev.Event
+	for range 6 {
+		all, ends = append(all, newSums(newTeam(t, 1), false, 100)), append(ends, made(d.NewEvent())(t))
+		all[len(all)-1].wait()
+	}
+	origin, fork := all[0].streams[0], made(d.NewEvent())(t)
+	slow.wait()
+	slow.team = slow.on(all[0].streams)
+	graph := made(origin.Capture(func() error {
+		err := origin.Record(fork)
+		for i, sum := range all {
+			s := sum.streams[0]
+			err = errors.Join(err, s.WaitEvent(fork))
+			for _, earlier := range ends[max(i-3, 0):max(i-1, 0)] {
+				err = errors.Join(err, s.WaitEvent(earlier))
+			}
+			err = errors.Join(err, sum.call(0), s.Record(ends[i]), origin.WaitEvent(ends[i]))
+		}
+		return err
+	}))(t)
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	for range 40 {
+		s := made(d.NewStream())(t)
+		t.Cleanup(func() { require.NoError(t, s.Close()) })
+		slow.start(0) // It keeps one replay queued while the next is launched.
+		require.NoError(t, errors.Join(graph.Launch(origin), graph.Launch(s)))
+		require.NoError(t, s.Sync(ctx))
+	}
+	for _, sum := range all {
+		sum.check()
+	}
+	for _, e := range append(ends, fork) {
+		require.NoError(t, e.Close())
+	}
+	require.NoError(t, graph.Close())
 }
 
 func TestABranchOfAGraphGoesOnWhileAnotherWaits(t *testing.T) {

@@ -148,9 +148,6 @@ func (c *capture) finish() (*Graph, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := d.upload(graph); err != nil {
-		return nil, errors.Join(err, graph.Destroy())
-	}
 	c.mu.Lock()
 	g := &Graph{device: d, graph: graph, used: slices.Collect(maps.Keys(c.used)), foreign: slices.Collect(maps.Keys(c.foreign))}
 	g.ranks = slices.SortedFunc(slices.Values(c.ranks), func(a, b *capturedRank) int { return cmp.Compare(a.order.serial, b.order.serial) })
@@ -160,19 +157,6 @@ func (c *capture) finish() (*Graph, error) {
 	defer d.mu.Unlock()
 	d.graphs[g] = struct{}{}
 	return g, nil
-}
-
-// upload uses the private stream, where no waiting kernel can hold it up.
-func (d *Device) upload(graph backend.Graph) error {
-	q, err := d.private.lock()
-	if err != nil {
-		return err
-	}
-	defer q.unlock()
-	if err := graph.Upload(q.stream); err != nil {
-		return err
-	}
-	return q.queued()
 }
 
 // Launch queues one replay on s, after the earlier work of the ranks whose launches it holds, and after

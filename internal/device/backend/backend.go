@@ -151,8 +151,6 @@ type Event interface {
 
 // Graph is captured work.
 type Graph interface {
-	// Upload enqueues whatever would slow the first launch.
-	Upload(s Stream) error
 	Launch(s Stream) error
 	Destroy() error
 }

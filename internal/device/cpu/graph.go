@@ -152,8 +152,6 @@ func (g *graph) replay() error {
 }
 
 // Upload has nothing to prepare.
-func (g *graph) Upload(backend.Stream) error { return nil }
-
 func (g *graph) Launch(s backend.Stream) error {
 	return s.(*stream).submit(op{kind: opReplay, graph: g}, nil)
 }

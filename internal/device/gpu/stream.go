@@ -166,14 +166,12 @@ func (e *event) Since(start backend.Event) (time.Duration, error) {
 
 func (e *event) Destroy() error { return e.context.DestroyEvent(e.handle) }
 
+// graph is never uploaded. If it has branches, a launch that follows an upload on another stream can block for good on driver 580.
 type graph struct {
 	context *cuda.Context
 	exec    cuda.GraphExec
 }
 
-func (g *graph) Upload(s backend.Stream) error {
-	return g.context.UploadGraph(g.exec, s.(*stream).handle)
-}
 func (g *graph) Launch(s backend.Stream) error {
 	return g.context.LaunchGraph(g.exec, s.(*stream).handle)
 }

@@ -171,7 +171,6 @@ WEFT_SCOPED(event_elapsed, int, cuEventElapsedTime(ms, start, end), cu_handle st
 WEFT_SCOPED(graph_nodes, size_t, cuGraphGetNodes(graph, NULL, &out), cu_handle graph)
 WEFT_SCOPED(graph_destroy, int, cuGraphDestroy(graph), cu_handle graph)
 WEFT_SCOPED(graph_instantiate, cu_handle, cuGraphInstantiateWithFlags(&out, graph, 0), cu_handle graph)
-WEFT_SCOPED(exec_upload, int, cuGraphUpload(exec, stream), cu_handle exec, cu_handle stream)
 WEFT_SCOPED(exec_launch, int, cuGraphLaunch(exec, stream), cu_handle exec, cu_handle stream)
 WEFT_SCOPED(exec_destroy, int, cuGraphExecDestroy(exec), cu_handle exec)
 

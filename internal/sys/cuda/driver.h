@@ -148,7 +148,6 @@ enum {
   X(cuGraphGetNodes, cu_handle, cu_handle*, size_t*)                                     \
   X(cuGraphDestroy, cu_handle)                                                           \
   X(cuGraphInstantiateWithFlags, cu_handle*, cu_handle, uint64_t)                        \
-  X(cuGraphUpload, cu_handle, cu_handle)                                                 \
   X(cuGraphLaunch, cu_handle, cu_handle)                                                 \
   X(cuGraphExecDestroy, cu_handle)                                                       \
   X(cuModuleLoadData, cu_handle*, const void*)                                           \

@@ -131,11 +131,6 @@ func (c *Context) DestroyGraph(graph Graph) error {
 	return c.do("cuGraphDestroy", C.weft_graph_destroy(c.scope, C.cu_handle(graph)))
 }
 
-// UploadGraph enqueues the set-up that the graph's first launch would otherwise do.
-func (c *Context) UploadGraph(exec GraphExec, stream Stream) error {
-	return c.do("cuGraphUpload", C.weft_exec_upload(c.scope, C.cu_handle(exec), C.cu_handle(stream)))
-}
-
 // LaunchGraph enqueues one replay.
 func (c *Context) LaunchGraph(exec GraphExec, stream Stream) error {
 	return c.do("cuGraphLaunch", C.weft_exec_launch(c.scope, C.cu_handle(exec), C.cu_handle(stream)))

@@ -239,12 +239,6 @@ API cuGraphInstantiateWithFlags(Graph** exec, Graph* graph, uint64_t) {
   return kOk;
 }
 
-API cuGraphUpload(Graph* exec, Stream* stream) {
-  StreamCall call(stream);
-  REQUIRE(live.count(exec) == 1 && !stream->capturing());
-  return kOk;
-}
-
 API cuGraphLaunch(Graph* exec, Stream* stream) {
   StreamCall call(stream);
   REQUIRE(live.count(exec) == 1);
