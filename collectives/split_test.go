@@ -44,8 +44,14 @@ func (tm *team) split(lists [][]int, options ...collectives.Option) (teams []*te
 
 func TestAParentAndTwoChildrenRunSideBySide(t *testing.T) {
 	testdev.Parallel(t)
-	parent := newTeam(t, 4)
-	teams := slices.Concat([]*team{parent}, parent.split([][]int{{0, 1}, {2, 3}}), parent.split([][]int{{2, 0}, {3, 1}}))
+	var options []collectives.Option
+	if !onGPU(t) { // This is an H100's default, so that the calls compete for room as they do there.
+		options = []collectives.Option{collectives.WithMaxCTAs(32)}
+	}
+	parent := newTeam(t, 4, options...)
+	// A rank has room for two calls at the default cap, and these come in different orders.
+	half := collectives.WithMaxCTAs(max(1, parent.comms[0].MaxCTAs()/2))
+	teams := slices.Concat([]*team{parent}, parent.split([][]int{{0, 1}, {2, 3}}, half), parent.split([][]int{{2, 0}, {3, 1}}, half))
 	var all []*sums
 	for _, tm := range teams {
 		all = append(all, newSums(tm, true, 300_000))
