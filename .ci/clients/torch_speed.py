@@ -61,12 +61,16 @@ def decode(x: torch.Tensor, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> 
 def main() -> None:
     device = start()
     loops, width = (1, 64) if REHEARSAL else (200, 4096)
-    zeros = functools.partial(torch.zeros, dtype=torch.bfloat16, device=device)
+
+    def noise(*shape: int) -> torch.Tensor:
+        """A GPU multiplies zeros faster than real data."""
+        return torch.randn(shape, dtype=torch.bfloat16, device=device) / 64
+
     for kib in (16, 64, 256, 1024):
-        measure_captured(f"captured multiply and AllReduce, {kib} KiB", functools.partial(multiply_and_sum, zeros(kib * 512)))
-    measure("eager AllReduce, 16 KiB", functools.partial(dist.all_reduce, zeros(8192)), loops=loops)
-    layers = [(zeros(width, width // RANKS), zeros(width // RANKS, width)) for _ in range(8)]
-    measure_captured("tensor-parallel decode, 8 layers", functools.partial(decode, zeros(1, width), layers))
+        measure_captured(f"captured multiply and AllReduce, {kib} KiB", functools.partial(multiply_and_sum, noise(kib * 512)))
+    measure("eager AllReduce, 16 KiB", functools.partial(dist.all_reduce, noise(8192)), loops=loops)
+    layers = [(noise(width, width // RANKS), noise(width // RANKS, width)) for _ in range(8)]
+    measure_captured("tensor-parallel decode, 8 layers", functools.partial(decode, noise(1, width), layers))
     model = DistributedDataParallel(Transformer(width=max(width // 8, 64), depth=4).to(device))
     optimiser = torch.optim.AdamW(model.parameters())
     measure("DDP step", functools.partial(train_step, model, optimiser, batch(0, RANK, device)), loops=max(loops // 20, 1))
