@@ -85,14 +85,14 @@ static void devices_and_streams(int rank) {
   CHECK(current_context() == other);
   OK(CUDA(cuCtxPopCurrent_v2, &popped, 0, 0));
 
-  // A global capture forbids most calls of the driver, on any stream. The graph has the kernel and the hold.
+  // A global capture forbids most calls of the driver, on any stream. The hold adds no node to it.
   for (int i = 0; i < 4; i += 3) {
     size_t nodes;
     OK(CUDA(cuStreamBeginCapture_v2, streams[i], 0, 0));
     OK(sum_on(r, memory, streams[i]));
     OK(CUDA(cuStreamEndCapture, streams[i], &graph, 0));
     OK(CUDA(cuGraphGetNodes, graph, NULL, &nodes));
-    CHECK(nodes == 2);
+    CHECK(nodes == 1);
   }
   // These need new memory in the middle of one.
   OK(CUDA(cuStreamBeginCapture_v2, r.stream, 0, 0));
