@@ -147,7 +147,7 @@ class Norm {
     };
     const auto eachHeld = [](auto visit) {
       WEFT_UNROLL
-      for (u32 i = 0; i < (kWhole ? kHeld : 0); ++i) visit(i, i * Lanes::kBytes);
+      for (u32 i = 0; kWhole && i < kHeld; ++i) visit(i, i * Lanes::kBytes);
     };
     const auto eachBeyond = [&](i32 bytes, auto visit) {
       if (kWhole && !WEFT_RARELY(held < rowBytes())) return;
