@@ -116,8 +116,8 @@ func TestProductsAreOfRowsWithRows(t *testing.T) {
 }
 
 func TestFailuresSayWhy(t *testing.T) {
+	t.Setenv("WEFT_TEST_DEVICE", "cpu") // The stand-in works on host memory.
 	r := newRig(t)
-	servetest.StandInForCuBLAS(t)
 	_, err := cublas.Open(r.device, r.stream, r.workspace.Slice(16, 1<<20), 0)
 	require.ErrorContains(t, err, "cuBLAS: making a handle: an unsupported value")
 	_, err = cublas.Open(r.device, r.stream, r.workspace, -1)
