@@ -40,7 +40,7 @@ var ErrHeld = errors.New("a copy is stuck behind a stream that a failed call hol
 var holders = map[*Order]struct{}{}
 
 // failureHolds makes streams wait on the rank's pinned hold word. A failed kernel writes that before it ends, so a healthy
-// call needs nothing of the host, even in a graph. There the driver's wait costs 6 us on an H200, so a kernel that can
+// call needs nothing of the host, even in a graph. There the driver's wait costs 3 to 6 us on an H200, so a kernel that can
 // holds its stream by itself.
 type failureHolds struct {
 	// heldPage is the rank's page, once a stream may wait on it. It is then never reused.
