@@ -151,7 +151,6 @@ func (g *graph) replay() error {
 	return *cmp.Or(failure.Load(), new(error))
 }
 
-// Upload has nothing to prepare.
 func (g *graph) Launch(s backend.Stream) error {
 	return s.(*stream).submit(op{kind: opReplay, graph: g}, nil)
 }
