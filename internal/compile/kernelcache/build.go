@@ -135,6 +135,9 @@ func build(ctx context.Context, c compiler, cache store, target string, sources 
 		waitCtx, cancel := context.WithTimeout(groupCtx, patience)
 		defer cancel()
 		for i, source := range sources {
+			if cubins[i] != nil {
+				continue
+			}
 			group.Go(func() error {
 				program, err := source.program(target)
 				if err != nil {
@@ -157,7 +160,7 @@ func build(ctx context.Context, c compiler, cache store, target string, sources 
 	go func() {
 		// The first pass leaves what other builds have begun, and the second waits for it.
 		err := pass(0)
-		if err == nil && slices.ContainsFunc(cubins, func(cubin []byte) bool { return cubin == nil }) {
+		if err == nil {
 			err = pass(claimPatience)
 		}
 		done <- err
