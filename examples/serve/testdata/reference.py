@@ -126,7 +126,7 @@ def write_model(folder: Path, name: str, large: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     model.to(dtype).save_pretrained(folder, max_shard_size=("20MB" if large else "20KB") if name == "llama3" else "5GB")
     write_tokenizer(folder, kind)
-    # On a GPU attention has tiles of 256 positions, so one model goes past the first.
+    # On a GPU attention has tiles of 128 positions, so one model spans three.
     write_reference(str(folder), folder / "reference.json", 270 if large and name == "llama2" else 80 if large else 40)
 
 
